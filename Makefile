@@ -2,13 +2,28 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: example test lint docs bench
+# The exact versions to install. Users get the wide ranges of pyproject.toml.
+PINS ?= --constraint constraints.txt
+
+.PHONY: example test test-newest lock lint docs bench
 
 example: $(VENV)/.plot
 	$(BIN)/python examples/simple_rnn.py
 
 test: lint
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+# The newest release of every dependency, in a new environment. JAX goes past the [flax] extra's limit too.
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) .venv-newest/.dev VENV=.venv-newest PINS=
+	.venv-newest/bin/python -m pip install --quiet --upgrade jax
+	$(MAKE) test VENV=.venv-newest PINS=
+
+lock: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --quiet --upgrade --universal --python-version 3.11 --extra dev --extra docs \
+		--no-annotate --custom-compile-command "make lock" --output-file constraints.txt
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,6 +44,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp file an extra, so that the example does not wait for the test tools.
-$(VENV)/.plot $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+$(VENV)/.plot $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[$*]"
 	touch $@

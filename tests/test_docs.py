@@ -15,6 +15,8 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, restoring_x64):
     text, module = page.read_text(), types.ModuleType("page")
+    if "import nnx" in text:
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "page", module)  # for pickle and dataclasses
     for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):

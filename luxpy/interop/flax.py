@@ -1,5 +1,6 @@
 """`FlaxLayer` and `to_flax`. The work is in `from_linen`, `from_nnx` and `to_linen`, which import Flax."""
 
+import sys
 from typing import Any
 
 import jax
@@ -46,14 +47,17 @@ class FlaxLayer(Layer):
 
     def __init__(self, module: Any, example_input: Any = None, *, call: Call | None = None) -> None:
         with needs_extra("flax", "FlaxLayer"):
-            from luxpy.interop import from_linen, from_nnx
+            from luxpy.interop import from_linen
         if call is not None and not callable(call):
             raise ArgumentError(
                 f"expects a function for `call`, but got {describe(call)}. Write `lambda module, x, training: ...`."
             )
         if isinstance(module, from_linen.Module):
             self._bridge = from_linen.Linen(module, example_input, call)
-        elif isinstance(module, from_nnx.Module):
+        elif "flax.nnx" in sys.modules and isinstance(module, sys.modules["flax.nnx"].Module):
+            # NNX is imported only for a user who already has it, since it fails on some JAX where linen works.
+            from luxpy.interop import from_nnx
+
             self._bridge = from_nnx.NNX(module, call)
         else:
             fix = "Call it to make one." if isinstance(module, type) else "Layers and functions need no wrapping."

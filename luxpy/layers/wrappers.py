@@ -12,6 +12,7 @@ from luxpy.core.dtypes import cast, check_dtype
 from luxpy.core.edits import changes, entries, with_changes, with_entries
 from luxpy.core.errors import DTypeError, StructureError
 from luxpy.core.inputs import as_input
+from luxpy.core.jaxprs import body_of
 from luxpy.core.layer import Layer, Wrapper
 from luxpy.core.layout import layout
 from luxpy.core.trees import Tree
@@ -98,7 +99,7 @@ def first_carry(cell: Any, x: Any, params: Tree, state: Tree) -> Tree:
 
 def _reads(f: Callable[[Tree], Tree], tree: Tree) -> bool:
     """Tell whether the result of `f` depends on the numbers in its argument."""
-    jaxpr = jax.make_jaxpr(f)(tree).jaxpr
+    jaxpr = body_of(jax.make_jaxpr(f)(tree))
     needed = set(map(id, jaxpr.outvars))
     for equation in reversed(jaxpr.eqns):
         if not needed.isdisjoint(map(id, equation.outvars)):

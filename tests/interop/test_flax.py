@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import luxpy as lux
 from luxpy.interop import FlaxLayer, to_flax
 from luxpy.testing import check_layer
 from tests.helpers import assert_close, assert_identical, normal
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 X = normal(6, 3)
 KEY = jax.random.key(0)
