@@ -63,10 +63,10 @@ class Compose(Bijector):
         steps = {name: b.inverse_with_logabsdet_jacobian for name, b in list(self.bijectors.items())[::-1]}
         return _in_a_row(steps, y, params, state)
 
-    def _place(self, address: Path) -> Path:
+    def _lux_place(self, address: Path) -> Path:
         return address[1:] if address[0] == "bijectors" else address
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return layer_arguments(self.bijectors)
 
 
@@ -128,5 +128,5 @@ class Stacked(Bijector):
         parts, logdets = zip(*pairs, strict=True)
         return (jnp.concatenate(parts, axis=-1), functools.reduce(operator.add, logdets)), new_state
 
-    def _place(self, address: Path) -> Path:
+    def _lux_place(self, address: Path) -> Path:
         return address[1:] if address[0] == "bijectors" else address

@@ -48,7 +48,7 @@ class Frame:
         if self.parent is None:
             return ()
         parent = self.parent
-        places = [path for path, child in parent.layer._children.items() if child is self.layer]
+        places = [path for path, child in parent.layer._lux_children.items() if child is self.layer]
         # One layer object may stand in several places. The trees that it was given tell them apart.
         exact = (
             path
@@ -149,10 +149,10 @@ def _run(frame: Frame, call: Call) -> tuple[Any, Tree]:
         with full_precision(), jax.named_scope(type(frame.layer).__name__):
             result = interceptor(frame, call) if interceptor else call(frame.x, frame.params, frame.state)
     except RecursionError:
-        if frame.parent is not None or frame.layer._depth == 1:
+        if frame.parent is not None or frame.layer._lux_depth == 1:
             raise
         raise StructureError(
-            f"expects to be traced within Python's recursion limit, but its {frame.layer._depth} levels of layers "
+            f"expects to be traced within Python's recursion limit, but its {frame.layer._lux_depth} levels of layers "
             "pass it. Nest fewer layers that hold a JAX transform, such as Remat and Recurrence."
         ) from None
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
@@ -164,7 +164,7 @@ def _run(frame: Frame, call: Call) -> tuple[Any, Tree]:
 
 
 def _warn_if_state_is_lost(frame: Frame, new_state: Tree) -> None:
-    for path, child in frame.layer._children.items() if frame.outdated else ():
+    for path, child in frame.layer._lux_children.items() if frame.outdated else ():
         if id(subtree(new_state, path)) in frame.outdated:
             warn(
                 f"{subject(frame.layer, frame.path)} returns the old state of {subject(child, frame.path + path)}, "

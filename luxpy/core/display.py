@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def _is_layer(value: Any) -> bool:
-    return hasattr(value, "_children")
+    return hasattr(value, "_lux_children")
 
 
 def _holds_layers(value: Any) -> bool:
@@ -23,7 +23,7 @@ def _holds_layers(value: Any) -> bool:
 
 def _fits_a_line(layer: "Layer") -> bool:
     """Tell whether a layer is a leaf, or only wrappers around one."""
-    return all(path == () and _fits_a_line(child) for path, child in layer._children.items())
+    return all(path == () and _fits_a_line(child) for path, child in layer._lux_children.items())
 
 
 def label(layer: "Layer") -> str:
@@ -31,7 +31,7 @@ def label(layer: "Layer") -> str:
     name = type(layer).__name__
     if not _fits_a_line(layer):
         return f"{name}(...)"
-    return call_text(name, [(keyword, show(value)) for keyword, value in layer._arguments()])
+    return call_text(name, [(keyword, show(value)) for keyword, value in layer._lux_arguments()])
 
 
 def tree_text(layer: "Layer") -> str:
@@ -49,9 +49,13 @@ def _text(value: Any) -> str:
     if _fits_a_line(value):
         return label(value)
     # A child goes by the name that it has in params, so that paths can be read off the tree.
-    names = {id(value._fields.get(path[0])): path[0] for path in value._children if path and path[0] in value._fields}
-    arguments = value._arguments()
-    if len(names) == len({path[:1] for path in value._children}):
+    names = {
+        id(value._lux_fields.get(path[0])): path[0]
+        for path in value._lux_children
+        if path and path[0] in value._lux_fields
+    }
+    arguments = value._lux_arguments()
+    if len(names) == len({path[:1] for path in value._lux_children}):
         arguments = [(keyword or names.get(id(entry)), entry) for keyword, entry in arguments]
     lines = [(f"{keyword}=" if keyword else "", entry) for keyword, entry in arguments]
     return _block(f"{type(value).__name__}(", lines, ")")

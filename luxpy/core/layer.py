@@ -47,11 +47,11 @@ class Layer(Value):
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         """Return the arrays that train, as a dict. By default there is one entry a child."""
-        return self._from_children(key, lambda child, key: child.init_params(key, dtype))
+        return self._lux_from_children(key, lambda child, key: child.init_params(key, dtype))
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         """Return all that does not train, as a dict. By default there is one entry a child."""
-        return self._from_children(key, lambda child, key: child.init_state(key, dtype))
+        return self._lux_from_children(key, lambda child, key: child.init_state(key, dtype))
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         """Return the output and the new state, which has the structure and dtypes of the old."""
@@ -60,11 +60,11 @@ class Layer(Value):
     def __repr__(self) -> str:
         return tree_text(self)
 
-    def _place(self, address: Path) -> Path:
+    def _lux_place(self, address: Path) -> Path:
         """Return where in params and state the child at `address`, a path through the fields, has its trees."""
         return address
 
-    def _cuts(self, x: Any) -> list[Tree]:
+    def _lux_cuts(self, x: Any) -> list[Tree]:
         """Tell `predict` how `x` may be cut into pieces.
 
         Entry k is for axis k of the output. As `in_axes` does for `jax.vmap`, it gives the matching axis of each
@@ -72,48 +72,50 @@ class Layer(Value):
         """
         return [0]
 
-    def _from_children(self, key: jax.Array, make: Callable[["Layer", jax.Array], Tree]) -> Tree:
-        if () in self._children:  # wrapping a layer does not change its initial weights
-            return make(self._children[()], key)
-        children = enumerate(self._children.items())
+    def _lux_from_children(self, key: jax.Array, make: Callable[["Layer", jax.Array], Tree]) -> Tree:
+        if () in self._lux_children:  # wrapping a layer does not change its initial weights
+            return make(self._lux_children[()], key)
+        children = enumerate(self._lux_children.items())
         return nest({path: make(child, jax.random.fold_in(key, index)) for index, (path, child) in children})
 
-    def _map_children(self, f: Callable[[Path, "Layer"], "Layer"]) -> Self:
+    def _lux_map_children(self, f: Callable[[Path, "Layer"], "Layer"]) -> Self:
         """Return a copy with `f(path, child)` in place of each child."""
-        return self._replace(**map_layers(lambda address, child: f(self._place(address), child), self._fields))
+        return self._lux_replace(
+            **map_layers(lambda address, child: f(self._lux_place(address), child), self._lux_fields)
+        )
 
-    def _seal(self, fields: Mapping[str, Any]) -> None:
-        super()._seal(fields)
+    def _lux_seal(self, fields: Mapping[str, Any]) -> None:
+        super()._lux_seal(fields)
         for name, field in self.__dataclass_fields__.items():
-            value, hint = self._fields.get(name), str(field.type)
+            value, hint = self._lux_fields.get(name), str(field.type)
             if not any(word in hint for word in ("type", "Type", "Callable")):
                 for entry in value if isinstance(value, tuple) else (value,):
                     if isinstance(entry, type) and issubclass(entry, Layer):
                         check_layer_given(entry, name)
 
-        if stuck := next((name for name, value in self._fields.items() if isinstance(value, Mode)), None):
+        if stuck := next((name for name, value in self._lux_fields.items() if isinstance(value, Mode)), None):
             raise StructureError(
                 f"expects a Mode in the state, where testmode can change it, but got one in the field `{stuck}`. "
                 'Return `super().init_state(key, dtype) | {"mode": lux.Mode()}` from `init_state`.'
             )
 
         children: dict[Path, Layer] = {}
-        map_layers(lambda address, child: children.setdefault(self._place(address), child), self._fields)
-        depth = 1 + max((child._depth for child in children.values()), default=0)
+        map_layers(lambda address, child: children.setdefault(self._lux_place(address), child), self._lux_fields)
+        depth = 1 + max((child._lux_depth for child in children.values()), default=0)
         if depth > MAX_DEPTH:
             raise StructureError(
                 f"expects layers nested at most {MAX_DEPTH} deep, but got {depth}. "
                 "Put the layers side by side in one Chain, which can be of any length."
             )
-        self._children: dict[Path, Layer]
-        self._depth: int
-        vars(self).update(_children=children, _depth=depth)
+        self._lux_children: dict[Path, Layer]
+        self._lux_depth: int
+        vars(self).update(_lux_children=children, _lux_depth=depth)
 
 
 class Wrapper(Layer):
     """A layer with one child, whose params and state are the child's own."""
 
-    def _place(self, address: Path) -> Path:
+    def _lux_place(self, address: Path) -> Path:
         return ()
 
 

@@ -26,7 +26,7 @@ def layout(layer: "Layer", kind: str) -> Tree:
     """Return a layer's `"params"` or `"state"` with shapes in place of arrays. The result is shared: only read it."""
     init = getattr(layer, f"init_{kind}")
     if getattr(init, "__qualname__", None) == f"Layer.init_{kind}":
-        return nest({path: layout(child, kind) for path, child in layer._children.items()})
+        return nest({path: layout(child, kind) for path, child in layer._lux_children.items()})
 
     def make() -> Tree:
         return init(jax.random.key(0), jnp.dtype(jnp.float32))
@@ -100,7 +100,7 @@ def _first_fault(layer: "Layer", kind: str, given: Tree) -> _Fault | None:
 
 def owner(layer: "Layer", path: Path) -> tuple["Layer", Path]:
     """Return the innermost layer whose trees hold `path`, and that layer's own path."""
-    for place, child in layer._children.items():
+    for place, child in layer._lux_children.items():
         if path[: len(place)] == place:
             inner, below = owner(child, path[len(place) :])
             return (inner, place + below) if place + below else (layer, ())

@@ -64,7 +64,7 @@ def summary(model: Layer, x: Any = None) -> str:
 def _walk(layer: Layer, path: Path) -> Iterator[tuple[Path, Layer]]:
     """Yield each path once, with the outermost layer there."""
     yield path, layer
-    for place, child in layer._children.items():
+    for place, child in layer._lux_children.items():
         yield from (row for row in _walk(child, path + place) if row[0] != path)
 
 

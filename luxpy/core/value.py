@@ -122,7 +122,7 @@ def _sealing(init: Callable[..., None]) -> Callable[..., None]:
         with naming(type(self).__name__):
             init(self, *args, **kwargs)
             if type(self).__init__ is sealed:
-                self._seal(dict(vars(self)))
+                self._lux_seal(dict(vars(self)))
 
     return sealed
 
@@ -131,7 +131,7 @@ def rebuild(cls: type[V], fields: Mapping[str, Any]) -> V:
     """Make a value straight from fields that have already been through its constructor."""
     value = object.__new__(cls)
     with naming(cls.__name__):
-        value._seal(fields)
+        value._lux_seal(fields)
     return value
 
 
@@ -155,15 +155,15 @@ class _Dataclass:
         jax.tree_util.register_static(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._refuse_if_sealed(name)
+        self._lux_refuse_if_sealed(name)
         object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
-        self._refuse_if_sealed(name)
+        self._lux_refuse_if_sealed(name)
         object.__delattr__(self, name)
 
-    def _refuse_if_sealed(self, name: str) -> None:
-        if "_hash" in vars(self):
+    def _lux_refuse_if_sealed(self, name: str) -> None:
+        if "_lux_hash" in vars(self):
             raise dataclasses.FrozenInstanceError(
                 f"{type(self).__name__} is frozen, so `{name}` cannot change. Build another, or keep what changes "
                 "in the state."
@@ -171,11 +171,15 @@ class _Dataclass:
 
 
 class Value(_Dataclass):
-    """A dataclass whose attributes may be set in `__init__` or `__post_init__`, and never afterwards."""
+    """A dataclass whose attributes may be set in `__init__` or `__post_init__`, and never afterwards.
 
-    _fields: ClassVar[dict[str, Any]]  # these three are each instance's own, but no fields
-    _key: ClassVar[Any]
-    _hash: ClassVar[int]
+    Users subclass it through `Layer` and `Loss`. So every name that luxpy keeps on it starts with `_lux_`, and all
+    other names are theirs.
+    """
+
+    _lux_fields: ClassVar[dict[str, Any]]  # these three are each instance's own, but no fields
+    _lux_key: ClassVar[Any]
+    _lux_hash: ClassVar[int]
 
     def __init__(self) -> None:
         self.__post_init__()
@@ -183,17 +187,17 @@ class Value(_Dataclass):
     def __post_init__(self) -> None:
         """Check the fields, and bring them to one form."""
 
-    def _seal(self, fields: Mapping[str, Any]) -> None:
+    def _lux_seal(self, fields: Mapping[str, Any]) -> None:
         # Every attribute counts, declared or not: one left out would let two different values share compiled code.
         frozen = {name: _frozen(name, value) for name, value in fields.items()}
         key = type(self), key_of(frozen)
-        vars(self).update(frozen, _fields=frozen, _key=key, _hash=hash(key))
+        vars(self).update(frozen, _lux_fields=frozen, _lux_key=key, _lux_hash=hash(key))
 
-    def _replace(self, **changes: Any) -> Self:
+    def _lux_replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed. The constructor's checks do not run."""
-        return rebuild(type(self), {**self._fields, **changes})
+        return rebuild(type(self), {**self._lux_fields, **changes})
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         """Return the arguments to show in the repr, each with its keyword or None."""
         declared = {field.name: field for field in dataclasses.fields(self)}
         arguments: list[tuple[str | None, Any]] = []
@@ -204,24 +208,26 @@ class Value(_Dataclass):
             by_position = by_position and shown and not field.kw_only
             if shown:
                 arguments.append((None if by_position else name, value))
-        return arguments + [item for item in self._fields.items() if item[0] not in declared and item[0][0] != "_"]
+        return arguments + [item for item in self._lux_fields.items() if item[0] not in declared and item[0][0] != "_"]
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Value) and self._hash == other._hash and self._key == other._key)
+        return self is other or (
+            isinstance(other, Value) and self._lux_hash == other._lux_hash and self._lux_key == other._lux_key
+        )
 
     def __hash__(self) -> int:
-        return self._hash
+        return self._lux_hash
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         # A hash does not carry over to another process, and some of jax.numpy's functions do not pickle.
-        names = {field: value.__name__ for field, value in self._fields.items() if _is_of_jax_numpy(value)}
-        return _unpickle, (type(self), {**self._fields, **names}, list(names))
+        names = {field: value.__name__ for field, value in self._lux_fields.items() if _is_of_jax_numpy(value)}
+        return _unpickle, (type(self), {**self._lux_fields, **names}, list(names))
 
     def __repr__(self) -> str:
-        return call_text(type(self).__name__, [(name, show(value)) for name, value in self._arguments()])
+        return call_text(type(self).__name__, [(name, show(value)) for name, value in self._lux_arguments()])
 
 
 def call_text(name: str, arguments: list[tuple[str | None, str]]) -> str:

@@ -108,16 +108,16 @@ class NeuralODE(Layer):
     def _method(self) -> Method:
         return Method(self.solver, self.sensealg, self.rtol, self.atol, self.max_steps, strict=True)
 
-    def _place(self, address: Path) -> Path:
+    def _lux_place(self, address: Path) -> Path:
         return address if isinstance(self.known, Layer) else ()
 
-    def _cuts(self, x: Any) -> list[Tree]:
+    def _lux_cuts(self, x: Any) -> list[Tree]:
         return [(0, 0 if np.ndim(x[-1]) > 1 else None) if isinstance(x, tuple) else 0]
 
 
 def _rate(u: jax.Array, params: Tree, t: jax.Array, *, ode: NeuralODE, state: Tree) -> jax.Array:
     def call(name: str, x: Any) -> jax.Array:
-        layer, place = getattr(ode, name), ode._place((name,))
+        layer, place = getattr(ode, name), ode._lux_place((name,))
         y, new_state = layer(x, subtree(params, place), subtree(state, place))
         _check_unchanged(layer, place, subtree(state, place), new_state)
         return check_rate(y, u, f"`{name}`")
@@ -132,7 +132,7 @@ def _check_unchanged(layer: Layer, path: Path, old: Tree, new: Tree) -> None:
     """Raise, naming the innermost layer that changed its state, if any did."""
     if same_leaves(old, new):
         return
-    for place, child in layer._children.items():
+    for place, child in layer._lux_children.items():
         _check_unchanged(child, path + place, subtree(old, place), subtree(new, place))
     raise StructureError(
         f"expects a field that is a fixed function, but {subject(layer, path)} changes its state each time the "

@@ -74,7 +74,7 @@ class FlaxLayer(Layer):
             as_array(x)  # refuses it
         return self._bridge.apply(x, params, state)
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, self._bridge.kind)]
 
 

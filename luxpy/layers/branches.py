@@ -57,7 +57,7 @@ class BranchLayer(Connected):
         outputs, own_state = call_each(self.layers, [x] * len(self.layers), self._own(params), self._own(state))
         return self._connect(outputs, params, state, own_state)
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return layer_arguments(self.layers) + [("connection", self.connection)] * (self.connection is not None)
 
 
@@ -84,7 +84,7 @@ class Maxout(BranchLayer):
             raise StructureError("expects layers only, but got a `connection`. Use BranchLayer to choose one.")
         super().__init__(*layers, connection=_maximum, **named)
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return layer_arguments(self.layers)
 
 
@@ -119,8 +119,8 @@ class SkipConnection(Connected):
     def _own_place(self, address: Path) -> Path:
         return ()
 
-    def _cuts(self, x: Any) -> list[Tree]:
-        return self.layer._cuts(x)[:1]  # the connection keeps samples apart, but maybe not points
+    def _lux_cuts(self, x: Any) -> list[Tree]:
+        return self.layer._lux_cuts(x)[:1]  # the connection keeps samples apart, but maybe not points
 
 
 class PairwiseFusion(Connected):
@@ -152,5 +152,5 @@ class PairwiseFusion(Connected):
             y, state = self._connect((y, joined), params, state, own_state)
         return y, state
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, self.connection), *layer_arguments(self.layers)]

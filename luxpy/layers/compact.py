@@ -43,7 +43,8 @@ class Compact(Layer):
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         bound = {
-            path: Stateful(child, subtree(params, path), subtree(state, path)) for path, child in self._children.items()
+            path: Stateful(child, subtree(params, path), subtree(state, path))
+            for path, child in self._lux_children.items()
         }
         modes = {name: state[name] for name in self._modes()}
         y = self.f(_Parts(**map_layers(lambda path, _: bound[path], self.parts) | modes), x)
@@ -52,10 +53,10 @@ class Compact(Layer):
     def _modes(self) -> list[str]:
         return [name for name, part in self.parts.items() if isinstance(part, Mode)]
 
-    def _place(self, address: Path) -> Path:
+    def _lux_place(self, address: Path) -> Path:
         return address[1:]
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, self.f), *self.parts.items()]
 
     def __reduce__(self) -> str | tuple[Any, ...]:

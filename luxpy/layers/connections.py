@@ -46,13 +46,13 @@ class Connected(Layer):
     """A container whose `connection` joins outputs. If that is a layer, the trees are `layers` and `connection`."""
 
     def _connection(self) -> Connection:
-        return self._fields["connection"]
+        return self._lux_fields["connection"]
 
     def _own_place(self, address: Path) -> Path:
         """Return where a child has its trees when the connection has none."""
         return address[1:]
 
-    def _place(self, address: Path) -> Path:
+    def _lux_place(self, address: Path) -> Path:
         if not isinstance(self._connection(), Layer):
             return self._own_place(address)
         return address if address == ("connection",) else ("layers", *self._own_place(address))

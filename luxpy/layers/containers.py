@@ -126,13 +126,13 @@ class Chain(Layer):
                 + (suggestion(index, self.layers) or " Indices start at 0.")
             ) from None
 
-    def _place(self, address: Path) -> Path:
+    def _lux_place(self, address: Path) -> Path:
         return address[1:] if address[0] == "layers" else address
 
-    def _cuts(self, x: Any) -> list[Tree]:
-        return self[0]._cuts(x)[:1] if self.layers else [0]  # later layers keep samples apart, but maybe not points
+    def _lux_cuts(self, x: Any) -> list[Tree]:
+        return self[0]._lux_cuts(x)[:1] if self.layers else [0]  # later layers keep samples apart, but maybe not points
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return layer_arguments(self.layers)
 
 
@@ -179,5 +179,5 @@ class Parallel(Connected):
         outputs, own_state = call_each(self.layers, deal(x, len(self.layers)), self._own(params), self._own(state))
         return self._connect(outputs, params, state, own_state)
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, self.connection), *layer_arguments(self.layers)]

@@ -77,10 +77,10 @@ def _watch(frame: Frame, call: Call) -> tuple[Any, Tree]:
     visit = _Visit(subject(frame.layer, frame.path), dotted(frame.path))
     x, probed = _probed(x, visit, "input"), _probed(params, visit, "params")
     _probed(state, visit, "state")
-    if frame.parent is not None and () in frame.parent.layer._children:
+    if frame.parent is not None and () in frame.parent.layer._lux_children:
         frame.params = params = probed
     else:  # a child that stands in several places is told apart by the very dict that it gets
-        children = {place[0] for place in frame.layer._children if place}
+        children = {place[0] for place in frame.layer._lux_children if place}
         params = {name: params[name] if name in children else probed[name] for name in params}
     frame.x = x
     result = call(x, params, state)

@@ -58,8 +58,8 @@ class ModifiedMLP(Layer):
             x = u + call(name, x) * gap
         return call(last, x), new_state
 
-    def _place(self, address: Path) -> Path:
+    def _lux_place(self, address: Path) -> Path:
         return address[1:]
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return layer_arguments(self.layers)

@@ -63,8 +63,8 @@ class RepeatedLayer(Wrapper):
                 break
         return loop[0], with_changes(state, loop[1])
 
-    def _cuts(self, x: Any) -> list[Tree]:
-        return [0] if self.input_injection else self.layer._cuts(x)[:1]
+    def _lux_cuts(self, x: Any) -> list[Tree]:
+        return [0] if self.input_injection else self.layer._lux_cuts(x)[:1]
 
 
 def _types(tree: Tree) -> tuple[Any, ...]:

@@ -38,7 +38,7 @@ def homes(layer: Layer) -> Mapping[Path, Home]:
             for path, home in homes(layer.layer).items()
         }
     found = {path: Home("params", path) for path in entries(layout(layer, "params"))}
-    for place, child in layer._children.items():
+    for place, child in layer._lux_children.items():
         for path, (kind, stored) in homes(child).items():
             if subtree(layout(layer, kind), place + stored) is not None:  # WeightNorm, for one, renames weights
                 found[place + path] = Home(kind, place + stored)
@@ -77,7 +77,7 @@ class Frozen(Transparent):
         frozen = {home.path: weights[path] for path, home in self._moves().items()}
         return without(params, self.paths), with_entries(state, frozen)
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, self.layer), ("paths", tuple(map(dotted, self.paths)))]
 
 
@@ -100,5 +100,5 @@ class Tied(Transparent):
     def _outer_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
         return without(params, self._moves()), state
 
-    def _arguments(self) -> list[tuple[str | None, Any]]:
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, self.layer), ("ties", tuple(f"{dotted(copy)} = {dotted(source)}" for copy, source in self.ties))]

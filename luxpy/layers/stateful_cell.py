@@ -49,8 +49,8 @@ class StatefulRecurrentCell(Wrapper):
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         state, inner = self.cell.init_state(key, dtype), self.cell
-        while not hasattr(inner, "in_features") and inner._children:
-            inner = next(iter(inner._children.values()))
+        while not hasattr(inner, "in_features") and inner._lux_children:
+            inner = next(iter(inner._lux_children.values()))
 
         def first() -> Tree:
             x = jnp.zeros((self.batch_size, getattr(inner, "in_features", 1)), dtype)

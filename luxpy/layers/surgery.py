@@ -62,7 +62,7 @@ def unfreeze(model: Layer, params: Tree, state: Tree) -> Triple:
             return thaw(place, layer.layer)
         if all(home.kind == "params" for home in homes(layer).values()):
             return layer
-        return layer._map_children(lambda below, child: thaw(place + below, child))
+        return layer._lux_map_children(lambda below, child: thaw(place + below, child))
 
     model = thaw((), model)
     tree, state = _checked(model, with_entries(tree, weights), restricted(state, layout(model, "state")))
@@ -160,10 +160,10 @@ def layer_map(f: Callable[[Layer, Tree, Tree, str], Triple], model: Layer, param
             layer = as_layer(result[0], dotted(path) or "model")
             return layer, *_checked(layer, *result[1:], path)
         new = {}
-        for place, child in layer._children.items():
+        for place, child in layer._lux_children.items():
             new[place] = visit(child, subtree(params, place), subtree(state, place), path + place)
         return (
-            layer._map_children(lambda place, _: new[place][0]),
+            layer._lux_map_children(lambda place, _: new[place][0]),
             with_entries(params, {place: triple[1] for place, triple in new.items()}),
             with_entries(state, {place: triple[2] for place, triple in new.items()}),
         )
@@ -174,9 +174,9 @@ def layer_map(f: Callable[[Layer, Tree, Tree, str], Triple], model: Layer, param
 
 def _holds_plainly(layer: Layer) -> bool:
     """Tell whether a layer has children, and each child's trees lie at its place as they are."""
-    return bool(layer._children) and all(
+    return bool(layer._lux_children) and all(
         subtree(layout(layer, kind), place) == layout(child, kind)
-        for place, child in layer._children.items()
+        for place, child in layer._lux_children.items()
         for kind in ("params", "state")
     )
 
@@ -202,7 +202,7 @@ def _rewire(wrapper: Frozen | Tied, params: Tree, state: Tree, inner: Triple, pl
                 f"expects one value for a shared weight, but `f` gave `{name}` another than "
                 f"`{dotted(place + source)}`. Change it at that path, or at all its paths alike."
             )
-    wrapper = wrapper._replace(layer=layer)
+    wrapper = wrapper._lux_replace(layer=layer)
     return wrapper, *wrapper._outer_trees(new_params, new_state)
 
 

@@ -86,8 +86,8 @@ class WeightNorm(Transparent):
     def _groups(self, path: Path) -> int | None:
         """Return the number of groups if this is the weight of a transposed convolution."""
         layer: Any = owner(self.layer, path)[0]
-        while isinstance(layer, Layer) and () in layer._children:
-            layer = layer._children[()]
+        while isinstance(layer, Layer) and () in layer._lux_children:
+            layer = layer._lux_children[()]
         return layer.groups if path[-1] == "weight" and hasattr(layer, "output_padding") else None
 
     def _by_output(self, path: Path, v: jax.Array) -> jax.Array:

@@ -49,8 +49,8 @@ class Transparent(Wrapper):
         """Return the wrapped layer's params and state, given the wrapper's."""
         return params, state
 
-    def _cuts(self, x: Any) -> list[Tree]:
-        return self.layer._cuts(x)
+    def _lux_cuts(self, x: Any) -> list[Tree]:
+        return self.layer._lux_cuts(x)
 
     if not TYPE_CHECKING:
 
@@ -61,7 +61,7 @@ class Transparent(Wrapper):
 
             def call(x: Any, *rest: Any) -> tuple[Any, Tree]:
                 *options, params, state = rest
-                return self._replace(layer=_OtherCall(self.layer, name, tuple(options)))(x, params, state)
+                return self._lux_replace(layer=_OtherCall(self.layer, name, tuple(options)))(x, params, state)
 
             return call
 

@@ -66,7 +66,7 @@ class DeepONet(Layer):
         s, trunk = _expand(self, encoding(coefficients, "branch"), y, params, state)
         return s, {"branch": branch, "trunk": trunk}
 
-    def _cuts(self, x: Any) -> list[Tree]:
+    def _lux_cuts(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
 
@@ -120,7 +120,7 @@ class MIONet(Layer):
         s, trunk = _expand(self, functools.reduce(jnp.multiply, factors), y, params, state)
         return s, {"branches": branches, "trunk": trunk}
 
-    def _cuts(self, x: Any) -> list[Tree]:
+    def _lux_cuts(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
 
@@ -159,7 +159,7 @@ class NOMAD(Layer):
         s, decoder = self.decoder(jnp.concatenate(parts, axis=-1), params["decoder"], state["decoder"])
         return s, {"approximator": approximator, "decoder": decoder}
 
-    def _cuts(self, x: Any) -> list[Tree]:
+    def _lux_cuts(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
 
@@ -227,7 +227,7 @@ def _expand(
 
 def _can_fold(net: DeepONet | MIONet, coefficients: jax.Array, y: jax.Array) -> bool:
     """Tell whether the trunk ends with a linear layer that costs less when it is applied to the coefficients."""
-    last = net.trunk[-1] if type(net.trunk) in (Chain, MLP) and net.trunk._children else None  # type: ignore[index]
+    last = net.trunk[-1] if type(net.trunk) in (Chain, MLP) and net.trunk._lux_children else None  # type: ignore[index]
     if type(last) is not Dense or last.activation is not None or is_watched():
         return False
     h, p, outputs = last.in_features, last.out_features, net.outputs or 1

@@ -196,3 +196,29 @@ assert not {"diffrax", "flax", "matplotlib", "equinox"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises if a back end has started
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["_depth", "_key", "_hash", "_fields", "_children", "_place", "_cuts", "_seal", "_replace", "_arguments"]
+)
+def test_a_layers_private_attributes_are_its_own(name):
+    class Scaled(lux.Layer):
+        inner: lux.Layer
+        factor: int
+
+        def __post_init__(self):
+            setattr(self, name, self.factor)
+
+        def __call__(self, x, params, state):
+            y, inner = self.inner(x, params["inner"], state["inner"])
+            return getattr(self, name) * y, {"inner": inner}
+
+    model = lux.Chain(Scaled(lux.NoOp(), 5))
+    assert lux.predict(model, jnp.ones((3, 1)), *lux.setup(0, model), batch_size=2).tolist() == [[5]] * 3
+    assert "Scaled" in repr(model)
+    assert Scaled(lux.NoOp(), 5) == Scaled(lux.NoOp(), 5) != Scaled(lux.NoOp(), 6)
+
+
+def test_the_classes_that_users_extend_keep_only_prefixed_private_names():
+    for value in lux.Layer(), lux.Loss(max):
+        assert [name for name in dir(value) if name.startswith("_") and not name.startswith(("__", "_lux_"))] == []

@@ -52,7 +52,7 @@ class Loss(Value):
 
     def __call__(self, prediction: Any, target: Any) -> jax.Array:
         with naming(type(self).__name__):
-            terms, mask = self._evaluate(prediction, target)
+            terms, mask = self._lux_evaluate(prediction, target)
         if mask is not None:
             terms = where(mask, terms)
         if self.reduction == "none":
@@ -63,7 +63,7 @@ class Loss(Value):
             return terms.mean()
         return terms.mean() * (mask.size / jnp.maximum(mask.sum(), 1)).astype(terms.dtype)
 
-    def _evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
+    def _lux_evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
         """Return the terms, and the mask over their leading axes of those that count."""
         prediction, target = as_input(prediction), as_input(target)
         are_arrays = isinstance(prediction, jax.Array) and isinstance(target, jax.Array)
@@ -99,7 +99,7 @@ class Formula(Loss):
         check_same_shape(p, t)
         return t
 
-    def _evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
+    def _lux_evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
         masks = [side.mask for side in (prediction, target) if isinstance(side, Padded)]
         p, t = (
             side.values if isinstance(side, Padded) else as_array(side, f"an array as the {name}")
