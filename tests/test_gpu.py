@@ -1,5 +1,6 @@
 """What the main models do on a GPU: lowered for CUDA everywhere, and run where there is one."""
 
+import functools
 import re
 
 import jax
@@ -8,8 +9,9 @@ import optax
 import pytest
 
 import luxpy as lux
+from luxpy.core.programs import trace
 from luxpy.training.feeds import OneBatch
-from luxpy.training.loop import advance
+from luxpy.training.loop import advance, checked_step
 from luxpy.training.placement import Placement
 from tests.helpers import assert_close, has_gpu, normal, small_deeponet, spiral_classifier, start
 
@@ -32,9 +34,11 @@ def products(text):
 def test_training_lowers_for_cuda_with_full_products_and_no_callback(job):
     model, loss, batch = JOBS[job]
     run = start(model, optax.adamw(1e-3))
+    placement = Placement.of(run, None)
+    step = trace(functools.partial(checked_step, loss, placement), run, batch)
     for text in (
         for_cuda(lux.train_step, run, loss, batch),
-        for_cuda(advance, run, loss, OneBatch(batch), 10, Placement.of(run, None)),
+        for_cuda(advance, jax.tree.leaves(run), [step], OneBatch(jax.tree.leaves(batch)), np.array([0, 10]), placement),
     ):
         assert not re.search("callback|infeed|outfeed", text)
         assert len(products(text)) >= 5

@@ -1,6 +1,5 @@
 """A bijector from any function of one number, with its log-determinant by autodiff."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.bijectors.base import Bijector, Pair, Result
+from luxpy.core.caches import cached_by_layer
 from luxpy.core.checks import is_concrete, poison
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError
 from luxpy.core.inputs import as_array
@@ -81,7 +81,7 @@ def _result(values: jax.Array, slopes: jax.Array, valid: jax.Array) -> Pair:
     return poison(values, valid), poison(jnp.log(jnp.abs(slopes)), valid).sum(-1)
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_layer
 def _mixes(layer: Elementwise, name: str, shape: tuple[int, ...]) -> bool:
     """Tell whether changing some entries of a made-up input changes the outputs at others. This runs while tracing."""
     if (size := math.prod(shape)) < 2:

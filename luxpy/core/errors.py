@@ -8,6 +8,7 @@ import contextlib
 import difflib
 import functools
 import inspect
+import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
@@ -24,6 +25,9 @@ class LuxError(Exception):
     """
 
     path: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reduced(self, super().__reduce__())
 
 
 class ShapeError(LuxError, ValueError):
@@ -60,14 +64,43 @@ class DivergenceError(LuxError, FloatingPointError):
     Attributes:
         step: The number of steps taken before the one that failed.
         run: From `fit`, the train state before that step.
+        best: From `fit` with `patience`, the best run so far.
         history: From `fit`, the history up to that step.
         params: The params before that step.
     """
 
     step: int | None = None
     run: Any = None
+    best: Any = None
     history: Any = None
     params: Any = None
+
+
+def attach(error: BaseException, **attributes: Any) -> None:
+    """Put results on any error, without losing its ability to be pickled."""
+    vars(error).update(attributes)
+    if not isinstance(error, LuxError):
+        vars(error)["__reduce_ex__"] = lambda protocol: _reduced(error, type(error).__reduce_ex__(error, protocol))
+
+
+def _reduced(error: BaseException, recipe: Any) -> tuple[Any, ...]:
+    """Return pickle's recipe for an error, with None for each attribute that cannot be pickled.
+
+    A run is one of those, since an optax optimizer is made of local functions.
+    """
+    make, arguments, *state = recipe
+    attributes = {name: value for name, value in dict(*filter(None, state[:1])).items() if name != "__reduce_ex__"}
+    if isinstance(error, OSError):
+        attributes["errno"] = error.errno
+    return make, arguments, {name: value if _can_pickle(value) else None for name, value in attributes.items()}
+
+
+def _can_pickle(value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:  # pickle raises errors of many kinds
+        return False
+    return True
 
 
 def lacks_subject(error: BaseException) -> bool:

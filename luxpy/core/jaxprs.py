@@ -1,8 +1,9 @@
 """Reading a traced program in the same way on every supported JAX."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 
 def body_of(program: Any) -> Jaxpr:
@@ -11,3 +12,15 @@ def body_of(program: Any) -> Jaxpr:
     Older versions of JAX wrap them in a `ClosedJaxpr`, which adds the constants. Newer ones have a single class.
     """
     return program if isinstance(program, Jaxpr) else program.jaxpr
+
+
+def all_equations(program: Any) -> Iterator[JaxprEqn]:
+    """Yield the equations of a program and of the programs nested in it. Each nested program counts once."""
+    waiting, met = [body_of(program)], set()
+    while waiting:
+        jaxpr = waiting.pop()
+        if jaxpr not in met:
+            met.add(jaxpr)
+            for eqn in jaxpr.eqns:
+                yield eqn
+                waiting.extend(jaxprs_in_params(eqn.params))

@@ -1,6 +1,5 @@
 """The shapes of a layer's params and state, found without making them, and the check of given trees against them."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.core.caches import cached_by_layer
 from luxpy.core.checks import is_key
 from luxpy.core.errors import LuxError, ShapeError, StructureError, suggestion
 from luxpy.core.modes import Mode
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _FROM_SETUP = "Pass the trees from `params, state = lux.setup(seed, model)` for this very model."
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_by_layer
 def layout(layer: "Layer", kind: str) -> Tree:
     """Return a layer's `"params"` or `"state"` with shapes in place of arrays. The result is shared: only read it."""
     init = getattr(layer, f"init_{kind}")

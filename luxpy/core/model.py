@@ -1,6 +1,5 @@
 """Setting a model up, and running it compiled."""
 
-import functools
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.modes import testmode
 from luxpy.core.pieces import in_pieces
+from luxpy.core.programs import jit_for_users_code
 from luxpy.core.trees import Tree, describe
 
 _APPLY = naming("apply")
@@ -37,7 +37,7 @@ def setup(seed_or_key: Any, model: Layer, *, dtype: DTypeLike = jnp.float32) -> 
     return trees
 
 
-@jax.jit
+@jit_for_users_code
 def _apply(model: Layer, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
     return model(x, params, state)
 
@@ -48,7 +48,7 @@ def apply(model: Layer, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         return _apply(check_layer_given(model), as_host_tree(x), params, state)
 
 
-@jax.jit
+@jit_for_users_code
 def _output(model: Layer, x: Any, params: Tree, state: Tree) -> Any:
     return model(x, params, testmode(state) if state else state)[0]
 
@@ -64,5 +64,8 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
     model, x = check_layer_given(model), as_host_tree(x)
     if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves((params, state))):
         jax.eval_shape(lambda x: model(x, params, testmode(state)), x)  # names a wrong tree, where jit would not
-    output = functools.partial(_output, model, params=params, state=state)
+
+    def output(x: Any) -> Any:
+        return _output(model, x, params, state)
+
     return output(x) if batch_size is None else in_pieces(output, model, x, check_size("batch_size", batch_size))

@@ -64,6 +64,11 @@ class Method:
         self.atol = check_number("atol", self.atol, "(0, inf)")
         self.max_steps = check_size("max_steps", self.max_steps)
 
+    @property
+    def runs_backwards(self) -> bool:
+        """Whether the gradient comes from solving the adjoint equation backwards."""
+        return self.sensealg == "backsolve" or isinstance(self.sensealg, diffrax.BacksolveAdjoint)
+
 
 def _check_named_or(name: str, value: Any, names: Any, kind: type) -> None:
     if isinstance(value, type) and issubclass(value, kind):
@@ -72,6 +77,7 @@ def _check_named_or(name: str, value: Any, names: Any, kind: type) -> None:
         check_choice(name, value, names)
 
 
+@jax.jit  # a field is compared by its traced program, so this cache is never out of date
 def integrate(problem: Problem, method: Method) -> tuple[jax.Array, jax.Array]:
     """Return the states at the saved times, NaN where not reached, and whether the solve succeeded."""
     dtype = problem.y0.dtype
@@ -82,7 +88,7 @@ def integrate(problem: Problem, method: Method) -> tuple[jax.Array, jax.Array]:
             f"below its rounding error of {rounding:.0e}. Raise `rtol`{fix}."
         )
     adjoint = ADJOINTS[method.sensealg]() if isinstance(method.sensealg, str) else method.sensealg
-    if isinstance(adjoint, diffrax.BacksolveAdjoint):
+    if method.runs_backwards:
         problem = problem._replace(times=fixed_times(problem.times))
     else:
         problem = problem._replace(through_steps=is_differentiated(eqx.filter(problem, eqx.is_inexact_array)))

@@ -1,7 +1,6 @@
 """`solve`: a problem as the user writes it, brought to one real vector and back."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from luxpy.core.checks import is_concrete
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import ArgumentError, RangeError, ShapeError, StructureError, naming
 from luxpy.core.inputs import UNPACK_FIRST, as_array, as_host_tree, as_input, is_layer_result
+from luxpy.core.programs import jit_for_users_code, result_shapes
 from luxpy.core.trees import Tree, describe, dotted, structure_of
 from luxpy.core.value import Static
 from luxpy.diffeq.derivatives import as_real, from_real
 from luxpy.diffeq.method import Method, Problem, integrate
 from luxpy.diffeq.times import Times, check_times, time_dtypes
+from luxpy.diffeq.traced import TracedField
 
 
 @jax.tree_util.register_dataclass
@@ -56,8 +56,9 @@ def solve(
 ) -> Solution:
     """Solve `du/dt = f(u, p, t, **args)` from `u0`, differentiably.
 
-    It is compiled once for each `f`, as by `jax.jit`, so pass what changes between calls in `p` or `args`. A solve
-    that fails does not raise: `success` is false, the times not reached are NaN, and so are all gradients.
+    It is compiled once for each `f`, as by `jax.jit`, so pass what changes between calls in `p` or `args`. Only `fit`
+    and `minimize` trace `f` again at each of their calls. A solve that fails does not raise: `success` is false, the
+    times not reached are NaN, and so are all gradients.
 
     Args:
         f: The field. It gives the structure and shapes of `u`.
@@ -168,11 +169,10 @@ def widest_dtype(field: Field, u0: Tree, others: list[Any]) -> np.dtype:
     """Return the widest dtype of the state, the field and some others."""
     dtype = jnp.result_type(*jax.tree.leaves(u0), *map(jax.dtypes.canonicalize_dtype, others), float)
     u = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), u0)
-    rate = _rate.eval_shape(field, u, jax.ShapeDtypeStruct((), working_dtype(dtype), weak_type=True))
+    rate = result_shapes(_rate, field, u, jax.ShapeDtypeStruct((), working_dtype(dtype), weak_type=True))
     return jnp.result_type(dtype, *(leaf.dtype for leaf in jax.tree.leaves(rate) if not leaf.weak_type))
 
 
-@jax.jit
 def _rate(field: Field, u: Tree, t: jax.Array) -> Tree:
     return field(u, t)
 
@@ -182,9 +182,14 @@ def working_dtype(dtype: Any) -> np.dtype:
     return jnp.finfo(jnp.promote_types(dtype, jnp.float32)).dtype
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
 def solve_checked(field: Field, u0: Tree, times: Times, method: Method, dtype: np.dtype) -> Solution:
     """Solve a problem whose parts have been checked."""
+    return _solve(field, u0, times, method, Static(dtype))
+
+
+@jit_for_users_code
+def _solve(field: Field, u0: Tree, times: Times, method: Method, static_dtype: Static) -> Solution:
+    dtype = static_dtype.value
     wide = jnp.promote_types(dtype, jnp.float32)
     u0 = jax.tree.map(lambda leaf: leaf.astype(wide), u0)
     y0, unravel = ravel_pytree(as_real(u0))
@@ -195,10 +200,7 @@ def solve_checked(field: Field, u0: Tree, times: Times, method: Method, dtype: n
         return ravel_pytree(as_real(jax.tree.map(lambda leaf: leaf.astype(wide), rate)))[0]
 
     with full_precision():
-        # Whatever traced values `f` uses, from its arguments or its closure, become leaves that an adjoint can see.
-        converted = eqx.filter_closure_convert(vector_field, y0, t0)
-        constants, traced = eqx.partition(converted, is_concrete)
-        closed = jax.tree_util.Partial(lambda traced, y, t: eqx.combine(constants, traced)(y, t), traced)
-        ys, success = integrate(Problem(closed, y0, Times(t0, t1, ts, times.valid)), method)
+        traced = TracedField.of(vector_field, y0, t0, hide_constants=method.runs_backwards)
+        ys, success = integrate(Problem(traced, y0, Times(t0, t1, ts, times.valid)), method)
     us = jax.vmap(lambda y: from_real(unravel(y), u0))(ys)
     return Solution(t1[None] if ts is None else ts, jax.tree.map(lambda u: u.astype(dtype), us), success)

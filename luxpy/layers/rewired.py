@@ -4,13 +4,13 @@ Each stores some of a model's weights in another place, and puts them back for t
 changed, and may be of any class. They compose in any order, because `homes` follows a weight through all of them.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
 
+from luxpy.core.caches import cached_by_layer
 from luxpy.core.edits import copied, entries, restricted, with_entries, without
 from luxpy.core.layer import Layer
 from luxpy.core.layout import layout
@@ -28,7 +28,7 @@ class Home(NamedTuple):
         return subtree(params if self.kind == "params" else state, self.path)
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_by_layer
 def homes(layer: Layer) -> Mapping[Path, Home]:
     """Map each weight's path, as it would be if nothing were frozen or shared, to where the weight is stored."""
     if isinstance(layer, Frozen | Tied):

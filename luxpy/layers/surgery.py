@@ -1,12 +1,12 @@
 """Functions from a model and its trees to another model and its trees. None changes what it is given."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
+from luxpy.core.caches import cached_by_layer
 from luxpy.core.calls import subject
 from luxpy.core.edits import copied, restricted, with_entries
 from luxpy.core.errors import ArgumentError, LuxError, ShapeError, StructureError, naming, suggestion
@@ -232,7 +232,7 @@ def _matches(model: Layer, name: Any) -> dict[str, Path]:
     return known[name]
 
 
-@functools.lru_cache(maxsize=16)
+@cached_by_layer
 def _weights_below(model: Layer) -> dict[str, dict[str, Path]]:
     index: dict[str, dict[str, Path]] = {}
     for path in homes(model):

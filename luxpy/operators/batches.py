@@ -77,7 +77,7 @@ class OperatorBatches:
         y = cut(y) if y.ndim == 3 else y[columns]
         return (jax.tree.map(lambda leaf: leaf[rows], u), y), jax.tree.map(cut, s)
 
-    def _settings(self) -> str:
+    def _lux_settings(self) -> str:
         """Return all that decides which samples a step gets."""
         return str([self._sizes, jax.tree.leaves(self._arrays[2])[0].shape[:2]])
 

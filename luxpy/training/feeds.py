@@ -1,34 +1,31 @@
-"""The data of one compiled call of `fit`, and how each of its steps picks a batch from it, on the device."""
+"""The data of one compiled call of `fit`, and how each of its steps picks a batch from it, on the device.
+
+A feed is a pytree of arrays, with nothing of the user's in its structure. So a batch is picked as a list of leaves.
+"""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
-from luxpy.core.inputs import as_host_tree
-from luxpy.core.trees import Tree
-from luxpy.core.value import Static
-from luxpy.training.loader import map_samples
+from luxpy.core.programs import Program
 
-# From a step's index in the call, and its number in the run, to its batch.
-Pick: TypeAlias = Callable[[jax.Array, jax.Array], Tree]
+MAX_STEPS = 2048
 
 
 class Feed:
-    """A pytree from which a run of steps takes its batches."""
+    """A pytree from which up to `capacity` steps take their batches. The batches may come in several forms."""
 
-    def picks(self) -> list[Pick]:
-        """Return one function for each shape that a batch may have."""
-        return [self.pick]
+    @property
+    def capacity(self) -> int:
+        return MAX_STEPS
 
-    def pick(self, index: jax.Array, step: jax.Array) -> Tree:
-        """Return a step's batch."""
+    def pick(self, form: int, index: Any, step: Any) -> list[Any]:
+        """Return the leaves of the batch at `index`, which has the given form and is for `step` of the run."""
         raise NotImplementedError
 
-    def shape_of(self, index: Any) -> Any:
-        """Return which of `picks` a step needs."""
+    def form_at(self, index: Any) -> Any:
+        """Return the number of the form that the batch at `index` has."""
         return 0
 
 
@@ -37,52 +34,65 @@ class Feed:
 class OneBatch(Feed):
     """The same batch for every step."""
 
-    batch: Tree
+    leaves: list[Any]
 
-    def pick(self, index: jax.Array, step: jax.Array) -> Tree:
-        return self.batch
+    def pick(self, form: int, index: Any, step: Any) -> list[Any]:
+        return self.leaves
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stacked(Feed):
-    """Batches of one shape, stacked on a new first axis."""
+    """Batches of one form, stacked on a new first axis of length `height`."""
 
-    batches: Tree
+    leaves: list[Any]
+    height: int = dataclasses.field(metadata={"static": True})
 
-    def pick(self, index: jax.Array, step: jax.Array) -> Tree:
-        return jax.tree.map(lambda leaf: leaf[index], self.batches)
+    @property
+    def capacity(self) -> int:
+        return self.height
+
+    def pick(self, form: int, index: Any, step: Any) -> list[Any]:
+        return [leaf[index] for leaf in self.leaves]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Drawn(Feed):
-    """A function `draw(key, step)`, as a pytree, that makes each step's batch."""
+    """A traced function `draw(key, step)` that makes each step's batch."""
 
-    draw: Any
+    draw: Program
     key: jax.Array
 
-    def pick(self, index: jax.Array, step: jax.Array) -> Tree:
-        draw = self.draw.value if isinstance(self.draw, Static) else self.draw
-        return as_host_tree(draw(jax.random.fold_in(self.key, step), step))
+    def pick(self, form: int, index: Any, step: Any) -> list[Any]:
+        return jax.tree.leaves(self.draw(jax.random.fold_in(self.key, step), step))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Table(Feed):
-    """Samples, and the rows of them that each step takes. A step that `is_short` takes only its first few."""
+    """Samples, and the rows of them that each step takes.
 
-    arrays: Tree
-    rows: jax.Array
-    is_short: jax.Array
+    A step that `is_short` takes only its first `short_size` rows, which is the second form. A leaf that `is_shared` is
+    taken whole.
+    """
+
+    leaves: list[Any]
+    rows: Any
+    is_short: Any
+    is_shared: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
     short_size: int = dataclasses.field(metadata={"static": True})
 
-    def picks(self) -> list[Pick]:
-        return [functools.partial(self._take, size) for size in (self.rows.shape[1], self.short_size) if size]
+    @property
+    def capacity(self) -> int:
+        return len(self.rows)
 
-    def shape_of(self, index: Any) -> Any:
+    def pick(self, form: int, index: Any, step: Any) -> list[Any]:
+        rows = self.rows[index, : self.short_size] if form else self.rows[index]
+        return [
+            leaf if is_shared else leaf.at[rows].get(mode="promise_in_bounds")
+            for leaf, is_shared in zip(self.leaves, self.is_shared, strict=True)
+        ]
+
+    def form_at(self, index: Any) -> Any:
         return self.is_short[index].astype(int)
-
-    def _take(self, size: int, index: jax.Array, step: jax.Array) -> Tree:
-        rows = self.rows[index, :size]
-        return map_samples(lambda array: array.at[rows].get(mode="promise_in_bounds"), self.arrays)

@@ -1,6 +1,5 @@
 """`fit`: the training loop's arguments, checked and put together."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Iterable
@@ -12,15 +11,19 @@ from luxpy.core.checks import as_key, check_flag
 from luxpy.core.errors import ArgumentError, CheckpointError, StructureError, naming
 from luxpy.core.files import FilePath
 from luxpy.core.trees import describe
+from luxpy.training.batches import Kind, kind_of
+from luxpy.training.callbacks import Callback
 from luxpy.training.history import History
+from luxpy.training.iterables import FromIterable
+from luxpy.training.loop import Loop
 from luxpy.training.objective import as_objective
 from luxpy.training.placement import Placement
 from luxpy.training.progress import Progress
-from luxpy.training.resume import Checkpoint, Standing
+from luxpy.training.resume import Checkpoint, Standing, ready_to_train
 from luxpy.training.schedule import NEVER, Schedule
-from luxpy.training.sources import as_source
+from luxpy.training.sources import FromBatch, FromFunction, FromLoader, Source
 from luxpy.training.step import TrainState, check_run
-from luxpy.training.trainer import Callback, Trainer
+from luxpy.training.trainer import Trainer
 from luxpy.training.validation import Metrics, Validation
 
 
@@ -46,8 +49,9 @@ def fit(
 ) -> tuple[TrainState, History]:
     """Train, and return the new run and its history.
 
-    It gives the results of a loop of `train_step`, but keeps the data on the device and makes many steps in each
-    compiled call. The run that is passed in stays valid.
+    It makes the steps that a `for` loop over `train_step` would, but many of them in each compiled call. The objective,
+    the model, the optimizer and a data function are traced at each call, so a change in what they close over is seen.
+    Nothing is compiled unless the traced program is new. The run that is passed in stays valid.
 
     Args:
         run: The train state to go on from.
@@ -62,16 +66,18 @@ def fit(
         evaluate_every: The steps between evaluations, at which the callbacks run too. By default one epoch, or 100
             for one batch, a function or an iterator. There is always one at the end.
         patience: Stop after this many evaluations in a row without a new best validation loss. The best run is
-            returned, however the training ends.
-        callbacks: Functions `callback(run, history)`. One that returns true stops the training.
-        checkpoint: A file to save the run and the history to: as the training goes, at its end and on Ctrl-C.
+            then returned in place of the last, whichever argument ends the training.
+        callbacks: Functions `callback(run, history)`. One that returns True stops the training.
+        checkpoint: A file to save the run and the history to: as the training goes, at its end, on Ctrl-C and on
+            an error other than a divergence.
         checkpoint_every: The steps between saves. By default, about a minute's worth.
         resume: If the checkpoint exists, go on from it to the same end. Without this, that raises.
         mesh: A `jax.sharding.Mesh` to split each batch over.
         progress: Whether to show a bar. By default, on a terminal and in a notebook.
 
     Raises:
-        DivergenceError: The loss or the updated params are not finite. It holds the run from before that step.
+        DivergenceError: The loss, the updated params or the model's state are no longer finite. It holds the run from
+            before that step. Any error that ends the training has `.run`, `.best`, `.history` and `.batches`.
         CheckpointError: The checkpoint exists without `resume`, does not fit the run, or cannot be written.
 
     Examples:
@@ -90,10 +96,12 @@ def fit(
     objective, key, callbacks = as_objective(objective), as_key(seed), _check_callbacks(callbacks)
     placement = Placement.of(run, mesh)
     with placement.active():
-        source = as_source(data, key, placement, counts_epochs=epochs is not None)
+        standing, history = Standing(ready_to_train(run, placement)), History(int(run.step))
+        source = _source(data, key, standing.run, placement, epochs is not None, checkpoint is not None)
         validate = None if validation is None else Validation(validation, objective, metrics, key, placement)
         schedule = Schedule.of(
             source,
+            history.first_step,
             evaluates=bool(validate or callbacks),
             epochs=epochs,
             steps=steps,
@@ -101,17 +109,16 @@ def fit(
             patience=patience,
             checkpoint_every=checkpoint_every,
         )
-        standing, history = Standing(placement.put_run(run)), History(int(run.step))
         file = None if checkpoint is None else Checkpoint(checkpoint, _settings(run, data, key, patience), placement)
         if file and (saved := file.open(standing.run, resume=resume)):
             standing, history = saved
             if patience is None:  # or a best run from earlier, never updated, would be returned
                 standing = standing._replace(best=None, best_loss=math.inf, stale=0)
-            schedule = _resumed(schedule, int(run.step), standing, history)
-            source.skip(len(history.loss))
-        trainer = Trainer(standing, history, objective, source, placement, schedule, validate, callbacks, file)
-        total = None if schedule.steps == NEVER else schedule.steps
-        with Progress(progress if placement.leads() else False, total, history) as bar:
+            schedule = schedule.resumed(history)
+            _catch_up(source, schedule, history)
+        loop = Loop(objective, placement)
+        trainer = Trainer(standing, history, loop, source, placement, schedule, validate, callbacks, file)
+        with Progress(progress if placement.leads() else False, lambda: _total(schedule, source), history) as bar:
             trained = trainer.train(bar)
     return placement.hand_back(trained, run), history
 
@@ -125,23 +132,42 @@ def _check_needs(name: str, value: Any, **dependants: Any) -> None:
 def _settings(run: TrainState, data: Any, key: jax.Array, patience: Any) -> dict[str, str]:
     settings = {"model": re.sub(r" at 0x\w+", "", repr(run.model)), "seed": str(jax.random.key_data(key))}
     settings["use of patience"] = str(patience is not None)
-    return settings | ({"choice of batches": data._settings()} if hasattr(data, "_settings") else {})
+    return settings | ({"choice of batches": data._lux_settings()} if hasattr(data, "_lux_settings") else {})
 
 
-def _resumed(schedule: Schedule, given_step: int, standing: Standing, history: History) -> Schedule:
-    """Count the length from the step of the run that was passed in, though the saved history may start earlier."""
+def _source(
+    data: Any, key: jax.Array, run: TrainState, placement: Placement, counts_epochs: bool, is_saved: bool
+) -> Source:
+    match kind_of(data, "data"):
+        case Kind.ONE_BATCH:
+            return FromBatch(data, placement)
+        case Kind.LOADER:
+            return FromLoader(data, placement)
+        case Kind.FUNCTION:
+            return FromFunction(data, key, run.step, placement)
+        case Kind.ITERABLE:
+            return FromIterable(data, placement, counts_epochs=counts_epochs, is_saved=is_saved)
+
+
+def _catch_up(source: Source, schedule: Schedule, history: History) -> None:
+    """Bring the data to where the saved history ends."""
     if history.stop_reason != "callbacks":  # the other reasons are found again, if they still hold
         history.stop_reason = None
-    if schedule.steps != NEVER:
-        schedule = dataclasses.replace(schedule, steps=schedule.steps + given_step - history.first_step)
-    elif given_step > history.first_step:
-        schedule = dataclasses.replace(schedule, epochs=schedule.epochs + standing.epochs)
-    if len(history.loss) > schedule.steps or standing.epochs > schedule.epochs:
+    if not schedule.is_passed(history):
+        source.catch_up(history, schedule.given_step)
+    if schedule.is_passed(history):
         raise CheckpointError(
             f"expects a checkpoint from before the end that `{schedule.limit}` sets, but it is at step "
-            f"{standing.run.step}. Ask for at least as much training, or pass a new path."
+            f"{history._last_step}. Ask for at least as much training, or pass a new path."
         )
-    return schedule
+
+
+def _total(schedule: Schedule, source: Source) -> int | None:
+    """Return the number of steps for the progress bar to expect."""
+    if schedule.steps != NEVER:
+        return schedule.steps
+    epoch = source.expected_epoch()
+    return None if epoch is None else epoch * schedule.epochs
 
 
 def _check_callbacks(callbacks: Any) -> list[Callback]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from luxpy.core.errors import needs_extra, warn
-from luxpy.training.loop import MAX_AUX_SIZE
+
+MAX_AUX_SIZE = 256
 
 
 class _Series:
@@ -28,12 +29,18 @@ class _Series:
         if rows.dtype.kind == "V":  # bfloat16, which few tools can read
             rows = rows.astype(np.float32)
         end = self._length + len(rows)
-        if end > len(self._store) or not self._length:
-            store = np.empty((max(end, 2 * self._length), *rows.shape[1:]), rows.dtype)
+        dtype = np.result_type(self._store, rows) if self._length else rows.dtype
+        if end > len(self._store) or not self._length or dtype != self._store.dtype:
+            store = np.empty((max(end, 2 * self._length), *rows.shape[1:]), dtype)
             store[: self._length] = self.values.reshape(self._length, *rows.shape[1:])
             self._store = store
         self._store[self._length : end] = rows
         self._length = end
+
+    def fill_to(self, length: int, shape: tuple[int, ...]) -> None:
+        """Add rows of NaN, for values that were not measured."""
+        if length > self._length:
+            self.extend(np.full((length - self._length, *shape), np.nan, np.float32))
 
 
 class History:
@@ -51,6 +58,7 @@ class History:
         self._loss, self._validation_steps = _Series(), _Series()
         self._aux: dict[str, _Series | None] = {}
         self._validation: dict[str, _Series] = {}
+        self._epoch_ends = _Series()  # the value of `run.step` at the end of each pass over an iterable
 
     @property
     def loss(self) -> np.ndarray:
@@ -59,7 +67,7 @@ class History:
 
     @property
     def aux(self) -> dict[str, np.ndarray]:
-        """Each step's value of everything in the objective's aux, by name."""
+        """Each step's value of everything in the objective's aux, by name. It is NaN at steps that had none."""
         return {name: series.values for name, series in self._aux.items() if series is not None}
 
     @property
@@ -72,11 +80,18 @@ class History:
         """The value of `run.step` at each evaluation."""
         return self._validation_steps.values
 
+    @property
+    def _last_step(self) -> int:
+        return self.first_step + len(self.loss)
+
     def _add_steps(self, loss: np.ndarray, aux: Mapping[str, np.ndarray | None]) -> None:
+        """Add steps. An aux that a resumed training adds or drops is NaN where it was not measured."""
+        before = len(self.loss)
         self._loss.extend(loss)
         for name, rows in aux.items():
             series = self._aux.setdefault(name, _Series())
             if series is not None and rows is not None and series.fits(rows):
+                series.fill_to(before, rows.shape[1:])
                 series.extend(rows)
             elif series is not None:
                 self._aux[name] = None
@@ -84,30 +99,58 @@ class History:
                     f"The history leaves out aux[{name!r}]: it keeps values of one shape, with at most "
                     f"{MAX_AUX_SIZE} numbers a step. Reduce it in the objective."
                 )
+        for series in filter(None, self._aux.values()):
+            series.fill_to(len(self.loss), series.values.shape[1:])
 
     def _add_evaluations(self, steps: Any, values: Mapping[str, Any]) -> None:
         """Add evaluations. A metric that a resumed training adds or drops is NaN where it was not measured."""
         for name, rows in values.items():
-            if name not in self._validation:
-                self._validation[name] = _Series()
-                self._validation[name].extend(np.full((len(self.validation_steps), *np.shape(rows)[1:]), np.nan))
-        for name, series in self._validation.items():
-            series.extend(np.asarray(values.get(name, np.full((len(steps), *series.values.shape[1:]), np.nan))))
+            series = self._validation.setdefault(name, _Series())
+            series.fill_to(len(self.validation_steps), np.shape(rows)[1:])
+            series.extend(np.asarray(rows))
         self._validation_steps.extend(np.asarray(steps))
+        for series in self._validation.values():
+            series.fill_to(len(self.validation_steps), series.values.shape[1:])
+
+    def _add_epoch_ends(self, steps: Any) -> None:
+        self._epoch_ends.extend(np.asarray(steps, np.int64))
+
+    def _epoch_ends_up_to(self, step: int) -> np.ndarray:
+        ends = self._epoch_ends.values
+        return ends[: np.searchsorted(ends, step, side="right")]
+
+    def _forget_epoch_ends_after(self, step: int) -> None:
+        kept, self._epoch_ends = self._epoch_ends_up_to(step), _Series()
+        self._add_epoch_ends(kept)
+
+    def _epochs_after(self, step: int) -> int:
+        """Return how many passes over an iterable have ended after a step."""
+        return len(self._epoch_ends.values) - len(self._epoch_ends_up_to(step))
+
+    def _epoch_start(self, step: int) -> int:
+        """Return the step at which the pass that has `step` began."""
+        ends = self._epoch_ends_up_to(step)
+        return int(ends[-1]) if len(ends) else self.first_step
 
     def _to_tree(self) -> dict[str, Any]:
         """Return the history as it is now. Nothing is copied, since rows never change once written."""
         aux = {name: None if series is None else series.values for name, series in self._aux.items()}
         names = "first_step", "stop_reason", "loss", "validation", "validation_steps"
-        return {name: getattr(self, name) for name in names} | {"aux": aux}
+        return {name: getattr(self, name) for name in names} | {"aux": aux, "epoch_ends": self._epoch_ends.values}
 
     @classmethod
     def _from_tree(cls, tree: Mapping[str, Any]) -> "History":
         history = cls(tree["first_step"])
         history.stop_reason = tree["stop_reason"]
-        history._aux = {name: None for name, rows in tree["aux"].items() if rows is None}
-        history._add_steps(tree["loss"], tree["aux"])
+        history._loss.extend(tree["loss"])
+        for name, rows in tree["aux"].items():
+            series = history._aux[name] = None if rows is None else _Series()
+            if series is not None:
+                # In files of 0.1.0, an aux that began after a resume is shorter than the loss.
+                series.fill_to(len(history.loss) - len(rows), rows.shape[1:])
+                series.extend(rows)
         history._add_evaluations(tree["validation_steps"], tree["validation"])
+        history._add_epoch_ends(tree.get("epoch_ends", []))  # files of 0.1.0 have none
         return history
 
     def plot(self, path: str | PathLike[str] | None = None, *, axes: Any = None) -> Any:

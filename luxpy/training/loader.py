@@ -77,7 +77,7 @@ class DataLoader:
     def __repr__(self) -> str:
         return f"DataLoader({self._samples} samples, {len(self)} batches of up to {self.batch_size})"
 
-    def _settings(self) -> str:
+    def _lux_settings(self) -> str:
         """Return all that decides which samples a step gets."""
         return str([self._samples, self.batch_size, len(self), self._seed if self._shuffle else None])
 

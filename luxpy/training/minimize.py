@@ -1,6 +1,7 @@
 """Minimising a function of params, with no model and no batches."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -14,8 +15,11 @@ from luxpy.core.arrays import widened
 from luxpy.core.checks import check_number, check_size
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import DivergenceError, StructureError, naming
+from luxpy.core.programs import Program, trace
 from luxpy.core.trees import Tree, describe
 from luxpy.training import optimizers
+from luxpy.training.callbacks import asks_to_stop
+from luxpy.training.compiling import Compiled
 from luxpy.training.loop import steps_for_next_call
 from luxpy.training.objective import check_scalar
 
@@ -66,12 +70,13 @@ def minimize(
     """Minimise `loss(params)` with any optax optimizer, `optax.lbfgs()` included, in a compiled loop.
 
     Args:
-        loss: A function from params to a real scalar. It is traced anew in each call of `minimize`.
+        loss: A function from params to a real scalar. It is traced at each call of `minimize`, and compiled only if
+            the traced program is new.
         params: Where to start: any tree of real or complex arrays, or a ParamVector.
         optimizer: An optax optimizer.
         maxiters: The most updates to make.
         tolerance: Stop when the gradient's norm is below this.
-        callback: Called as `callback(params, loss)` after each update. It stops the search by returning true.
+        callback: Called as `callback(params, loss)` after each update. It stops the search by returning True.
 
     Raises:
         DivergenceError: The loss or the updated params are not finite. A trial step of a line search may be.
@@ -86,29 +91,38 @@ def minimize(
     maxiters = check_size("maxiters", maxiters, least=0)
     tolerance = 0.0 if tolerance is None else check_number("tolerance", tolerance, "[0, inf)")
 
-    @jax.jit
-    def loss_of(params: Tree) -> jax.Array:
+    def checked_loss(params: Tree) -> jax.Array:
         with full_precision():
             return check_scalar(loss(params))
 
-    @jax.jit
-    def advance(point: _Point, until: int) -> _Point:
+    params, opt_state = optimizers.start(optimizer, params)
+    traced_loss = trace(checked_loss, params)
+
+    # The optimizer may evaluate the loss in several places. They share one trace, and its constants stay inputs.
+    loss_of = functools.partial(
+        jax.jit(lambda constants, params: Program(traced_loss.code, constants)(params)), traced_loss.constants
+    )
+
+    def begin(params: Tree, opt_state: Tree) -> _Point:
+        value, grads = jax.value_and_grad(loss_of)(params)
+        return _Point(params, opt_state, value, grads, _norm(grads), jnp.int32(0), jnp.int32(0), jnp.bool_(False))
+
+    @Compiled
+    def advance(point: _Point, until: int, tolerance: float) -> _Point:
         def goes_on(point: _Point) -> jax.Array:
             has_ended = point.update_failed | (point.grad_norm < tolerance) | (point.unmoved >= _STALL)
             return (point.iterations < until) & jnp.isfinite(point.loss) & ~has_ended
 
         return jax.lax.while_loop(goes_on, lambda point: _iterate(point, optimizer, loss_of), point)
 
-    params, opt_state = optimizers.start(optimizer, params)
-    value, grads = jax.jit(jax.value_and_grad(loss_of))(params)
-    point = _Point(params, opt_state, value, grads, _norm(grads), jnp.int32(0), jnp.int32(0), jnp.bool_(False))
+    point = Compiled(begin)(params, opt_state)
     steps, done, asked_to_stop = 1, 0, False
     while True:
         value, grad_norm = float(point.loss), float(point.grad_norm)
         if point.update_failed or not math.isfinite(value):
             raise _diverged(point)
         if callback is not None and int(point.iterations) > done:
-            asked_to_stop = bool(callback(point.params, value))
+            asked_to_stop = asks_to_stop(callback, callback(point.params, value))
         done = int(point.iterations)
         reasons = {
             "tolerance": bool(point.grad_norm < tolerance),
@@ -119,11 +133,10 @@ def minimize(
         if reason := next((name for name, holds in reasons.items() if holds), None):
             return MinimizeResult(point.params, value, done, grad_norm, reason)
         began = time.perf_counter()
-        point = jax.block_until_ready(advance(point, min(done + steps, maxiters)))
+        point = jax.block_until_ready(advance(point, min(done + steps, maxiters), tolerance))
         steps = 1 if callback else steps_for_next_call(steps, time.perf_counter() - began)
 
 
-@jax.jit
 def _norm(grads: Tree) -> jax.Array:
     sizes = [jnp.abs(widened(leaf)) for leaf in jax.tree.leaves(grads)]
     largest = jnp.array([0.0, *(size.max(initial=0) for size in sizes)]).max()

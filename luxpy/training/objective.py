@@ -26,7 +26,8 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
     if not (isinstance(batch, tuple | list) and len(batch) == 2):
         raise StructureError(
             f"expects each batch to be (x, target), for a loss or a metric, but got {describe(batch)}. Pass a tuple, "
-            "with several inputs nested, as in ((u, y), target). A list of arrays counts as a list of batches."
+            "with several inputs nested, as in ((u, y), target). For several batches, pass a DataLoader or a "
+            "list of such tuples. A list of arrays counts as a list of batches."
         )
     return batch[0], batch[1]
 

@@ -9,11 +9,21 @@ import jax.numpy as jnp
 import optax
 
 from luxpy.core.dtypes import full_precision, with_firm_dtypes
-from luxpy.core.errors import DTypeError, StructureError
+from luxpy.core.errors import DTypeError, LuxError, StructureError
 from luxpy.core.inputs import as_host_tree
-from luxpy.core.trees import Tree, describe, named_leaves
+from luxpy.core.trees import Tree, describe, dotted, named_leaves
 
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+_WITH_PAUSES = optax.MultiStepsState, optax.ConditionallyMaskState, optax.ConditionallyTransformState
+_WITH_HYPERPARAMS = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
+
+# The optimizers that a step of (params, gradient) cannot serve, by the class of their state.
+_REFUSED = {
+    optax.LookaheadState: "optax.lookahead, which keeps a fast and a slow copy of the params",
+    optax.contrib.DifferentiallyPrivateAggregateState: (
+        "optax.contrib.dpsgd or differentially_private_aggregate, which needs a gradient for each sample"
+    ),
+}
 
 
 def start(optimizer: Any, params: Tree) -> tuple[Tree, Tree]:
@@ -30,7 +40,14 @@ def start(optimizer: Any, params: Tree) -> tuple[Tree, Tree]:
                 f"expects floating params, but `{name or 'params'}` is {leaf.dtype}. Write 1.0 for 1, keep what does "
                 "not train in the state, and check that params come before state."
             )
-    return _distinct((params, with_firm_dtypes(optimizer.init(params))))
+    opt_state = with_firm_dtypes(optimizer.init(params))
+    for kind, name in _REFUSED.items():
+        if _states_of(opt_state, kind):
+            raise StructureError(
+                f"expects an optimizer that updates the params by their gradient, but got {name}. "
+                "Use it in a loop of your own, with jax.grad and optax.apply_updates."
+            )
+    return _distinct((params, opt_state))
 
 
 def _distinct(tree: Tree) -> Tree:
@@ -40,10 +57,48 @@ def _distinct(tree: Tree) -> Tree:
     return jax.tree.unflatten(structure, [x if first[id(x)] == i else jnp.copy(x) for i, x in enumerate(leaves)])
 
 
+def _states_of(opt_state: Tree, kind: Any) -> list[Any]:
+    """Return the states of a class, at any depth. They tell which optimizers a combined one is made of."""
+    found = []
+
+    def note(node: Any) -> bool:
+        if isinstance(node, kind):
+            found.append(node)
+        return False
+
+    jax.tree.leaves(opt_state, is_leaf=note)
+    return found
+
+
 def searches_a_line(opt_state: Tree) -> bool:
-    """Tell whether an optimizer needs to evaluate the loss itself."""
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, _LINE_SEARCHES))
-    return any(isinstance(node, _LINE_SEARCHES) for node in nodes)
+    """Tell whether an optimizer has a line search, and makes it at every step."""
+    return bool(_states_of(opt_state, _LINE_SEARCHES)) and not _states_of(opt_state, _WITH_PAUSES)
+
+
+def skips_bad_gradients(opt_state: Tree) -> bool:
+    """Tell whether an optimizer was built to train on after a gradient that is not finite."""
+    return bool(_states_of(opt_state, (optax.ApplyIfFiniteState, optax.ZeroNansState))) or any(
+        jax.tree.leaves(state.skip_state) for state in _states_of(opt_state, optax.MultiStepsState)
+    )
+
+
+def hyperparams(opt_state: Tree) -> dict[str, Any]:
+    """Return the settings that `optax.inject_hyperparams` keeps in the state, without those that follow a schedule."""
+    states = _states_of(opt_state, _WITH_HYPERPARAMS)
+    return {
+        name if len(states) == 1 else f"{name} of optimizer {number}": value
+        for number, state in enumerate(states, 1)
+        for name, value in state.hyperparams.items()
+        if name not in getattr(state, "hyperparams_states", ())
+    }
+
+
+def with_any_hyperparams(opt_state: Tree) -> Tree:
+    """Return a template for `load` that takes those settings in any type, since a callback may have set them."""
+    template = jax.tree.map(lambda leaf: leaf, opt_state)  # new dicts, to write in
+    for state in _states_of(template, _WITH_HYPERPARAMS):
+        state.hyperparams.update(dict.fromkeys(state.hyperparams, ...))
+    return template
 
 
 def update(
@@ -54,18 +109,68 @@ def update(
     loss: jax.Array | None = None,
     loss_of: Callable[[Tree], jax.Array] | None = None,
 ) -> tuple[Tree, Tree]:
-    """Return the next params and optimizer state. A line search needs `loss` and the function `loss_of`."""
-    # JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent.
-    grads = jax.tree.map(lambda grad: grad.conj() if jnp.iscomplexobj(grad) else grad, grads)
-    extras = {} if loss is None else {"value": loss, "grad": grads, "value_fn": loss_of}
+    """Return the next params and optimizer state. Some optimizers need `loss`, or the function `loss_of`."""
+    grads = _ascent(grads)
+    failure = None
+    for extras in _extra_arguments(optimizer, opt_state, grads, loss, loss_of):
+        try:
+            with full_precision():
+                updates, new_state = optimizer.update(grads, opt_state, params, **extras)
+        except TypeError as error:
+            failure = failure or error
+        else:
+            return optax.apply_updates(params, updates), _like_old_state(new_state, opt_state)
+    if isinstance(failure, LuxError):
+        raise failure
+    fix = "Check how it is built." if loss_of else "If it needs the loss, use train_step, fit or minimize."
+    raise StructureError(
+        f"expects an optimizer that can update these params, but it raised: {failure}. {fix}"
+    ) from failure
+
+
+def _ascent(grads: Tree) -> Tree:
+    """JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent."""
+    return jax.tree.map(lambda grad: grad.conj() if jnp.iscomplexobj(grad) else grad, grads)
+
+
+def _extra_arguments(optimizer: Any, opt_state: Tree, grads: Tree, loss: Any, loss_of: Any) -> list[dict[str, Any]]:
+    """Return the sets of keywords to try on `optimizer.update`, the largest first.
+
+    A wrapper such as `optax.chain` hands all its keywords on, so no signature tells which ones its parts take.
+    """
+    if loss_of is None:
+        if _states_of(opt_state, _LINE_SEARCHES):
+            raise StructureError(
+                "expects an optimizer that needs only gradients, but got one with a line search, which must evaluate "
+                "the loss. Use train_step, fit or minimize."
+            )
+        return [{}]
+    needed = {}
+    if _states_of(opt_state, optax.contrib.SophiaState):
+        needed["obj_fn"] = loss_of
+    if _states_of(opt_state, optax.contrib.SAMState):
+        needed["grad_fn"] = lambda params, _: _ascent(jax.grad(loss_of)(params))
+    offers = [{"value": loss, "grad": grads, "value_fn": loss_of} | needed, {"value": loss} | needed, needed, {}]
     accepted = inspect.signature(optimizer.update).parameters
-    if not any(entry.kind is entry.VAR_KEYWORD for entry in accepted.values()):
-        extras = {name: value for name, value in extras.items() if name in accepted}
-    with full_precision():
-        updates, new_state = optax.with_extra_args_support(optimizer).update(grads, opt_state, params, **extras)
-    # As a loop's carry, and to be compiled once, the state must keep its dtypes.
-    new_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new_state, opt_state)
-    return optax.apply_updates(params, updates), new_state
+    if any(entry.kind is entry.VAR_KEYWORD for entry in accepted.values()):
+        return offers
+    return [{name: value for name, value in offers[0].items() if name in accepted}]
+
+
+def _like_old_state(new: Tree, old: Tree) -> Tree:
+    """Give the state its old dtypes, which a compiled loop needs. Refuse a cast that would change its values."""
+
+    def cast(path: Any, leaf: Any, like: Any) -> jax.Array:
+        was, now = jnp.result_type(like), jnp.result_type(leaf)
+        kinds = jnp.inexact, jnp.complexfloating
+        if any(jnp.issubdtype(now, kind) and not jnp.issubdtype(was, kind) for kind in kinds):
+            raise DTypeError(
+                f"expects the optimizer's state to keep its kind of numbers, but `opt_state.{dotted(path)}` goes from "
+                f"{was} to {now}. Have the optimizer's `init` give it as {now}."
+            )
+        return jnp.asarray(leaf, was)
+
+    return jax.tree.map_with_path(cast, new, old)
 
 
 def all_finite(tree: Tree) -> jax.Array:

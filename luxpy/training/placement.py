@@ -61,16 +61,17 @@ class Placement:
     def put_run(self, run: Tree) -> Tree:
         """Move a run to its devices."""
         leaves, structure = jax.tree.flatten(run)
+        shardings = [self.whole] * len(leaves) if self.mesh is None else list(self.of_run)
+        if all(map(_lies_on, leaves, shardings)):
+            return run
         if self.whole.is_fully_addressable:
-            if all(map(_lies_on, leaves, self.of_run)):
-                return run
-            return jax.tree.unflatten(structure, jax.device_put(leaves, list(self.of_run)))
+            return jax.tree.unflatten(structure, jax.device_put(leaves, shardings))
         own = [leaf for leaf in leaves if leaf.is_fully_addressable]
         if len(set(self.from_every_host(_checksum(own)))) > 1:
             raise ArgumentError(
                 "expects the run to be the same on every host, but got different ones. Give lux.setup one seed on all."
             )
-        return jax.tree.unflatten(structure, map(_from_own_copy, leaves, self.of_run))
+        return jax.tree.unflatten(structure, map(_from_own_copy, leaves, shardings))
 
     def put(self, data: Tree) -> Tree:
         """Give every device the whole of some data."""

@@ -1,6 +1,7 @@
 """The progress bar of `fit`."""
 
 import sys
+from collections.abc import Callable
 from typing import Self
 
 from luxpy.training.history import History
@@ -9,14 +10,14 @@ from luxpy.training.history import History
 class Progress:
     """A bar that shows the steps made and the latest figures."""
 
-    def __init__(self, shown: bool | None, total: int | None, history: History) -> None:
+    def __init__(self, shown: bool | None, total: Callable[[], int | None], history: History) -> None:
         if shown is None:
             shown = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self._history, self._bar = history, None
         if shown:
             from tqdm import tqdm  # here, to keep `import luxpy` quick
 
-            self._bar = tqdm(total=total, initial=len(history.loss), unit="step", dynamic_ncols=True)
+            self._bar = tqdm(total=total(), initial=len(history.loss), unit="step", dynamic_ncols=True)
 
     def refresh(self) -> None:
         """Catch up with the history."""

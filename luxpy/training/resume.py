@@ -5,9 +5,14 @@ import os
 import time
 from typing import Any, NamedTuple
 
+import jax
+
+from luxpy.core.checks import numbers_of
+from luxpy.core.dtypes import with_firm_dtypes
 from luxpy.core.errors import CheckpointError, warn
 from luxpy.core.files import check_path
 from luxpy.core.trees import Tree
+from luxpy.training import optimizers
 from luxpy.training.checkpoint import load, load_metadata, save
 from luxpy.training.history import History
 from luxpy.training.placement import Placement
@@ -23,16 +28,16 @@ class Standing(NamedTuple):
     Attributes:
         best: With `patience`, the run whose validation loss, `best_loss`, was lowest.
         stale: The number of evaluations since that one.
-        epochs: The passes made over data of unknown length.
         evaluation_due: Whether the evaluation of `run` is still to be made.
+        is_evaluated: Whether it has been made. An epoch's end may be found only afterwards, and brings no second one.
     """
 
     run: TrainState
     best: TrainState | None = None
     best_loss: float = math.inf
     stale: int = 0
-    epochs: int = 0
     evaluation_due: bool = False
+    is_evaluated: bool = True
 
 
 class Checkpoint:
@@ -44,10 +49,11 @@ class Checkpoint:
     def __init__(self, path: Any, settings: dict[str, str], placement: Placement) -> None:
         self._path, self._settings, self._placement = check_path(path), settings, placement
         self._due_at = time.monotonic() + _SECONDS_BETWEEN_SAVES
+        self._first_hyperparams: dict[str, str] = {}
 
     def open(self, run: TrainState, *, resume: bool) -> tuple[Standing, History] | None:
         """Return what the file holds, or None if there is none yet and one can be written."""
-        exists = self._path.exists()
+        exists, self._first_hyperparams = self._path.exists(), _hyperparams(run)
         if len(set(self._placement.from_every_host(exists))) > 1:
             raise self._error("to be there for all hosts or for none", "Put it on a file system that they share.")
         if not exists:
@@ -60,9 +66,10 @@ class Checkpoint:
                 "to be new, but it exists", "Pass `resume=True` to go on from it, or choose another path."
             )
         match load_metadata(self._path):
-            case {"fit": {"has_best": bool(has_best), "settings": dict(settings)}}:
-                best = run if has_best else None
-                tree = load(self._path, like={"run": run, "best": best, "standing": ..., "history": ...})
+            case {"fit": {"has_best": bool(has_best), "settings": dict(settings)} as metadata}:
+                like = run.replace(opt_state=optimizers.with_any_hyperparams(run.opt_state))
+                best = like if has_best else None
+                tree = load(self._path, like={"run": like, "best": best, "standing": ..., "history": ...})
             case _:
                 raise self._error(
                     "to come from `fit`, but lux.save wrote it", "Read it with lux.load, and pass a new path."
@@ -72,11 +79,26 @@ class Checkpoint:
                 f"fit resumes from {str(self._path)!r} with another {' and '.join(changed)} than it was written with, "
                 "so it will not end as the unbroken run would."
             )
-        standing, history = Standing(tree["run"], tree["best"], **tree["standing"]), History._from_tree(tree["history"])
+        tree["standing"].pop("epochs", None)  # in files of 0.1.0; the epochs are counted again as the data catches up
+        runs = [saved and ready_to_train(saved, self._placement) for saved in (tree["run"], tree["best"])]
+        standing, history = Standing(*runs, **tree["standing"]), History._from_tree(tree["history"])
         if not history.first_step <= int(run.step) <= int(standing.run.step):
             found = f"steps {history.first_step} to {standing.run.step}"
             raise self._error(f"to include the run's step {run.step}, but it has {found}", "Pass a new path.")
+        self._warn_of_lost_hyperparams(standing.run, metadata.get("first_hyperparams", {}))
         return standing, history
+
+    def _warn_of_lost_hyperparams(self, saved_run: TrainState, first: dict[str, str]) -> None:
+        """Warn of a value that the script has changed since the training began, since the saved one replaces it."""
+        given, saved = self._first_hyperparams, _hyperparams(saved_run)
+        for name, value in given.items():
+            if value not in (saved[name], first.get(name)):
+                warn(
+                    f"fit resumes from {str(self._path)!r} with the saved {name} of {saved[name]}, and not with this "
+                    f"run's {value}. optax.inject_hyperparams keeps it in the optimizer's state. To change it, set it "
+                    "in `run.opt_state.hyperparams` from a callback, or pass a new path."
+                )
+        self._first_hyperparams = given | first
 
     def is_due(self) -> bool:
         """Tell whether to save now, when no interval was given."""
@@ -91,8 +113,12 @@ class Checkpoint:
             return
         runs = self._placement.readable(runs)
         if self._placement.leads():
-            metadata = {"fit": {"has_best": standing.best is not None, "settings": self._settings}}
-            save(self._path, {**runs, "standing": fields, "history": history}, metadata=metadata)
+            metadata = {
+                "has_best": standing.best is not None,
+                "settings": self._settings,
+                "first_hyperparams": self._first_hyperparams,
+            }
+            save(self._path, {**runs, "standing": fields, "history": history}, metadata={"fit": metadata})
         if not alone:
             self._placement.from_every_host(True)  # no host goes on to read the file before it is there
         now = time.monotonic()
@@ -100,3 +126,15 @@ class Checkpoint:
 
     def _error(self, complaint: str, fix: str) -> CheckpointError:
         return CheckpointError(f"expects the checkpoint {str(self._path)!r} {complaint}. {fix}")
+
+
+def ready_to_train(run: TrainState, placement: Placement) -> TrainState:
+    """Return a run as arrays on its devices. A user may have written plain numbers into it, such as a learning rate."""
+    if not all(isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(run)):
+        names = "params", "state", "opt_state", "step"
+        run = run.replace(**{name: with_firm_dtypes(getattr(run, name)) for name in names})
+    return placement.put_run(run)
+
+
+def _hyperparams(run: TrainState) -> dict[str, str]:
+    return {name: str(numbers_of(value)) for name, value in optimizers.hyperparams(run.opt_state).items()}

@@ -6,6 +6,7 @@ from typing import Any
 
 from luxpy.core.checks import check_size
 from luxpy.core.errors import ArgumentError
+from luxpy.training.history import History
 from luxpy.training.sources import Source
 
 NEVER = sys.maxsize
@@ -20,6 +21,7 @@ class Schedule:
         limit: The argument that set the length, `"epochs"` or `"steps"`.
         epochs: Used in place of `steps` where an epoch's length is not known beforehand.
         evaluates_epochs: Whether the end of such an epoch is a time to evaluate.
+        given_step: The step of the run that was passed in. Those epochs count from it.
     """
 
     limit: str
@@ -29,9 +31,10 @@ class Schedule:
     evaluates_epochs: bool
     patience: int
     checkpoint_every: int
+    given_step: int
 
     @classmethod
-    def of(cls, source: Source, *, evaluates: bool, **given: Any) -> "Schedule":
+    def of(cls, source: Source, given_step: int, *, evaluates: bool, **given: Any) -> "Schedule":
         """Check `fit`'s arguments, and fill in the defaults for this kind of data."""
         if (given["epochs"] is None) == (given["steps"] is None):
             found = "neither" if given["steps"] is None else "both"
@@ -50,11 +53,26 @@ class Schedule:
         by_default = evaluates and given["evaluate_every"] is None
         if by_default:
             counts["evaluate_every"] = (source.epoch or NEVER) if source.has_epochs else _STEPS_BETWEEN_EVALUATIONS
-        return cls(limit, evaluates_epochs=by_default, **counts)
+        return cls(limit, evaluates_epochs=by_default and source.has_epochs, given_step=given_step, **counts)
 
-    def has_ended(self, steps: int, epochs: int) -> bool:
-        """Tell whether that much training is all that was asked for."""
-        return steps >= self.steps or epochs >= self.epochs
+    def resumed(self, history: History) -> "Schedule":
+        """Count the length from the step of the run that was passed in, though the saved history may start earlier."""
+        steps = NEVER if self.steps == NEVER else self.steps + self.given_step - history.first_step
+        return dataclasses.replace(self, steps=steps)
+
+    def epochs_left(self, history: History) -> int:
+        """Return how many more passes over an iterable may end."""
+        return self.epochs - history._epochs_after(self.given_step)
+
+    def has_ended(self, history: History) -> bool:
+        """Tell whether the history has all the training that was asked for."""
+        return len(history.loss) >= self.steps or self.epochs_left(history) <= 0
+
+    def is_passed(self, history: History) -> bool:
+        """Tell whether the history has more training than was asked for."""
+        epoch_start = max(self.given_step, history._epoch_start(history._last_step))
+        is_within_an_epoch = history._last_step > epoch_start
+        return len(history.loss) > self.steps or self.epochs_left(history) < is_within_an_epoch
 
     def until_next_event(self, steps: int) -> int:
         """Return how many more steps may run in one go."""

@@ -1,74 +1,161 @@
 """The host's side of `fit`'s data: each kind of `data` argument, cut into feeds for the compiled loop."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.errors import ShapeError, StructureError
-from luxpy.core.inputs import as_host_array, as_host_tree, is_shared
-from luxpy.core.trees import Tree, describe, structure_of
-from luxpy.core.value import Static
-from luxpy.training.feeds import Drawn, Feed, OneBatch, Stacked, Table
-from luxpy.training.loader import DataLoader, as_batch, is_pytree, map_samples, sample_arrays
-from luxpy.training.loop import MAX_STEPS
+from luxpy.core.inputs import is_shared
+from luxpy.core.trees import Tree
+from luxpy.training.batches import batch_size, size_in_bytes, traced_draw
+from luxpy.training.compiling import Form, differs, flatten
+from luxpy.training.feeds import MAX_STEPS, Drawn, Feed, OneBatch, Table
+from luxpy.training.history import History
+from luxpy.training.loader import DataLoader, as_batch, map_samples, sample_arrays
 from luxpy.training.placement import Placement
 
-_ROWS_A_CALL = 2**16
-_STREAMED_BYTES_A_CALL = 2**22
+STREAMED_BYTES_A_CALL = 2**22
 _STREAMED_BATCHES_A_CALL = 128
-_END = object()
+_ROWS_A_CALL = 2**16
 
 
-class Chunk(NamedTuple):
-    """The data for `steps` steps. There are none only if the data has run out."""
+class Part(NamedTuple):
+    """The steps of one compiled call: they take the batches from `start` to `stop` of a feed."""
 
     feed: Feed
-    steps: int
-    ends_epoch: bool = False
+    forms: tuple[Form, ...]
+    start: int
+    stop: int
+
+    @property
+    def steps(self) -> int:
+        return self.stop - self.start
+
+
+@dataclasses.dataclass
+class Chunk:
+    """The data for the steps that run before the host next looks at their results.
+
+    Attributes:
+        parts: The compiled calls, in order.
+        epoch_ends: For an iterable, after how many of these steps each pass over it ended.
+        batches: For an iterable, the batches as they were read.
+        error: What the data raised after the last of these steps.
+    """
+
+    parts: list[Part] = dataclasses.field(default_factory=list)
+    epoch_ends: list[int] = dataclasses.field(default_factory=list)
+    batches: list[Tree] = dataclasses.field(default_factory=list)
+    error: BaseException | None = None
+
+    @property
+    def steps(self) -> int:
+        return sum(part.steps for part in self.parts)
+
+    def batch(self, index: int, step: jax.Array) -> Tree:
+        """Return the batch of one of these steps, which is `step` of the run."""
+        if self.batches:
+            return self.batches[index]
+        (part,) = self.parts
+        form = int(part.feed.form_at(index))
+        return part.forms[form].structure.unflatten(part.feed.pick(form, index, step))
 
 
 class Source:
-    """Data for `fit`. This base has the same feed for every step.
+    """Data for `fit`.
 
     Attributes:
-        epoch: The number of steps in an epoch, or None where it is not known beforehand.
+        epoch: The number of steps in an epoch, where luxpy itself decides it.
         has_epochs: Whether the data comes in passes, so that an epoch is a natural time to evaluate.
     """
 
+    epoch: int | None = None
     has_epochs = False
 
-    def __init__(self, feed: Feed, epoch: int | None) -> None:
-        self._feed, self.epoch = feed, epoch
+    def take(self, step: int, most: int, most_epochs: int) -> Chunk:
+        """Return the data for up to `most` steps, the first of which is `step` of the run.
 
-    def take(self, step: int, most: int) -> Chunk:
-        """Return the data for up to `most` steps, the first of which is `step` of the run."""
-        return Chunk(self._feed, min(most, MAX_STEPS))
+        An iterable stops earlier if `most_epochs` passes over it have ended.
+        """
+        raise NotImplementedError
 
-    def skip(self, steps: int) -> None:
-        """Pass over the batches that a resumed run has already had."""
+    def catch_up(self, history: History, given_step: int) -> None:
+        """Pass over the batches that a resumed run has had since `given_step`, the step of the run passed in."""
+
+    def expected_epoch(self) -> int | None:
+        """Return the likely number of steps in an epoch, for the progress bar alone."""
+        return self.epoch
+
+    def is_outdated(self) -> bool:
+        """Tell whether a data function would now trace to another program than the one that was trained with."""
+        return False
+
+    def unused(self, step: int) -> Sequence[Tree]:
+        """Return the batches that were read from Python for `step` and later."""
+        return []
 
 
-class _FromLoader(Source):
+class FromBatch(Source):
+    """One batch for every step."""
+
+    epoch = 1
+
+    def __init__(self, data: Any, placement: Placement) -> None:
+        batch = as_batch(data)
+        placement.check_batch_size(batch_size(batch))
+        leaves, self._form = flatten(batch)
+        self._feed = OneBatch(placement.put(leaves))
+
+    def take(self, step: int, most: int, most_epochs: int) -> Chunk:
+        return Chunk([Part(self._feed, (self._form,), 0, min(most, MAX_STEPS))])
+
+
+class FromFunction(Source):
+    """A function that draws each batch within the compiled step."""
+
+    def __init__(self, draw: Any, key: jax.Array, step: jax.Array, placement: Placement) -> None:
+        self._trace = functools.partial(traced_draw, draw, key, step, placement)
+        self._feed = Drawn(self._trace(), placement.put(key))
+        _, self._form = flatten(self._feed.draw.code.outputs)
+
+    def is_outdated(self) -> bool:
+        return differs(self._feed.draw, self._trace())
+
+    def take(self, step: int, most: int, most_epochs: int) -> Chunk:
+        return Chunk([Part(self._feed, (self._form,), 0, min(most, MAX_STEPS))])
+
+
+class FromLoader(Source):
+    """A DataLoader, whose batches are cut on the device, in the order that `run.step` decides."""
+
     has_epochs = True
 
     def __init__(self, loader: DataLoader, placement: Placement) -> None:
         self._loader, self._placement, self.epoch = loader, placement, len(loader)
         placement.check_batch_size(loader.batch_size)
-        self._streams = streams(loader, placement)
-        self._capacity = min(MAX_STEPS, max(8, _ROWS_A_CALL // loader.batch_size))
+        self._streams = size_in_bytes(loader._arrays) > placement.room() if loader._stream is None else loader._stream
         if self._streams:
-            self._capacity = _streamed_capacity(size_in_bytes(sample_arrays(loader._arrays)) // len(loader))
+            self._capacity = streamed_capacity(size_in_bytes(sample_arrays(loader._arrays)) // len(loader))
             self._arrays = jax.tree.map(
                 lambda node: placement.put(node) if is_shared(node) else node, loader._arrays, is_leaf=is_shared
             )
         else:
+            self._capacity = min(MAX_STEPS, max(8, _ROWS_A_CALL // loader.batch_size))
             self._arrays = placement.put(loader._arrays)
+        whole = map_samples(lambda _: False, jax.tree.map(lambda _: True, self._arrays))
+        self._is_shared = tuple(jax.tree.leaves(whole))
+        self._forms = tuple(self._form_of(size) for size in (loader.batch_size, loader._short_size) if size)
 
-    def take(self, step: int, most: int) -> Chunk:
+    def _form_of(self, size: int) -> Form:
+        def batch_of(array: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((size, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype, True))
+
+        return flatten(map_samples(batch_of, self._arrays))[1]
+
+    def take(self, step: int, most: int, most_epochs: int) -> Chunk:
         loader, steps, arrays = self._loader, min(most, self._capacity), self._arrays
         rows = np.zeros((self._capacity, loader.batch_size), np.int64 if self._streams else np.int32)
         rows[:steps] = loader._rows(step, steps)
@@ -76,125 +163,11 @@ class _FromLoader(Source):
             arrays = map_samples(lambda array: array[rows.ravel()], arrays)
             rows = np.arange(rows.size, dtype=np.int32).reshape(rows.shape)
         is_last = np.arange(step + 1, step + 1 + self._capacity) % len(loader) == 0
-        table = Table(arrays, rows, is_last & bool(loader._short_size), loader._short_size)  # type: ignore[arg-type]
-        return Chunk(self._placement.put(table), steps)
+        is_short = is_last & bool(loader._short_size)
+        table = Table(jax.tree.leaves(arrays), rows, is_short, self._is_shared, loader._short_size)
+        return Chunk([Part(self._placement.put(table), self._forms, 0, steps)])
 
 
-class _FromIterable(Source):
-    """Batches from Python. Neighbours of one shape are stacked and sent together."""
-
-    def __init__(self, batches: Iterable[Any], placement: Placement, counts_epochs: bool) -> None:
-        self._batches, self._placement = batches, placement
-        self.epoch = len(batches) if isinstance(batches, Sized) else None
-        self.has_epochs = counts_epochs or not isinstance(batches, Iterator)
-        self._iterator = iter(batches)
-        self._waiting: list[Any] = []
-
-    def _peek(self) -> Any:
-        if not self._waiting:
-            batch = next(self._iterator, _END)
-            self._waiting.append(batch if batch is _END else own_copy(batch))
-        return self._waiting[0]
-
-    def _start_over_at_end(self) -> bool:
-        if at_end := self._peek() is _END:
-            self._iterator, self._waiting = iter(self._batches), []
-        return at_end
-
-    def take(self, step: int, most: int) -> Chunk:
-        if self._peek() is _END:
-            return Chunk(Feed(), 0)
-        form, capacity = _form(self._peek()), _streamed_capacity(size_in_bytes(self._peek()))
-        batches: list[Tree] = []
-        ends_epoch = False
-        while len(batches) < min(most, capacity) and self._peek() is not _END and _form(self._peek()) == form:
-            batches.append(self._waiting.pop())
-            # Only where epochs matter is the next batch read early, so an iterator loses none to looking ahead.
-            if self.has_epochs and self._start_over_at_end() and self.epoch is None:
-                ends_epoch = True
-                break
-        stacked = jax.tree.map(_stack, *batches, *[batches[-1]] * (capacity - len(batches)))
-        return Chunk(Stacked(self._placement.put(stacked)), len(batches), ends_epoch)
-
-    def skip(self, steps: int) -> None:
-        if isinstance(self._batches, Sequence) and self.epoch:
-            steps %= self.epoch
-        while steps and (skipped := sum(1 for _ in itertools.islice(self._iterator, steps))):
-            steps -= skipped
-            if self.has_epochs:
-                self._iterator = iter(self._batches) if steps else self._iterator
-        if self.has_epochs:
-            self._start_over_at_end()
-
-
-def own_copy(batch: Any) -> Tree:
-    """Return a batch as arrays that its maker cannot overwrite with the next."""
-    tree = as_host_tree(batch)
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else np.array(as_host_array(leaf)), tree)
-
-
-def _form(batch: Tree) -> tuple[Any, ...]:
-    return structure_of(batch), [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch)]
-
-
-def _stack(*leaves: Any) -> Any:
-    return _stack_on_device(leaves) if isinstance(leaves[0], jax.Array) else np.stack(leaves)
-
-
-_stack_on_device = jax.jit(jnp.stack)
-
-
-def _streamed_capacity(batch_bytes: int) -> int:
-    return min(_STREAMED_BATCHES_A_CALL, max(1, _STREAMED_BYTES_A_CALL // max(1, batch_bytes)))
-
-
-def streams(loader: DataLoader, placement: Placement) -> bool:
-    """Tell whether a loader's data stays on the host."""
-    return size_in_bytes(loader._arrays) > placement.room() if loader._stream is None else loader._stream
-
-
-def batch_size(batch: Tree) -> int:
-    """Return the number of samples in a batch: the length of its first array that is not `Shared`."""
-    return next((len(leaf) for leaf in sample_arrays(batch) if np.ndim(leaf)), 1)
-
-
-def size_in_bytes(tree: Tree) -> int:
-    """Return the size of a tree's arrays."""
-    return sum(getattr(leaf, "nbytes", 8) for leaf in jax.tree.leaves(tree))
-
-
-def is_one_batch(data: Any) -> bool:
-    """Tell whether `data` is a batch, rather than something that holds or makes batches."""
-    if isinstance(data, tuple | Mapping) or hasattr(data, "__array__"):
-        return True
-    return not (isinstance(data, Iterable) or callable(data)) and is_pytree(data)
-
-
-def check_batches(data: Any, name: str) -> None:
-    """Require something that holds batches."""
-    if not isinstance(data, Iterable) or isinstance(data, str | bytes):
-        raise StructureError(
-            f"expects a batch, a DataLoader, an iterable of batches or a function for `{name}`, but got "
-            f"{describe(data)}. For one batch, pass (x, target)."
-        )
-    if isinstance(data, Sized) and len(data) == 0:
-        raise ShapeError(f"expects at least one batch in `{name}`, but got none. Check how it was built.")
-
-
-def drawn(draw: Any, key: jax.Array, placement: Placement) -> Drawn:
-    """Return the feed of a function. If that is a pytree, its arrays are arguments rather than compiled in."""
-    return placement.put(Drawn(draw if is_pytree(draw) else Static(draw), key))
-
-
-def as_source(data: Any, key: jax.Array, placement: Placement, *, counts_epochs: bool) -> Source:
-    """Return the source for `fit`'s `data` argument."""
-    if isinstance(data, DataLoader):
-        return _FromLoader(data, placement)
-    if is_one_batch(data):
-        batch = as_batch(data)
-        placement.check_batch_size(batch_size(batch))
-        return Source(OneBatch(placement.put(batch)), epoch=1)
-    if callable(data):
-        return Source(drawn(data, key, placement), epoch=None)
-    check_batches(data, "data")
-    return _FromIterable(data, placement, counts_epochs)
+def streamed_capacity(batch_bytes: int) -> int:
+    """Return how many batches of a size go to the device together."""
+    return min(_STREAMED_BATCHES_A_CALL, max(1, STREAMED_BYTES_A_CALL // max(1, batch_bytes)))

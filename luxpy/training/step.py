@@ -13,6 +13,7 @@ from luxpy.core.errors import ShapeError, StructureError, naming
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import check_layer_given
 from luxpy.core.layout import count
+from luxpy.core.programs import jit_for_users_code
 from luxpy.core.trees import Tree, describe, dotted, structure_of
 from luxpy.training import optimizers
 from luxpy.training.objective import as_objective, evaluate
@@ -70,7 +71,6 @@ def check_run(run: Any) -> None:
         )
 
 
-@jax.jit
 def _gradients(run: TrainState, objective: Any, batch: Any) -> tuple[Tree, jax.Array, Any, TrainState]:
     def at(params: Tree) -> tuple[jax.Array, Any]:
         return evaluate(objective, run.model, params, run.state, batch)
@@ -79,12 +79,14 @@ def _gradients(run: TrainState, objective: Any, batch: Any) -> tuple[Tree, jax.A
     return grads, loss, aux, run.replace(state=state)
 
 
-def _updated(run: TrainState, grads: Tree, *line_search: Any) -> TrainState:
-    params, opt_state = optimizers.update(run.optimizer, run.opt_state, run.params, grads, *line_search)
+def _updated(run: TrainState, grads: Tree, *loss_and_its_function: Any) -> TrainState:
+    params, opt_state = optimizers.update(run.optimizer, run.opt_state, run.params, grads, *loss_and_its_function)
     return run.replace(params=params, opt_state=opt_state, step=run.step + 1)
 
 
-def _step(run: TrainState, objective: Any, batch: Any) -> tuple[TrainState, jax.Array, Any]:
+def step_with(run: TrainState, objective: Any, batch: Any) -> tuple[TrainState, jax.Array, Any]:
+    """Make one step, with arguments that have been checked. It is not compiled."""
+
     def loss_of(params: Tree) -> jax.Array:  # from the old state, so that every trial draws the same masks
         return evaluate(objective, run.model, params, run.state, batch)[0]
 
@@ -92,8 +94,9 @@ def _step(run: TrainState, objective: Any, batch: Any) -> tuple[TrainState, jax.
     return _updated(after, grads, loss, loss_of), loss, aux
 
 
-compiled_step = jax.jit(_step)
-_donating_step = jax.jit(_step, donate_argnums=0)
+_compiled_gradients = jit_for_users_code(_gradients)
+_compiled_step = jit_for_users_code(step_with)
+_donating_step = jit_for_users_code(step_with, donate_argnums=0)
 
 
 @naming("compute_gradients")
@@ -103,16 +106,11 @@ def compute_gradients(run: TrainState, objective: Any, batch: Any) -> tuple[Tree
     `objective` and `batch` are as for `train_step`.
     """
     check_run(run)
-    return _gradients(run, as_objective(objective), as_host_tree(batch))
+    return _compiled_gradients(run, as_objective(objective), as_host_tree(batch))
 
 
-@jax.jit
+@jit_for_users_code
 def _apply_gradients(run: TrainState, grads: Tree) -> TrainState:
-    if optimizers.searches_a_line(run.opt_state):
-        raise StructureError(
-            "expects an optimizer that needs only gradients, but got one with a line search, which must evaluate the "
-            "loss. Use train_step, fit or minimize."
-        )
     if structure_of(grads) != structure_of(run.params):
         raise StructureError(
             f"expects gradients with the structure of the params, {structure_of(run.params)}, but got "
@@ -142,12 +140,14 @@ def train_step(
 
     It does not wait for the device, and so does not check that the loss is finite. `fit` does, and is faster.
 
+    It follows the rule of `jax.jit`: the objective, the model and the optimizer are traced once, so a later change in
+    what they close over is not seen. Pass such a value in the batch. `fit` traces them again at each call.
+
     Args:
         run: The train state.
-        objective: A `Loss`, or a function `objective(model, params, state, batch) -> (loss, state, aux)`. It is
-            traced once, so what it closes over is read once.
+        objective: A `Loss`, or a function `objective(model, params, state, batch) -> (loss, state, aux)`.
         batch: Any tree of arrays; for a `Loss`, `(x, target)`.
         donate: Reuse the memory of `run`, whose arrays can then no longer be read.
     """
     check_run(run)
-    return (_donating_step if donate else compiled_step)(run, as_objective(objective), as_host_tree(batch))
+    return (_donating_step if donate else _compiled_step)(run, as_objective(objective), as_host_tree(batch))

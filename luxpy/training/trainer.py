@@ -3,25 +3,23 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
+import numpy as np
 
-from luxpy.core.errors import ArgumentError, DivergenceError, warn
+from luxpy.core.errors import CheckpointError, DivergenceError, attach, warn
 from luxpy.training import divergence
+from luxpy.training.callbacks import Callback, asks_to_stop
 from luxpy.training.history import History
-from luxpy.training.loop import Record, advance, steps_for_next_call
+from luxpy.training.loop import Loop, Results, steps_for_next_call
 from luxpy.training.placement import Placement
 from luxpy.training.progress import Progress
-from luxpy.training.resume import Checkpoint, Standing
+from luxpy.training.resume import Checkpoint, Standing, ready_to_train
 from luxpy.training.schedule import NEVER, Schedule
 from luxpy.training.sources import Chunk, Source
 from luxpy.training.step import TrainState
-from luxpy.training.tuning import call_tuned
 from luxpy.training.validation import Validation
-
-Callback: TypeAlias = Callable[[TrainState, History], Any]
 
 
 @dataclasses.dataclass
@@ -30,7 +28,7 @@ class Trainer:
 
     standing: Standing
     history: History
-    objective: Any
+    loop: Loop
     source: Source
     placement: Placement
     schedule: Schedule
@@ -41,6 +39,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self._steps_a_call, self._calls_grow = 1, True
         self._following: Chunk | None = None
+        self._steps_before = len(self.history.loss)
         self._settle(self.standing)
 
     def train(self, bar: Progress) -> TrainState:
@@ -56,16 +55,9 @@ class Trainer:
                     self._save()
                 bar.refresh()
             self._save()
-        except KeyboardInterrupt as interrupt:
-            if self.checkpoint:
-                self.checkpoint.write(*self._settled, alone=True)
-            self._hand_over(interrupt)
-            raise
-        except DivergenceError:
-            raise
-        except Exception as error:  # from a callback, a metric, the data or the disk
-            if len(self.history.loss):
-                self._hand_over(error)
+            self._warn_of_what_had_no_effect()
+        except (Exception, KeyboardInterrupt) as error:  # also from a callback, a metric, the data or the disk
+            self._hand_over(error)
             raise
         return self.standing.best or self.standing.run
 
@@ -75,44 +67,55 @@ class Trainer:
         self._settled = standing, self.history._to_tree()
 
     def _make_steps(self) -> None:
-        schedule, chunk = self.schedule, self._following or self._take(len(self.history.loss))
-        if chunk.steps == 0:
-            raise ArgumentError(
-                f"expects data for all the `{schedule.limit}` asked for, but it ran out after "
-                f"{len(self.history.loss)} steps. An iterator can be read only once: pass a list or a DataLoader."
-            )
+        schedule, history = self.schedule, self.history
+        epochs_left = schedule.epochs_left(history)
+        chunk = self._following or self._take(len(history.loss), epochs_left)
         began = time.perf_counter()
-        run, record = self._advance(chunk, chunk.steps)
-        steps, epochs = len(self.history.loss) + chunk.steps, self.standing.epochs + chunk.ends_epoch
-        is_due = steps % schedule.evaluate_every == 0 or (chunk.ends_epoch and schedule.evaluates_epochs)
-        is_due = is_due or schedule.has_ended(steps, epochs)
-        # The next data is made ready while the device works, unless an evaluation may end the training first, or this
-        # call's time is still needed to size the next.
-        self._following = None if is_due or self._calls_grow else self._take(steps)
-        self._record(chunk, jax.device_get(record))
-        self._settle(self.standing._replace(run=run, epochs=epochs, evaluation_due=is_due))
-        wanted = min(self.placement.from_every_host(steps_for_next_call(chunk.steps, time.perf_counter() - began)))
-        self._steps_a_call, self._calls_grow = wanted, wanted > 4 * self._steps_a_call
-
-    def _take(self, steps: int) -> Chunk:
-        most = min(self._steps_a_call, self.schedule.until_next_event(steps))
-        return self.source.take(self.history.first_step + steps, most)
-
-    def _advance(self, chunk: Chunk, steps: int) -> tuple[TrainState, Record]:
-        arguments = self.standing.run, self.objective, chunk.feed, steps, self.placement
-        return call_tuned(advance, *arguments) if self.placement.is_one_cpu() else advance(*arguments)
-
-    def _record(self, chunk: Chunk, record: Record) -> None:
-        """Add a call's steps to the history, and raise if one diverged."""
-        run, steps = None, int(record.steps)
-        if not record.healthy:
-            run, steps = divergence.last_healthy(lambda steps: self._advance(chunk, steps), steps)
-        aux = {name: None if rows is None else rows[:steps] for name, rows in record.aux.items()}
-        self.history._add_steps(record.loss[:steps], aux)
-        if run is not None:
-            error = divergence.explain(run, self.objective, chunk.feed, steps, float(record.loss[steps]))
-            error.history = self.history
+        attempt = self.loop.start(self.standing.run, chunk, chunk.steps)
+        steps, epochs_left = len(history.loss) + chunk.steps, epochs_left - len(chunk.epoch_ends)
+        is_due = (
+            steps % schedule.evaluate_every == 0
+            or (bool(chunk.epoch_ends) and schedule.evaluates_epochs)
+            or steps >= schedule.steps
+            or epochs_left == 0
+        )
+        error = attempt.error or chunk.error
+        # The next data is made ready while the device works, unless an evaluation comes first, or this call's time is
+        # still needed to size the next.
+        self._following = None if is_due or error or self._calls_grow else self._take(steps, epochs_left)
+        results = attempt.results()
+        if chunk.steps and not results.is_healthy:
+            raise self._diverged(chunk, results)
+        self._record(attempt.run, chunk, results, results.steps, is_due=is_due and error is None)
+        if error:
             raise error
+        if chunk.steps:
+            seconds = time.perf_counter() - began
+            wanted = min(self.placement.from_every_host(steps_for_next_call(chunk.steps, seconds)))
+            self._steps_a_call, self._calls_grow = wanted, wanted > 4 * self._steps_a_call
+
+    def _take(self, steps: int, epochs_left: int) -> Chunk:
+        most = min(self._steps_a_call, self.schedule.until_next_event(steps))
+        most_epochs = 1 if self.schedule.evaluates_epochs else epochs_left
+        return self.source.take(self.history.first_step + steps, most, most_epochs)
+
+    def _record(self, run: TrainState, chunk: Chunk, results: Results, steps: int, *, is_due: bool) -> None:
+        """Add the first `steps` steps of a chunk to the history. They lead to `run`."""
+        self.history._add_epoch_ends([self.history._last_step + end for end in chunk.epoch_ends if end <= steps])
+        for loss, aux in results.first(steps):
+            self.history._add_steps(loss, aux)
+        is_evaluated = self.standing.is_evaluated and steps == 0
+        self._settle(
+            self.standing._replace(run=run, evaluation_due=is_due and not is_evaluated, is_evaluated=is_evaluated)
+        )
+
+    def _diverged(self, chunk: Chunk, results: Results) -> DivergenceError:
+        """Keep the steps before the first bad one, and return the error."""
+        steps = divergence.healthy_steps(self.loop, self.standing.run, chunk, results.steps)
+        before, after = (self.loop.start(self.standing.run, chunk, count).run for count in (steps, steps + 1))
+        self._record(before, chunk, results, steps, is_due=False)
+        loss = float(results.first(steps + 1)[-1][0][-1])
+        return divergence.explain(before, after, loss, self.loop.objective, chunk, steps)
 
     def _conclude(self) -> None:
         """Evaluate if that is due, and decide whether to stop."""
@@ -120,18 +123,17 @@ class Trainer:
         if standing.evaluation_due:
             if self.validate:
                 standing = self._validated(standing, self.validate(standing.run))
-            stops = [callback(standing.run, history) for callback in self.callbacks]  # each runs, whatever others say
-            if self.callbacks and any(self.placement.from_every_host(any(stops))):
-                history.stop_reason = "callbacks"
+            if self.callbacks:
+                standing = standing._replace(run=self._after_callbacks(standing.run))
+            standing = standing._replace(evaluation_due=False, is_evaluated=True)
         if history.stop_reason is None and standing.stale >= self.schedule.patience:
             history.stop_reason = "patience"
-        if history.stop_reason is None and self.schedule.has_ended(len(history.loss), standing.epochs):
+        if history.stop_reason is None and self.schedule.has_ended(history):
             history.stop_reason = self.schedule.limit
-        self._settle(standing._replace(evaluation_due=False))
+        self._settle(standing)
 
     def _validated(self, standing: Standing, values: dict[str, Any]) -> Standing:
-        step = self.history.first_step + len(self.history.loss)
-        self.history._add_evaluations([step], {name: [value] for name, value in values.items()})
+        self.history._add_evaluations([self.history._last_step], {name: [value] for name, value in values.items()})
         if not math.isfinite(values["loss"]):
             warn(f"The validation loss is {values['loss']}. Look in that data for NaN, and for labels out of range.")
         if self.schedule.patience == NEVER:
@@ -139,6 +141,16 @@ class Trainer:
         if values["loss"] < standing.best_loss:
             return standing._replace(best=standing.run, best_loss=float(values["loss"]), stale=0)
         return standing._replace(stale=standing.stale + 1)
+
+    def _after_callbacks(self, run: TrainState) -> TrainState:
+        """Call every callback, and return the run with what they wrote into it, such as a learning rate."""
+        run = jax.tree.map(
+            lambda leaf: leaf, run
+        )  # new dicts, so that the settled run and the best one stay as they are
+        stops = [asks_to_stop(callback, callback(run, self.history)) for callback in self.callbacks]
+        if any(self.placement.from_every_host(any(stops))):
+            self.history.stop_reason = "callbacks"
+        return ready_to_train(run, self.placement)
 
     def _is_time_to_save(self) -> bool:
         if self.checkpoint and self.schedule.checkpoint_every == NEVER:
@@ -149,8 +161,28 @@ class Trainer:
         if self.checkpoint:
             self.checkpoint.write(*self._settled)
 
+    def _warn_of_what_had_no_effect(self) -> None:
+        losses = self.history.loss[self._steps_before :]
+        if len(losses) and not np.isfinite(losses).any():
+            warn("The loss was not finite at any step, and the optimizer skips such steps. Look in the data for NaN.")
+        if self.callbacks and (self.loop.is_outdated(self.standing.run) or self.source.is_outdated()):
+            warn(
+                "The objective, model, optimizer or data function changed during this call of fit, perhaps by a "
+                "callback. That had no effect, since fit reads what they close over once a call. Pass such a value in "
+                "the batch or the state, or call fit once for each value."
+            )
+
     def _hand_over(self, error: BaseException) -> None:
-        """Put the work done so far on an error that ends the training."""
-        standing, history = self._settled
-        vars(error).update(run=standing.run, history=History._from_tree(history))
-        error.add_note(f"This error's `.run` and `.history` hold the training up to step {standing.run.step}.")
+        """Put the work done so far on an error that ends the training, and save it."""
+        standing, tree = self._settled
+        history = History._from_tree(tree)
+        batches = self.source.unused(history._last_step)
+        attach(error, run=standing.run, best=standing.best, history=history, batches=batches)
+        if len(history.loss) and not isinstance(error, DivergenceError):
+            error.add_note(f"This error's `.run` and `.history` hold the training up to step {history._last_step}.")
+            # The steps just before a divergence are seldom worth going on from, so that leaves the file as it was.
+            if self.checkpoint and not isinstance(error, CheckpointError):
+                try:
+                    self.checkpoint.write(standing, tree, alone=True)
+                except CheckpointError as failure:
+                    error.add_note(f"They were not saved: {failure}")

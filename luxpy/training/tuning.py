@@ -6,13 +6,13 @@ resumed run gets the same ones. docs/performance.md has the measurements.
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from luxpy.core.value import Static
+from luxpy.core.jaxprs import body_of
 
 Option: TypeAlias = tuple[str, Any]
 
@@ -24,14 +24,17 @@ _WORK_FOR_TWO_THREADS = 2**18  # in multiply-adds; below it, waking a thread tak
 _WORK_AN_ENTRY = 8
 
 
-def call_tuned(f: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a jitted function, compiled with the options that suit it."""
-    return _with_options(f, _options(Static(f), *arguments).value)(*arguments)
-
-
-@functools.cache
-def _with_options(f: Callable[..., Any], options: tuple[Option, ...]) -> Callable[..., Any]:
-    return jax.jit(f, compiler_options=dict(filter(_is_known, options)))
+def cpu_options(program: Any) -> dict[str, Any]:
+    """Return the compiler options that suit a traced program."""
+    operations = list(_operations(body_of(program), in_scan=False))
+    is_small = max(_work(eqn) for eqn, _ in operations) < _WORK_FOR_TWO_THREADS
+    is_recurrent = any(in_scan and eqn.primitive.name == "dot_general" for eqn, in_scan in operations)
+    options: list[Option] = [_IN_PROGRAM_ORDER]
+    if is_small:
+        options.append(_ONE_THREAD)
+    if is_small and _EIGEN_WINS_WHEN_SMALL and not is_recurrent:
+        options.append(_PRODUCTS_BY_EIGEN)
+    return dict(filter(_is_known, options))
 
 
 @functools.cache
@@ -42,15 +45,6 @@ def _is_known(option: Option) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
-
-
-@jax.jit  # only for its cache: the answer is found while tracing, and is a pytree without arrays
-def _options(f: Static, *arguments: Any) -> Static:
-    operations = list(_operations(jax.make_jaxpr(f.value)(*arguments).jaxpr, in_scan=False))
-    is_small = max(_work(eqn) for eqn, _ in operations) < _WORK_FOR_TWO_THREADS
-    is_recurrent = any(in_scan and eqn.primitive.name == "dot_general" for eqn, in_scan in operations)
-    by_eigen = is_small and _EIGEN_WINS_WHEN_SMALL and not is_recurrent
-    return Static((_IN_PROGRAM_ORDER, *[_ONE_THREAD] * is_small, *[_PRODUCTS_BY_EIGEN] * by_eigen))
 
 
 def _operations(jaxpr: Any, *, in_scan: bool) -> Iterator[tuple[JaxprEqn, bool]]:

@@ -1,5 +1,6 @@
-"""Measuring a run on held-out data."""
+"""Measuring a run on held-out data, with the numbers that one big batch would give."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -7,101 +8,117 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.errors import StructureError
+from luxpy.core.errors import ArgumentError, StructureError
 from luxpy.core.inputs import unshare
 from luxpy.core.modes import testmode
-from luxpy.core.trees import Tree, describe
-from luxpy.training.loader import DataLoader, as_batch
+from luxpy.core.trees import Tree, describe, structure_of
+from luxpy.training.averaging import Losses, measured
+from luxpy.training.batches import Kind, kind_of, no_batches, read, size_in_bytes, traced_draw
+from luxpy.training.compiling import Compiled
+from luxpy.training.loader import as_batch
 from luxpy.training.losses.base import Loss
-from luxpy.training.objective import evaluate, split_batch
+from luxpy.training.objective import check_scalar, evaluate, split_batch
 from luxpy.training.placement import Placement
-from luxpy.training.sources import (
-    batch_size,
-    check_batches,
-    drawn,
-    is_one_batch,
-    own_copy,
-    size_in_bytes,
-    streams,
-)
 from luxpy.training.step import TrainState
 
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
 
 
-@jax.jit
-def _prediction(run: TrainState, batch: Any, placement: Placement) -> tuple[Any, Any]:
-    x, target = split_batch(unshare(placement.split(batch)))
-    return placement.gather((run.model(x, run.params, testmode(run.state))[0], target))
-
-
-@jax.jit
-def _loss(run: TrainState, objective: Any, batch: Any, placement: Placement) -> jax.Array:
-    loss, _ = evaluate(objective, run.model, run.params, testmode(run.state), placement.split(batch))
-    return placement.gather(loss)
-
-
 class Validation:
     """Measures the loss and the metrics in test mode.
 
-    A metric, or a `Loss`, sees the predictions for all batches at once, so one that is no mean (an RMSE, an R²) comes
-    out right. Where batches cannot be joined, and for other objectives, they are weighted by their sizes.
+    The batches are read one at a time, and the model's state is carried from each to the next. Their predictions and
+    targets are kept, so that a metric or a `Loss` sees them all at once.
     """
 
     def __init__(
         self, data: Any, objective: Any, metrics: Metrics | None, key: jax.Array, placement: Placement
     ) -> None:
-        self._objective, self._metrics, self._placement = objective, _check_metrics(metrics), placement
-        self._loader = None
-        if isinstance(data, DataLoader):
-            self._loader, batches = (data, []) if streams(data, placement) else (None, list(data._epoch(None)))
-        elif is_one_batch(data):
-            batches = [as_batch(data)]
-        elif callable(data):  # one draw, the same at each evaluation, with a key that no training step has
-            step = jnp.zeros((), jnp.int32)
-            batches = [drawn(data, jax.random.fold_in(key, 2**32 - 1), placement).pick(step, step)]
-        else:
-            check_batches(data, "validation")
-            batches = list(map(own_copy, data))
-            check_batches(batches, "validation")
-        self._kept = placement.put(batches) if size_in_bytes(batches) <= placement.room() else batches
+        self._metrics, self._placement = _check_metrics(metrics), placement
+        self._is_loss = isinstance(objective, Loss)
+        if self._is_loss:
+            self._metrics = {"loss": objective, **self._metrics}
+        self._open = _opener(data, key, placement)
+        self._opened: Iterator[Tree] | None = None
+        is_loss, has_metrics = self._is_loss, bool(self._metrics)
 
-    def _batches(self) -> Iterator[Tree]:
-        return map(self._placement.put, self._kept if self._loader is None else self._loader._epoch(None))
+        def on_batch(run: TrainState, batch: Tree) -> tuple[Any, Any, list[Any]]:
+            """Return the objective's loss, the prediction, and those leaves of the state that have changed."""
+            loss, prediction, batch = None, None, placement.split(batch)
+            if has_metrics:
+                prediction, state = run.model(split_batch(unshare(batch))[0], run.params, run.state)
+            if not is_loss:
+                loss, (state, _) = evaluate(objective, run.model, run.params, run.state, batch)
+            pairs = zip(jax.tree.leaves(state), jax.tree.leaves(run.state), strict=True)
+            return *placement.gather((loss, prediction)), [None if new is old else new for new, old in pairs]
+
+        self._on_batch = Compiled(on_batch, placement)
 
     def check(self, run: TrainState) -> None:
         """Trace the first batch, so that data which does not fit fails before the training rather than after it."""
-        batch = next(self._batches())
-        if self._metrics or isinstance(self._objective, Loss):
-            jax.eval_shape(_prediction, run, batch, self._placement)
-        jax.eval_shape(_loss, run, self._objective, batch, self._placement)
+        batches = self._open()
+        if (first := next(batches, no_batches)) is no_batches:
+            raise no_batches("validation")
+        self._opened = itertools.chain([first], batches)  # the first evaluation goes on from here
+        prediction = self._on_batch.program(_to_test(run), self._placement.put(first)).code.outputs[1]
+        if self._is_loss:
+            target = unshare(split_batch(first)[1])
+            jax.eval_shape(lambda *pair: check_scalar(self._metrics["loss"](*pair)), prediction, target)
 
     def __call__(self, run: TrainState) -> dict[str, np.ndarray]:
-        values: dict[str, Any] = {}
-        metrics = self._metrics
-        if isinstance(self._objective, Loss):
-            metrics = {"loss": self._objective, **metrics}
-        else:
-            losses = [
-                (_loss(run, self._objective, batch, self._placement), batch_size(batch)) for batch in self._batches()
-            ]
-            values["loss"] = _mean(losses)
-        if metrics:
-            pairs = [jax.device_get(_prediction(run, batch, self._placement)) for batch in self._batches()]
-            forms = {tuple(leaf.shape[1:] if leaf.ndim else None for leaf in jax.tree.leaves(pair)) for pair in pairs}
-            if len(pairs) > 1 and len(forms) == 1 and None not in forms.pop():
-                pairs = [jax.tree.map(lambda *leaves: np.concatenate(leaves), *pairs)]
-            pairs = self._placement.put(pairs)
-            for name, metric in metrics.items():
-                parts = [(metric(*pair), batch_size(pair)) for pair in pairs]
-                adds_up = isinstance(metric, Loss) and metric.reduction == "sum"
-                values[name] = np.sum([float(value) for value, _ in parts]) if adds_up else _mean(parts)
-        return values
+        batches, self._opened = self._opened or self._open(), None
+        first = run = _to_test(run)
+        losses, pairs, is_empty = Losses(), [], True
+        for batch in batches:
+            loss, prediction, changes = self._on_batch(run, self._placement.put(batch))
+            run, is_empty = _with_changes(run, changes), False
+            if not self._is_loss:
+                losses.add(float(loss), batch)
+            if self._metrics:
+                pairs.append(jax.device_get((prediction, split_batch(batch)[1])))
+        if is_empty:
+            raise ArgumentError(
+                "expects `validation` to give its batches at every evaluation, but it is empty the second time. "
+                "Pass a list of them, or `iter(validation)`, whose batches are kept."
+            )
+
+        def loss_of(batch: Tree) -> float:
+            return float(self._on_batch(first, self._placement.put(batch))[0])
+
+        values = {} if self._is_loss else {"loss": losses.total(loss_of if run is first else None)}
+        return values | measured(self._metrics, pairs, self._placement)
 
 
-def _mean(parts: list[tuple[Any, int]]) -> np.ndarray:
-    values, sizes = zip(*parts, strict=True)
-    return np.average(np.array(jax.device_get(values), np.float64), axis=0, weights=sizes)
+def _opener(data: Any, key: jax.Array, placement: Placement) -> Callable[[], Iterator[Tree]]:
+    """Return the function that starts a pass over the data."""
+    match kind_of(data, "validation"):
+        case Kind.ONE_BATCH:
+            kept = [as_batch(data)]
+        case Kind.FUNCTION:  # one draw, the same at each evaluation, with a key that no training step has
+            key, step = jax.random.fold_in(key, 2**32 - 1), jnp.zeros((), jnp.int32)
+            kept = [traced_draw(data, key, step, placement)(jax.random.fold_in(key, step), step)]
+        case Kind.LOADER if data._stream is not False:
+            return lambda: data._epoch(None)
+        case Kind.LOADER:
+            kept = list(data._epoch(None))
+        case Kind.ITERABLE if isinstance(data, Iterator):
+            kept = list(read(data))
+        case _:
+            return lambda: read(data)
+    if size_in_bytes(kept) <= placement.room():
+        kept = jax.tree.map(lambda leaf: placement.put(leaf) if np.ndim(leaf) else leaf, kept)
+    return lambda: iter(kept)
+
+
+def _to_test(run: TrainState) -> TrainState:
+    return run.replace(state=testmode(run.state), opt_state=None)
+
+
+def _with_changes(run: TrainState, changes: list[Any]) -> TrainState:
+    if all(new is None for new in changes):
+        return run
+    leaves = [old if new is None else new for old, new in zip(jax.tree.leaves(run.state), changes, strict=True)]
+    return run.replace(state=structure_of(run.state).unflatten(leaves))
 
 
 def _check_metrics(metrics: Any) -> Metrics:

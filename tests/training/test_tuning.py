@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from luxpy.core.value import Static
 from luxpy.training import tuning
 
 
@@ -24,10 +23,16 @@ def recurrent(x):
     ],
 )
 def test_the_options_follow_the_shapes_and_keep_the_result(f, size, one_thread, by_eigen):
-    options = tuning._options(Static(f), jnp.eye(size)).value
-    assert (tuning._ONE_THREAD in options, tuning._PRODUCTS_BY_EIGEN in options) == (one_thread, by_eigen)
-    assert (tuning.call_tuned(f, jnp.eye(size)) == jnp.eye(size)).all()
+    traced = jax.jit(f).trace(jnp.eye(size))
+    options = tuning.cpu_options(traced.jaxpr)
+    assert (tuning._ONE_THREAD in options.items(), tuning._PRODUCTS_BY_EIGEN in options.items()) == (
+        one_thread,
+        by_eigen,
+    )
+    assert (traced.lower().compile(options)(jnp.eye(size)) == jnp.eye(size)).all()
 
 
-def test_an_option_that_this_jax_lacks_is_left_out():
-    assert tuning._with_options(product, (("xla_cpu_no_such_option", True),))(jnp.eye(2)).trace() == 2
+def test_an_option_that_this_jax_lacks_is_left_out(monkeypatch):
+    monkeypatch.setattr(tuning, "_ONE_THREAD", ("xla_cpu_no_such_option", True))
+    traced = jax.jit(product).trace(jnp.eye(2))
+    assert traced.lower().compile(tuning.cpu_options(traced.jaxpr))(jnp.eye(2)).trace() == 2

@@ -1,0 +1,128 @@
+"""Compiled code for `fit` and `minimize`, found by the program that the user's code traces to.
+
+Only a bounded number of executables is kept. They hold no arrays, since what a program closes over is an input.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from luxpy.core.checks import numbers_of
+from luxpy.core.programs import Program, trace
+from luxpy.core.trees import Tree
+from luxpy.training.placement import Placement
+from luxpy.training.tuning import cpu_options
+
+MAX_PROGRAMS = 32
+
+
+class Form(NamedTuple):
+    """All that tracing sees of a tree: its structure, and the shape, dtype and weak type of each array."""
+
+    structure: Any
+    types: tuple[tuple[Any, ...], ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in self.types)
+
+    def example(self) -> Tree:
+        """Return the tree with a `jax.ShapeDtypeStruct` for each array."""
+        return self.structure.unflatten(
+            jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak) for shape, dtype, is_weak in self.types
+        )
+
+
+def flatten(tree: Tree) -> tuple[list[Any], Form]:
+    """Return the leaves of a tree, and its form."""
+    leaves, structure = jax.tree.flatten(tree)
+    return leaves, Form(structure, tuple(map(_type_of, leaves)))
+
+
+def _type_of(leaf: Any) -> tuple[Any, ...]:
+    typed = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    return typed.shape, typed.dtype, typed.weak_type
+
+
+def placed(program: Program, placement: Placement | None) -> Program:
+    """Return a program with its constants on the device, as copies that later writes to NumPy arrays cannot reach."""
+
+    def put(constant: Any) -> Any:
+        if isinstance(constant, jax.Ref):
+            return constant
+        own = constant if isinstance(constant, jax.Array) else np.array(constant)
+        return jax.device_put(own) if placement is None else placement.put(own)
+
+    return jax.tree.map(put, program)
+
+
+def differs(a: Program, b: Program) -> bool:
+    """Tell whether two programs are sure to differ, in their operations or in their constants."""
+    if a.code.key[0].operations != b.code.key[0].operations:
+        return True
+    pairs = [pair for pair in zip(a.constants, b.constants, strict=True) if pair[0] is not pair[1]]
+    return any(numbers_of(x).tobytes() != numbers_of(y).tobytes() for x, y in pairs)
+
+
+def executable(
+    f: Callable[..., Tree], donated: list[Any], *arguments: Tree, tuned: bool = False
+) -> Callable[..., Tree]:
+    """Return `f(donated, *arguments)` compiled, as a function of `donated` and of the leaves of `arguments`.
+
+    `f` must close over nothing. A user's code and objects may come only as a `Program` among the arguments.
+    With `tuned`, XLA's CPU compiler gets the options that suit the program.
+    """
+    leaves, structure = jax.tree.flatten(arguments)
+
+    def describe(node: Any) -> Any:
+        if isinstance(node, Program):
+            return node.code.key, tuple(map(describe, node.constants))
+        return jax.typeof(node), getattr(node, "sharding", None)
+
+    nodes, outline = jax.tree.flatten((donated, arguments), is_leaf=lambda node: isinstance(node, Program))
+    slot = _slot((f, tuned, outline, tuple(map(describe, nodes))))
+    if not slot:
+
+        def on_leaves(donated: list[Any], leaves: list[Any]) -> Tree:
+            return f(donated, *structure.unflatten(leaves))
+
+        traced = jax.jit(on_leaves, donate_argnums=0).trace(donated, leaves)
+        slot.append(traced.lower().compile(cpu_options(traced.jaxpr) if tuned else None))
+    return slot[0]
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _slot(key: Any) -> list[Callable[..., Tree]]:
+    """Return the list that holds the executable for a key, or will hold it."""
+    return []
+
+
+class Compiled:
+    """Like `jax.jit(f)` for one call of `fit` or `minimize`. A later call traces again, and reuses the executable."""
+
+    def __init__(self, f: Callable[..., Tree], placement: Placement | None = None) -> None:
+        self._f, self._placement = f, placement
+        self._programs: dict[Form, Program] = {}
+        self._executables: dict[Any, Callable[..., Tree]] = {}
+
+    def program(self, *arguments: Tree) -> Program:
+        """Return `f` traced for arguments like these."""
+        _, form = flatten(arguments)
+        if form not in self._programs:
+            self._programs[form] = placed(trace(self._f, *arguments), self._placement)
+        return self._programs[form]
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        program, leaves = self.program(*arguments), jax.tree.leaves(arguments)
+        key = program, tuple(getattr(leaf, "sharding", None) for leaf in leaves)
+        if key not in self._executables:
+            self._executables[key] = executable(_run, [], program, leaves)
+        return self._executables[key]([], program.constants + leaves)
+
+
+def _run(_: list[Any], program: Program, leaves: list[Any]) -> Tree:
+    return program(leaves)

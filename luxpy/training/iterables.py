@@ -1,0 +1,160 @@
+"""Training on batches that come from Python: a list, a generator, or another library's loader.
+
+It is read as by `for epoch in ...: for batch in data: ...`. So it is opened once an epoch and read to its end, its
+`len` decides nothing, and no batch is read before an evaluation that comes ahead of its step.
+"""
+
+import collections
+import contextlib
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from luxpy.core.errors import ArgumentError, warn
+from luxpy.core.trees import Tree
+from luxpy.training.batches import no_batches, read
+from luxpy.training.compiling import Form, flatten
+from luxpy.training.feeds import MAX_STEPS, Stacked
+from luxpy.training.history import History
+from luxpy.training.placement import Placement
+from luxpy.training.sources import STREAMED_BYTES_A_CALL, Chunk, Part, Source, streamed_capacity
+
+_END = object()
+_ALIGNMENT = 64
+
+
+class _Bookmark:
+    """For which step of the run an iterator's next batch is."""
+
+    latest: "_Bookmark | None" = None  # of the last iterator that was read with a checkpoint
+
+    def __init__(self, iterator: Any, step: int) -> None:
+        self.step = step
+        self.iterator: Callable[[], Any] = lambda: iterator
+        with contextlib.suppress(TypeError):  # the iterators of Python's own containers have no weak references
+            self.iterator = weakref.ref(iterator)
+
+
+class FromIterable(Source):
+    """Batches from Python. Those of one form are stacked, and sent to the device together."""
+
+    def __init__(self, data: Any, placement: Placement, *, counts_epochs: bool, is_saved: bool) -> None:
+        self._data, self._placement = data, placement
+        self.has_epochs = counts_epochs or not isinstance(data, Iterator)
+        self._pass: Iterator[Tree] | None = None
+        self._has_read, self._pass_has_read = False, False
+        self._recent: collections.deque[tuple[int, list[Tree]]] = collections.deque(maxlen=2)
+        self._bookmark = _Bookmark(data, 0)
+        self._leaves_bookmark = is_saved and isinstance(data, Iterator)
+
+    def take(self, step: int, most: int, most_epochs: int) -> Chunk:
+        chunk, stacks, order = Chunk(), collections.defaultdict(list), []
+        self._recent.append((step, chunk.batches))
+        bytes_left, is_full = 2 * STREAMED_BYTES_A_CALL, False
+        try:
+            while len(order) < min(most, MAX_STEPS) and len(chunk.epoch_ends) < most_epochs and not is_full:
+                if (batch := self._next(step + len(order))) is _END:
+                    chunk.epoch_ends.append(len(order))
+                    continue
+                chunk.batches.append(batch)
+                leaves, form = flatten(batch)
+                stacks[form].append(leaves)
+                order.append(form)
+                bytes_left -= (size := form.nbytes)
+                is_full = bytes_left <= 0 or len(stacks[form]) >= streamed_capacity(size)
+        except (Exception, KeyboardInterrupt) as error:  # the steps before it are made first
+            chunk.error = error
+        chunk.parts = self._parts(stacks, order)
+        return chunk
+
+    def _next(self, step: int) -> Tree:
+        """Return the batch for `step`, or `_END` once at the end of each pass."""
+        if self._pass is None:
+            self._pass, self._pass_has_read = read(self._data), False
+        if (batch := next(self._pass, _END)) is not _END:
+            self._has_read = self._pass_has_read = True
+            self._bookmark.step = step + 1
+            if self._leaves_bookmark:
+                _Bookmark.latest = self._bookmark
+        elif self._pass_has_read:
+            self._pass = None
+        elif self._has_read or isinstance(self._data, Iterator):
+            raise ArgumentError(
+                f"expects data for all the `epochs` or `steps` asked for, but it ran out after {step} steps of the "
+                "run. An iterator can be read only once: pass a list or a DataLoader."
+            )
+        else:
+            raise no_batches("data")
+        return batch
+
+    def _parts(self, stacks: dict[Form, list[list[Any]]], order: list[Form]) -> list[Part]:
+        """Return one compiled call for each run of neighbours with one form."""
+        feeds = {form: self._placement.put(_stacked(form, batches)) for form, batches in stacks.items()}
+        parts, used = [], dict.fromkeys(stacks, 0)
+        for form, neighbours in itertools.groupby(order):
+            start = used[form]
+            used[form] += len(list(neighbours))
+            parts.append(Part(feeds[form], (form,), start, used[form]))
+        return parts
+
+    def catch_up(self, history: History, given_step: int) -> None:
+        saved_step = history._last_step
+        step = self._step_of_next_batch(history, given_step, saved_step)
+        if step > saved_step:
+            warn(
+                f"fit resumes at step {saved_step}, but this iterator was already read up to step {step}, so the "
+                "batches between are left out. Pass a new iterator, which starts where the first one did."
+            )
+        if isinstance(self._data, Iterator) and step > max(given_step, history._epoch_start(step)):
+            self._pass, self._pass_has_read = read(self._data), True  # it is in the middle of its pass
+        # The passes are made again, and not only counted, since a loader may shuffle itself each time it is opened.
+        history._forget_epoch_ends_after(step)
+        while step < saved_step:
+            if self._next(step) is _END:
+                history._add_epoch_ends([step])
+            else:
+                step += 1
+
+    def _step_of_next_batch(self, history: History, given_step: int, saved_step: int) -> int:
+        """Return the step that the data's next batch belongs to, before anything is read in this call."""
+        if isinstance(self._data, Iterator):
+            bookmark = _Bookmark.latest
+            return bookmark.step if bookmark and bookmark.iterator() is self._data else given_step
+        # A list is the same in every pass, so its earlier passes need not be made again.
+        return history._epoch_start(saved_step if isinstance(self._data, Sequence) else given_step)
+
+    def expected_epoch(self) -> int | None:
+        with contextlib.suppress(Exception):
+            return len(self._data)
+        return None
+
+    def unused(self, step: int) -> Sequence[Tree]:
+        return [batch for first, batches in self._recent for batch in batches[max(0, step - first) :]]
+
+
+def _stacked(form: Form, batches: list[list[Any]]) -> Stacked:
+    """Stack batches to a height that depends on their size alone, so that one compiled loop serves any number."""
+    height = streamed_capacity(form.nbytes)
+    return Stacked([_stack(leaves, height) for leaves in zip(*batches, strict=True)], height)
+
+
+def _stack(leaves: tuple[Any, ...], height: int) -> Any:
+    if isinstance(leaves[0], jax.Array):
+        return _stack_on_device(leaves + leaves[-1:] * (height - len(leaves)))
+    like = jax.typeof(leaves[0])
+    # JAX's CPU device uses aligned memory as it is, without a copy. So the rows that stay empty cost nothing.
+    size = height * math.prod(like.shape) * like.dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    stack = memory[start : start + size].view(like.dtype).reshape(height, *like.shape)
+    stack[: len(leaves)] = leaves
+    return stack
+
+
+_stack_on_device = jax.jit(jnp.stack)
