@@ -1,5 +1,6 @@
 """Measuring time and memory."""
 
+import functools
 import pathlib
 import re
 import resource
@@ -21,6 +22,14 @@ def race(*functions, calls=1, rounds=15):
             jax.block_until_ready(result)
             series.append((time.perf_counter() - began) / calls)
     return [statistics.median(series[1:]) for series in times]
+
+
+def race_steps(*trainers, steps, rounds=15):
+    """Return the seconds a step of each `train(steps)`, as the difference between two lengths of run."""
+    short = max(2, steps // 3)
+    runs = [functools.partial(train, length) for train in trainers for length in (short, short + steps)]
+    seconds = race(*runs, rounds=rounds)
+    return [(long - short) / steps for short, long in zip(seconds[::2], seconds[1::2], strict=True)]
 
 
 def host_peak_megabytes():

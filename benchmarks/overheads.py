@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from contenders import with_jax, with_luxpy
-from measuring import host_peak_megabytes, race
+from measuring import host_peak_megabytes, race, race_steps
 from workloads import WORKLOADS
 
 import luxpy as lux
+import luxpy.training.compiling
 
 
 def in_new_process(code):
@@ -37,7 +38,7 @@ def calls():
     loops = [with_luxpy.train_step(workload), with_luxpy.train_step(workload, lux.ParamVector), with_jax.loop(workload)]
     step = with_jax.adam_step(lambda params, x: model(x, params, state)[0])
     loops.append(with_jax.python_loop(jax.jit(step, donate_argnums=0), with_jax.first_carry(params), workload))
-    ours, flat, by_hand, same = np.array(race(*(functools.partial(loop, 200) for loop in loops), rounds=101)) / 200
+    ours, flat, by_hand, same = race_steps(*loops, steps=200, rounds=101)
     print(
         f"train_step: {1e6 * ours:.0f} µs, {ours / same:.2f} times a hand-written step on the same params, and "
         f"{ours / by_hand:.2f} times one on lists of weights; with a ParamVector, {1e6 * flat:.0f} µs"
@@ -68,13 +69,33 @@ def kernels():
 
 def options():
     def untuned(train, steps):
-        with mock.patch("luxpy.training.trainer.call_tuned", lambda f, *arguments: f(*arguments)):
+        with mock.patch("luxpy.training.placement.Placement.is_one_cpu", return_value=False):
             return train(steps)
 
     for name, workload in WORKLOADS.items():
-        train, steps = with_luxpy.fit(workload), workload.steps
-        tuned, plain = race(functools.partial(train, steps), functools.partial(untuned, train, steps), rounds=25)
+        train = with_luxpy.fit(workload)
+        tuned, plain = race_steps(train, functools.partial(untuned, train), steps=workload.steps)
         print(f"{name}: with XLA's default options, fit takes {plain / tuned:.2f} times as long")
+
+
+def alternating():
+    def loop(run, batches):
+        for batch in batches:
+            run = lux.train_step(run, lux.MSELoss(), batch)[0]
+        return run
+
+    def fit(run, batches):
+        return lux.fit(run, lux.MSELoss(), batches, epochs=1)[0]
+
+    for model, sizes in (lux.Dense(2, 1), (7, 8)), (lux.MLP((2, 64, 64, 1)), range(20, 40)):
+        run = lux.TrainState.create(model, *lux.setup(0, model), optax.adam(1e-3))
+        batches = [(np.ones((size, 2), np.float32), np.ones((size, 1), np.float32)) for size in sizes] * 3000
+        trainers = [lambda steps, f=f, run=run, batches=batches: f(run, batches[:steps]) for f in (fit, loop)]
+        ours, plain = race_steps(*trainers, steps=3000, rounds=7)
+        print(
+            f"{len(sizes)} shapes of batch in turn, {lux.parameter_count(model)} params: a step of fit takes "
+            f"{1e6 * ours:.0f} µs, {ours / plain:.2f} times that of a loop of train_step"
+        )
 
 
 def growth():
@@ -87,11 +108,12 @@ def growth():
 
         def first_step():
             jax.clear_caches()
+            luxpy.training.compiling._slot.cache_clear()
             return lux.fit(run, objective, data, steps=1)[0]
 
         (compiling,) = race(first_step, rounds=3)
-        by_hand = functools.partial(with_jax.scan(workload), workload.steps)
-        seconds = race(lambda: lux.fit(run, objective, data, steps=workload.steps)[0], by_hand, rounds=5)
+        trainers = lambda steps: lux.fit(run, objective, data, steps=steps)[0], with_jax.scan(workload)
+        seconds = race_steps(*trainers, steps=workload.steps, rounds=5)
         step = jax.jit(lux.train_step).lower(run, objective, batch).compile()
         return np.array([compiling, step.memory_analysis().temp_size_in_bytes, *seconds])
 
@@ -128,9 +150,24 @@ def large_prediction():
         print(host_peak_megabytes())
 
 
+def sweep():
+    model = lux.Dense(4, 4)
+
+    def objective(model, params, state, batch):
+        return weight * jnp.mean((model(data, params, state)[0] - batch) ** 2), state, {}
+
+    for weight in range(1, 501):
+        data = jnp.full((50_000, 4), 1 / weight)
+        lux.fit(lux.TrainState.create(model, *lux.setup(0, model), optax.adam(1e-3)), objective, 0.0, steps=2)
+        if weight in (100, 500):
+            print(host_peak_megabytes())
+
+
 def memory():
     before, after = in_new_process("import overheads; overheads.long_fit()")
     print(f"fit: the host's peak grows by {after - before:.0f} MB over a million steps, whose history is 4 MB")
+    before, after = in_new_process("import overheads; overheads.sweep()")
+    print(f"fit: the peak is {before:.0f} MB after 100 runs, each with new code and data, and {after:.0f} MB after 500")
     before, after, whole = in_new_process("import overheads; overheads.large_prediction()")
     print(
         f"predict: the host's peak grows by {after - before:.0f} MB for a million points in pieces, whose result is "
@@ -138,7 +175,7 @@ def memory():
     )
 
 
-PARTS = {"calls": calls, "kernels": kernels, "options": options, "growth": growth, "memory": memory}
+PARTS = {part.__name__: part for part in (calls, kernels, options, alternating, growth, memory)}
 
 
 def main():

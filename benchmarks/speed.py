@@ -40,10 +40,17 @@ def start(contender, workload):
     return seconds, [*losses, [worker["train"](1) for _ in range(4)][-1]]
 
 
-def seconds_a_step(steps):
+def seconds_for(steps):
     began = time.perf_counter()
     worker["train"](steps)
-    return (time.perf_counter() - began) / steps
+    return time.perf_counter() - began
+
+
+def step_and_call(steps):
+    """Return the seconds a step, from two runs that differ by `steps`, and the fixed seconds of a repeated call."""
+    short = max(2, steps // 3)
+    step = (seconds_for(short + steps) - seconds_for(short)) / steps
+    return step, seconds_for(1) - step
 
 
 def peak_megabytes():
@@ -56,7 +63,7 @@ def peak_megabytes():
 
 
 def measure(workload, contenders, rounds):
-    """Return for each contender its time to the first step, its times a step and its peak memory."""
+    """Return for each contender its time to the first step, times a step, peak memory and fixed cost of a call."""
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in contenders}
@@ -68,12 +75,13 @@ def measure(workload, contenders, rounds):
         times = {name: [] for name in contenders}
         for _ in range(1 + rounds):
             for name, pool in pools.items():
-                times[name].append(pool.submit(seconds_a_step, 4 if name in POINTWISE else workload.steps).result())
+                times[name].append(pool.submit(step_and_call, 4 if name in POINTWISE else workload.steps).result())
                 time.sleep(0.02)  # for its threads to stop spinning
-        return {
-            name: (starts[name][0], times[name][1:], pool.submit(peak_megabytes).result())
-            for name, pool in pools.items()
-        }
+        results = {}
+        for name, pool in pools.items():
+            steps, calls = zip(*times[name][1:], strict=True)
+            results[name] = starts[name][0], steps, pool.submit(peak_megabytes).result(), statistics.median(calls)
+        return results
 
 
 def ratios(results, name):
@@ -82,16 +90,13 @@ def ratios(results, name):
 
 
 def report(title, results):
-    print(
-        f"\n| {title} | a step, µs | quartiles | times `fit`'s | first step, s | peak MB |\n|---|--:|--:|--:|--:|--:|"
-    )
-    for name, (first, times, peak) in results.items():
+    print(f"\n| {title} | a step, µs | quartiles | times `fit`'s | a call, ms | first step, s | peak MB |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for name, (first, times, peak, call) in results.items():
         low, median, high = (1e6 * value for value in statistics.quantiles(times, method="inclusive"))
         ratio = np.median(ratios(results, name))
-        print(
-            f"| {name} | {median:,.0f} | {low:,.0f} to {high:,.0f} | {ratio:.2f} | {first:.2f} | {peak:.0f} |",
-            flush=True,
-        )
+        step = f"{median:,.0f} | {low:,.0f} to {high:,.0f} | {ratio:.2f}"
+        print(f"| {name} | {step} | {1e3 * call:.0f} | {first:.2f} | {peak:.0f} |", flush=True)
 
 
 def draw(everything, path):

@@ -48,9 +48,9 @@ class LSTM(NamedTuple):
         return _normal(self.sequences, self.length, self.features), (_normal(self.sequences, 1) > 0).astype(np.float32)
 
 
-# `steps` is how many make one timed run.
+# `steps` is the difference between the lengths of two timed runs.
 WORKLOADS = {
-    "small-deeponet": DeepONet((32, 8, 8, 8), (1, 4, 8), "sigmoid", 64, 10, steps=2000),
+    "small-deeponet": DeepONet((32, 8, 8, 8), (1, 4, 8), "sigmoid", 64, 10, steps=6000),
     "large-deeponet": DeepONet((100, 128, 128, 128), (2, 128, 128, 128), "tanh", 256, 1024, steps=60),
     "small-lstm": LSTM(2, 8, 128, 50, steps=200),
     "large-lstm": LSTM(32, 128, 64, 100, steps=6),

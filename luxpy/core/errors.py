@@ -59,13 +59,14 @@ class CheckpointError(LuxError, OSError, ValueError):
 
 
 class DivergenceError(LuxError, FloatingPointError):
-    """A loss, a parameter or a layer's output is not finite.
+    """A loss, a parameter, an entry of the state or a layer's output is not finite.
 
     Attributes:
         step: The number of steps taken before the one that failed.
         run: From `fit`, the train state before that step.
         best: From `fit` with `patience`, the best run so far.
         history: From `fit`, the history up to that step.
+        batches: From `fit`, the batches that were read from an iterable but not trained on.
         params: The params before that step.
     """
 
@@ -73,6 +74,7 @@ class DivergenceError(LuxError, FloatingPointError):
     run: Any = None
     best: Any = None
     history: Any = None
+    batches: Any = None
     params: Any = None
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from luxpy.core.checks import numbers_of
+from luxpy.core.checks import is_key
 from luxpy.core.jaxprs import body_of
 from luxpy.core.value import Same, key_of
 
@@ -106,6 +106,8 @@ class _Walk:
 
 def _digest(value: Any) -> tuple[Any, ...]:
     """Stand for an array by its bits. As numbers, 0.0 would equal -0.0, and NaN would not equal itself."""
-    with jax.ensure_compile_time_eval():
-        array = numbers_of(value)
+    if is_key(value):
+        with jax.ensure_compile_time_eval():
+            value = jax.random.key_data(value)
+    array = np.asarray(value)
     return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()

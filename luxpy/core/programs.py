@@ -54,9 +54,13 @@ def trace(f: Callable[..., Tree], *arguments: Tree) -> Program:
     """Trace `f` now, whether or not it was traced before. Only the shapes and dtypes of the arguments count."""
     # JAX's caches hold on to the structure of the arguments, and a model or an optimizer may be part of that.
     leaves, structure = jax.tree.flatten(arguments)
+
+    def on_leaves(*leaves: Any) -> Tree:
+        return f(*jax.tree.unflatten(structure, leaves))
+
     token = _tracing.set(True)
     try:
-        traced, outputs = jax.make_jaxpr(lambda *leaves: f(*structure.unflatten(leaves)), return_shape=True)(*leaves)
+        traced, outputs = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
     finally:
         _tracing.reset(token)
     body = body_of(traced)

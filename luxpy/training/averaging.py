@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from luxpy.core.errors import warn
@@ -18,7 +19,6 @@ from luxpy.training.losses.base import Formula, Loss
 from luxpy.training.placement import Placement
 
 _ROUNDING = 1e-4  # two ways to the same number agree to this in float32
-_HALF_ROUNDING = 2e-2
 
 
 def measured(metrics: Mapping[str, Any], pairs: list[Tree], placement: Placement) -> dict[str, np.ndarray]:
@@ -68,10 +68,12 @@ class Losses:
         self._losses: list[float] = []
         self._counts: list[list[int]] = []
         self._pair: dict[int, Tree] = {}
+        self._tolerance = _ROUNDING
 
-    def add(self, loss: float, batch: Tree) -> None:
+    def add(self, loss: jax.Array, batch: Tree) -> None:
         """Note the next batch."""
-        self._losses.append(loss)
+        self._losses.append(float(loss))
+        self._tolerance = max(self._tolerance, 4 * float(jnp.finfo(loss.dtype).eps))
         self._counts.append(_counts(batch))
         index = len(self._losses) - 1
         if index < 2:
@@ -95,12 +97,12 @@ class Losses:
             counted = weights[rows] > 0  # the mean over a batch with no real step may be NaN
             return (losses[rows] * weights[rows])[counted].sum() / max(1, weights[rows].sum())
 
-        chosen = ways[0]
+        chosen: np.ndarray | None = ways[0]
         if math.isfinite(truth := self._loss_of_the_pair(loss_of)):
             errors = [(abs(combined(way, list(self._pair)) - truth), way) for way in [*ways, None]]
             rounding = _ROUNDING / 100 * abs(truth)
             error, chosen = min(errors, key=lambda entry: max(entry[0], rounding))  # of equally good ones, the first
-            if error > _HALF_ROUNDING * abs(truth):
+            if error > self._tolerance * abs(losses[list(self._pair)]).sum():
                 chosen = ways[0]
                 warn(
                     "The validation loss is a weighted mean over its batches, but the objective is no mean or sum over "

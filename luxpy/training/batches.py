@@ -2,7 +2,7 @@
 
 import enum
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -10,9 +10,7 @@ import numpy as np
 
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.inputs import as_host_tree
-from luxpy.core.programs import Program, trace
 from luxpy.core.trees import Tree, describe
-from luxpy.training.compiling import placed
 from luxpy.training.loader import DataLoader, as_batch, is_pytree, sample_arrays
 from luxpy.training.placement import Placement
 
@@ -60,10 +58,10 @@ def no_batches(name: str) -> ShapeError:
     return ShapeError(f"expects at least one batch in `{name}`, but got none. Check how it was built.")
 
 
-def traced_draw(draw: Any, key: jax.Array, step: jax.Array, placement: Placement) -> Program:
-    """Trace a data function as it is now. If it is a pytree, it sees its own arrays as JAX arrays."""
-    on_device = placement.put(draw) if is_pytree(draw) else draw
-    return placed(trace(lambda key, step: as_host_tree(on_device(key, step)), key, step), placement)
+def drawing(data: Any, placement: Placement) -> Callable[[jax.Array, jax.Array], Tree]:
+    """Return a data function in the form that is traced. If it is a pytree, it sees its own arrays as JAX arrays."""
+    draw = placement.put(data) if is_pytree(data) else data
+    return lambda key, step: as_host_tree(draw(key, step))
 
 
 def batch_size(batch: Tree) -> int:

@@ -48,24 +48,24 @@ def _type_of(leaf: Any) -> tuple[Any, ...]:
     return typed.shape, typed.dtype, typed.weak_type
 
 
+def snapshot(f: Callable[..., Tree], *arguments: Tree) -> Program:
+    """Trace `f`, and copy the NumPy arrays that it closes over, so that later writes to them cannot reach it."""
+    program = trace(f, *arguments)
+    return jax.tree.map(lambda array: array if isinstance(array, jax.Array | jax.Ref) else np.array(array), program)
+
+
 def placed(program: Program, placement: Placement | None) -> Program:
-    """Return a program with its constants on the device, as copies that later writes to NumPy arrays cannot reach."""
-
-    def put(constant: Any) -> Any:
-        if isinstance(constant, jax.Ref):
-            return constant
-        own = constant if isinstance(constant, jax.Array) else np.array(constant)
-        return jax.device_put(own) if placement is None else placement.put(own)
-
-    return jax.tree.map(put, program)
+    """Return a program with its constants on the device."""
+    put = jax.device_put if placement is None else placement.put
+    return jax.tree.map(lambda array: array if isinstance(array, jax.Ref) else put(array), program)
 
 
 def differs(a: Program, b: Program) -> bool:
-    """Tell whether two programs are sure to differ, in their operations or in their constants."""
+    """Tell whether two snapshots are sure to differ, in their operations or in their constants."""
     if a.code.key[0].operations != b.code.key[0].operations:
         return True
-    pairs = [pair for pair in zip(a.constants, b.constants, strict=True) if pair[0] is not pair[1]]
-    return any(numbers_of(x).tobytes() != numbers_of(y).tobytes() for x, y in pairs)
+    pairs = zip(a.constants, b.constants, strict=True)
+    return any(x is not y and numbers_of(x).tobytes() != numbers_of(y).tobytes() for x, y in pairs)
 
 
 def executable(
@@ -88,7 +88,7 @@ def executable(
     if not slot:
 
         def on_leaves(donated: list[Any], leaves: list[Any]) -> Tree:
-            return f(donated, *structure.unflatten(leaves))
+            return f(donated, *jax.tree.unflatten(structure, leaves))
 
         traced = jax.jit(on_leaves, donate_argnums=0).trace(donated, leaves)
         slot.append(traced.lower().compile(cpu_options(traced.jaxpr) if tuned else None))
@@ -113,7 +113,7 @@ class Compiled:
         """Return `f` traced for arguments like these."""
         _, form = flatten(arguments)
         if form not in self._programs:
-            self._programs[form] = placed(trace(self._f, *arguments), self._placement)
+            self._programs[form] = placed(snapshot(self._f, *arguments), self._placement)
         return self._programs[form]
 
     def __call__(self, *arguments: Tree) -> Tree:

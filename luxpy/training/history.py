@@ -60,6 +60,9 @@ class History:
         self._validation: dict[str, _Series] = {}
         self._epoch_ends = _Series()  # the value of `run.step` at the end of each pass over an iterable
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(History()) | state)  # a pickle from an earlier release lacks the newer attributes
+
     @property
     def loss(self) -> np.ndarray:
         """The loss of each step, from before its update."""

@@ -54,7 +54,8 @@ class FromIterable(Source):
         self._leaves_bookmark = is_saved and isinstance(data, Iterator)
 
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
-        chunk, stacks, order = Chunk(), collections.defaultdict(list), []
+        chunk, stacks = Chunk(), collections.defaultdict(list)
+        order: list[Form] = []
         self._recent.append((step, chunk.batches))
         bytes_left, is_full = 2 * STREAMED_BYTES_A_CALL, False
         try:

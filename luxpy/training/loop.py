@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.programs import Program, trace
+from luxpy.core.programs import Program
 from luxpy.core.trees import Tree, named_leaves
 from luxpy.training import optimizers
-from luxpy.training.compiling import Form, differs, executable, flatten, placed
+from luxpy.training.compiling import Form, differs, executable, flatten, placed, snapshot
 from luxpy.training.feeds import Feed
 from luxpy.training.history import MAX_AUX_SIZE
 from luxpy.training.placement import Placement
@@ -130,13 +130,12 @@ class Loop:
         for batch in part.forms:
             if (form, batch) not in self._steps:
                 self._steps[form, batch] = self._trace(run, batch)
-        steps = [self._steps[form, batch] for batch in part.forms]
+        steps = [placed(self._steps[form, batch], self._placement) for batch in part.forms]
         arguments = jax.tree.leaves(run), steps, part.feed, span, self._placement
         return executable(advance, *arguments, tuned=self._placement.is_one_cpu()), jax.tree.leaves(steps)
 
     def _trace(self, run: TrainState, batch: Form) -> Program:
-        step = functools.partial(checked_step, self.objective, self._placement)
-        return placed(trace(step, run, batch.example()), self._placement)
+        return snapshot(functools.partial(checked_step, self.objective, self._placement), run, batch.example())
 
 
 def checked_step(objective: Any, placement: Placement, run: TrainState, batch: Tree) -> tuple[Any, ...]:

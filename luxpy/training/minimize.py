@@ -91,17 +91,8 @@ def minimize(
     maxiters = check_size("maxiters", maxiters, least=0)
     tolerance = 0.0 if tolerance is None else check_number("tolerance", tolerance, "[0, inf)")
 
-    def checked_loss(params: Tree) -> jax.Array:
-        with full_precision():
-            return check_scalar(loss(params))
-
     params, opt_state = optimizers.start(optimizer, params)
-    traced_loss = trace(checked_loss, params)
-
-    # The optimizer may evaluate the loss in several places. They share one trace, and its constants stay inputs.
-    loss_of = functools.partial(
-        jax.jit(lambda constants, params: Program(traced_loss.code, constants)(params)), traced_loss.constants
-    )
+    loss_of = _traced_once(loss, params)
 
     def begin(params: Tree, opt_state: Tree) -> _Point:
         value, grads = jax.value_and_grad(loss_of)(params)
@@ -135,6 +126,22 @@ def minimize(
         began = time.perf_counter()
         point = jax.block_until_ready(advance(point, min(done + steps, maxiters), tolerance))
         steps = 1 if callback else steps_for_next_call(steps, time.perf_counter() - began)
+
+
+def _traced_once(loss: Callable[[Tree], Any], params: Tree) -> Callable[[Tree], jax.Array]:
+    """Return the checked loss. An optimizer may evaluate it in several places, and they all share one trace."""
+
+    def checked(params: Tree) -> jax.Array:
+        with full_precision():
+            return check_scalar(loss(params))
+
+    program = trace(checked, params)
+
+    @jax.jit
+    def evaluate(constants: list[Any], params: Tree) -> jax.Array:  # as arguments, the constants are not compiled in
+        return Program(program.code, constants)(params)
+
+    return functools.partial(evaluate, program.constants)
 
 
 def _norm(grads: Tree) -> jax.Array:

@@ -17,9 +17,10 @@ _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLine
 _WITH_PAUSES = optax.MultiStepsState, optax.ConditionallyMaskState, optax.ConditionallyTransformState
 _WITH_HYPERPARAMS = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
 
-# The optimizers that a step of (params, gradient) cannot serve, by the class of their state.
+# The optimizers that need a loop of their own, by the class of their state.
 _REFUSED = {
     optax.LookaheadState: "optax.lookahead, which keeps a fast and a slow copy of the params",
+    optax.MonitorState: "optax.monitor, whose state changes its structure, unlike that of optax.snapshot",
     optax.contrib.DifferentiallyPrivateAggregateState: (
         "optax.contrib.dpsgd or differentially_private_aggregate, which needs a gradient for each sample"
     ),
@@ -44,7 +45,7 @@ def start(optimizer: Any, params: Tree) -> tuple[Tree, Tree]:
     for kind, name in _REFUSED.items():
         if _states_of(opt_state, kind):
             raise StructureError(
-                f"expects an optimizer that updates the params by their gradient, but got {name}. "
+                f"expects an optimizer that fits a compiled training step, but got {name}. "
                 "Use it in a loop of your own, with jax.grad and optax.apply_updates."
             )
     return _distinct((params, opt_state))
@@ -146,7 +147,7 @@ def _extra_arguments(optimizer: Any, opt_state: Tree, grads: Tree, loss: Any, lo
             )
         return [{}]
     needed = {}
-    if _states_of(opt_state, optax.contrib.SophiaState):
+    if _states_of(opt_state, (optax.contrib.SophiaState, optax.contrib.HutchinsonState)):
         needed["obj_fn"] = loss_of
     if _states_of(opt_state, optax.contrib.SAMState):
         needed["grad_fn"] = lambda params, _: _ascent(jax.grad(loss_of)(params))

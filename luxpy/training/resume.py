@@ -80,8 +80,8 @@ class Checkpoint:
                 "so it will not end as the unbroken run would."
             )
         tree["standing"].pop("epochs", None)  # in files of 0.1.0; the epochs are counted again as the data catches up
-        runs = [saved and ready_to_train(saved, self._placement) for saved in (tree["run"], tree["best"])]
-        standing, history = Standing(*runs, **tree["standing"]), History._from_tree(tree["history"])
+        last, best = (saved and ready_to_train(saved, self._placement) for saved in (tree["run"], tree["best"]))
+        standing, history = Standing(last, best, **tree["standing"]), History._from_tree(tree["history"])
         if not history.first_step <= int(run.step) <= int(standing.run.step):
             found = f"steps {history.first_step} to {standing.run.step}"
             raise self._error(f"to include the run's step {run.step}, but it has {found}", "Pass a new path.")

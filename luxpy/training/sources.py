@@ -10,8 +10,8 @@ import numpy as np
 
 from luxpy.core.inputs import is_shared
 from luxpy.core.trees import Tree
-from luxpy.training.batches import batch_size, size_in_bytes, traced_draw
-from luxpy.training.compiling import Form, differs, flatten
+from luxpy.training.batches import batch_size, drawing, size_in_bytes
+from luxpy.training.compiling import Form, differs, flatten, placed, snapshot
 from luxpy.training.feeds import MAX_STEPS, Drawn, Feed, OneBatch, Table
 from luxpy.training.history import History
 from luxpy.training.loader import DataLoader, as_batch, map_samples, sample_arrays
@@ -117,12 +117,13 @@ class FromFunction(Source):
     """A function that draws each batch within the compiled step."""
 
     def __init__(self, draw: Any, key: jax.Array, step: jax.Array, placement: Placement) -> None:
-        self._trace = functools.partial(traced_draw, draw, key, step, placement)
-        self._feed = Drawn(self._trace(), placement.put(key))
-        _, self._form = flatten(self._feed.draw.code.outputs)
+        self._trace = functools.partial(snapshot, drawing(draw, placement), key, step)
+        self._draw = self._trace()
+        self._feed = Drawn(placed(self._draw, placement), placement.put(key))
+        _, self._form = flatten(self._draw.code.outputs)
 
     def is_outdated(self) -> bool:
-        return differs(self._feed.draw, self._trace())
+        return differs(self._draw, self._trace())
 
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
         return Chunk([Part(self._feed, (self._form,), 0, min(most, MAX_STEPS))])

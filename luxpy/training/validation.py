@@ -13,7 +13,7 @@ from luxpy.core.inputs import unshare
 from luxpy.core.modes import testmode
 from luxpy.core.trees import Tree, describe, structure_of
 from luxpy.training.averaging import Losses, measured
-from luxpy.training.batches import Kind, kind_of, no_batches, read, size_in_bytes, traced_draw
+from luxpy.training.batches import Kind, drawing, kind_of, no_batches, read, size_in_bytes
 from luxpy.training.compiling import Compiled
 from luxpy.training.loader import as_batch
 from luxpy.training.losses.base import Loss
@@ -50,7 +50,8 @@ class Validation:
             if not is_loss:
                 loss, (state, _) = evaluate(objective, run.model, run.params, run.state, batch)
             pairs = zip(jax.tree.leaves(state), jax.tree.leaves(run.state), strict=True)
-            return *placement.gather((loss, prediction)), [None if new is old else new for new, old in pairs]
+            loss, prediction = placement.gather((loss, prediction))
+            return loss, prediction, [None if new is old else new for new, old in pairs]
 
         self._on_batch = Compiled(on_batch, placement)
 
@@ -73,7 +74,7 @@ class Validation:
             loss, prediction, changes = self._on_batch(run, self._placement.put(batch))
             run, is_empty = _with_changes(run, changes), False
             if not self._is_loss:
-                losses.add(float(loss), batch)
+                losses.add(loss, batch)
             if self._metrics:
                 pairs.append(jax.device_get((prediction, split_batch(batch)[1])))
         if is_empty:
@@ -96,7 +97,7 @@ def _opener(data: Any, key: jax.Array, placement: Placement) -> Callable[[], Ite
             kept = [as_batch(data)]
         case Kind.FUNCTION:  # one draw, the same at each evaluation, with a key that no training step has
             key, step = jax.random.fold_in(key, 2**32 - 1), jnp.zeros((), jnp.int32)
-            kept = [traced_draw(data, key, step, placement)(jax.random.fold_in(key, step), step)]
+            kept = [drawing(data, placement)(jax.random.fold_in(key, step), step)]
         case Kind.LOADER if data._stream is not False:
             return lambda: data._epoch(None)
         case Kind.LOADER:

@@ -30,7 +30,7 @@ def by_hand(run, batches, objective=MSE):
     losses = []
     for batch in batches:
         run, loss, _ = lux.train_step(run, objective, batch)
-        losses.append(loss)
+        losses.append(np.asarray(loss))
     return run, np.array(losses)
 
 

@@ -33,6 +33,8 @@ REQUIRED = {
     "measure": optax.tree.norm,
     "measures": {"norm": optax.tree.norm},
 }
+# These cannot update a dict of params alone, in plain optax either.
+ONLY_PARTS = "measure_with_ema", "scale_by_muon"
 
 
 def factories():
@@ -40,7 +42,7 @@ def factories():
         for name, make in inspect.getmembers(module, inspect.isfunction):
             arguments = inspect.signature(make).parameters
             required = [each for each, entry in arguments.items() if entry.default is entry.empty]
-            if set(required) <= REQUIRED.keys() and name != "safe_increment":
+            if set(required) <= REQUIRED.keys() and not name.startswith("_") and name not in ONLY_PARTS:
                 options = {each: REQUIRED[each] for each in required} | ({"key": 0} if "key" in arguments else {})
                 if hasattr(optimizer := make(**options), "update"):
                     yield name, optimizer
@@ -52,7 +54,7 @@ OPTIMIZERS = dict(factories()) | {
     "named_chain": optax.named_chain(("clip", optax.clip(1)), ("sgd", SGD)),
     "stateless": optax.stateless(lambda updates, params: optax.tree.scale(-0.1, updates)),
 }
-REFUSED = "lookahead", "dpsgd", "differentially_private_aggregate"
+REFUSED = "lookahead", "monitor", "dpsgd", "differentially_private_aggregate"
 # The keywords that optax's manual says to pass to `update`.
 KEYWORDS = {
     **dict.fromkeys(
@@ -61,7 +63,7 @@ KEYWORDS = {
     **dict.fromkeys(
         ["polyak_sgd", "scale_by_polyak", "momo", "momo_adam", "reduce_on_plateau", "forwarded value"], ("value",)
     ),
-    "sophia": ("obj_fn",),
+    **dict.fromkeys(["sophia", "hutchinson_estimator_diag_hessian"], ("obj_fn",)),
     "opaque sam": ("grad_fn",),
 }
 WRAPPERS = {
