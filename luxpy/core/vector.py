@@ -12,6 +12,9 @@ from luxpy.core.dtypes import with_firm_dtypes
 from luxpy.core.errors import DTypeError, ShapeError, StructureError, naming, suggestion
 from luxpy.core.inputs import as_array
 from luxpy.core.trees import Tree, describe, named_leaves
+from luxpy.core.watch import Watch
+
+_MAX_WATCHES = 256
 
 
 class _Layout(NamedTuple):
@@ -34,6 +37,9 @@ class ParamVector:
     It is accepted wherever params are. `data` is its only pytree leaf, with the numbers in the order of
     `jax.tree.leaves`, so the gradient with respect to a ParamVector is a ParamVector. All leaves must have one dtype.
 
+    `vector[name]` gives a copy, in plain dicts. A write into it warns, since the vector stays as it was. To change an
+    entry, write into `params = vector.tree()` and make a new `ParamVector(params)`.
+
     Examples:
         >>> params, state = lux.setup(0, lux.Chain(lux.Dense(2, 3), lux.Dense(3, 1)))
         >>> vector = lux.ParamVector(params)
@@ -41,7 +47,7 @@ class ParamVector:
         ((13,), (2, 3))
     """
 
-    data: jax.Array
+    _watches: tuple[Watch, ...] = ()  # on the subtrees that were handed out
 
     @naming("ParamVector")
     def __init__(self, params: Tree) -> None:
@@ -61,6 +67,17 @@ class ParamVector:
         leaves, structure = jax.tree.flatten(params)
         self._layout = _Layout(structure, tuple(leaf.shape for leaf in leaves))
         self.data = jnp.concatenate([leaf.ravel() for leaf in leaves]) if leaves else jnp.zeros(0, jnp.float32)
+
+    @property
+    def data(self) -> jax.Array:
+        """All the numbers, as one 1-D array."""
+        if self._watches:  # every use of the vector comes through here
+            self._watches = tuple(watch for watch in self._watches if watch.check())
+        return vars(self)["data"]
+
+    @data.setter
+    def data(self, array: jax.Array) -> None:
+        vars(self)["data"] = array
 
     def tree(self) -> Tree:
         """Return the params as nested dicts, in the dtype of `data`."""
@@ -90,11 +107,26 @@ class ParamVector:
         return iter(self.tree())
 
     def __getitem__(self, name: Any) -> Tree:
+        message = (
+            f"A write into the subtree {name!r} of a ParamVector changed only a copy, and the vector is unchanged. "
+            "Take `params = vector.tree()`, write into that, and make a new `lux.ParamVector(params)`."
+        )
+        watch = Watch(lambda: self._entry(name), message)
+        subtree = watch.tree
+        # A watch can keep a tracer for longer than its trace. It never computes with it, but JAX would report a leak.
+        if not isinstance(subtree, jax.Array) and not jax.check_tracer_leaks.value:
+            self._watches = (*self._watches, watch)[-_MAX_WATCHES:]
+        return subtree
+
+    def _entry(self, name: Any) -> Tree:
         tree = self.tree()
         if isinstance(tree, dict) and not (isinstance(name, str | int) and name in tree):
             fix = suggestion(name, tree) or " The numbers are in `.data`."
             raise _MissingEntry(f"ParamVector expects one of the keys {list(tree)}, but got {name!r}.{fix}")
         return tree[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_watches"} | {"data": self.data}
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         raise StructureError("A ParamVector is a tree, not an array. Its numbers are in `.data`.")
