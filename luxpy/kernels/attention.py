@@ -1,7 +1,8 @@
 """Scaled dot-product attention."""
 
 import functools
-from typing import Any
+import math
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,14 @@ import jax.numpy as jnp
 from luxpy.core.arrays import as_inexact, fits
 from luxpy.core.checks import as_key, check_flag, check_number
 from luxpy.core.dtypes import full_precision
-from luxpy.core.errors import ArgumentError, DTypeError, ShapeError, naming
+from luxpy.core.errors import ArgumentError, DTypeError, ShapeError, naming, warn
 from luxpy.core.inputs import as_array, with_axes
 from luxpy.kernels.masks import check_rate, drop
+
+Causal: TypeAlias = bool | Literal["end"]
+
+_HUGE = 2.0**32  # a power of two, so that dividing by it is exact
+_BLOCK = 256  # keys that are summed in one run
 
 
 def check_sequences(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
@@ -23,6 +29,26 @@ def check_sequences(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
         )
     if jnp.issubdtype(dtype := jnp.result_type(q, k, v), jnp.complexfloating):
         raise DTypeError(f"expects real numbers, but got {dtype}. Make the real and imaginary parts separate features.")
+
+
+def check_causal(causal: Any) -> Causal:
+    """Require True, False or "end"."""
+    if not isinstance(causal, str):
+        return check_flag("causal", causal)
+    if causal != "end":
+        raise ArgumentError(f'expects True, False or "end" for `causal`, but got {causal!r}. Pass one of those.')
+    return "end"
+
+
+def _warn_if_keys_are_hidden(queries: Any, keys: Any) -> None:
+    """Warn if `causal=True` hides the last keys from every query. The free sizes of an export may do so."""
+    are_known = isinstance(queries, int) and isinstance(keys, int)
+    if queries < keys if are_known else queries != keys:
+        warn(
+            f"Attention with causal=True got fewer queries ({queries}) than keys ({keys}). It aligns the first query "
+            'with the first key, so no query sees the last keys. Pass causal="end" if the queries are the newest '
+            "steps. If they are the first steps, pass only as many keys and values as queries."
+        )
 
 
 def check_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array | None:
@@ -45,7 +71,46 @@ def check_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array | None:
             f"expects a mask whose axes are clear, but the first of {mask.shape} could be the batch or the heads. "
             "Pass `mask[:, None]` for one a sample, or `mask[None]` for one a head."
         )
+    if mask.shape == (shape[0], shape[3]) and shape[0] != 1:
+        warn(
+            f"The attention mask of shape {mask.shape} could be (batch, keys) or (queries, keys). It is read as "
+            "(queries, keys). Pass `mask[:, None, None]` for (batch, keys), or `mask[None, None]` for (queries, keys)."
+        )
     return jax.lax.broadcast_to_rank(mask, 4)
+
+
+def _causal_mask(queries: int, keys: int, causal: Causal) -> jax.Array:
+    last_seen = jnp.arange(queries) + (keys - queries if causal == "end" else 0)
+    return (jnp.arange(keys)[None, :] <= last_seen[:, None])[None, None]
+
+
+def _logits(q: jax.Array, k: jax.Array, scale: float) -> jax.Array:
+    """Return `scale * q @ k.T` as `(batch, heads, q, kv)`, in float32 at least."""
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    if not 1 / _HUGE < abs(scale) < _HUGE:
+        # Such a scale makes up for the units of q and k, whose own product may be out of range.
+        root = math.sqrt(abs(scale))
+        q, k, scale = root * q.astype(wide), root * k.astype(wide), math.copysign(1, scale)
+    sizes = jnp.abs(jax.lax.stop_gradient(k)).max(axis=-1, keepdims=True).astype(wide)
+    units = jnp.where(jnp.isfinite(sizes) & (sizes > _HUGE), _HUGE, jnp.ones_like(sizes))  # of each key
+    products = jnp.einsum("bqhf,bkhf->bhqk", q, k / units.astype(k.dtype), preferred_element_type=wide)
+    sizes, units = sizes.transpose(0, 2, 3, 1), units.transpose(0, 2, 3, 1)
+    # A sum that still overflows to -inf may truly have any value, so its key must not get a weight of zero in silence.
+    has_overflowed = jnp.isneginf(products) & jnp.isfinite(sizes)
+    return scale * units * jnp.where(has_overflowed, jnp.nan, products)
+
+
+def _weighted_sum(scores: jax.Array, v: jax.Array) -> jax.Array:
+    """Return `scores @ v` as `(batch, q, heads, features)`, in float32 at least."""
+    wide, keys = jnp.promote_types(v.dtype, jnp.float32), v.shape[1]
+    if not isinstance(keys, int) or keys <= 4 * _BLOCK:
+        return jnp.einsum("bkhf,bhqk->bqhf", v, scores, preferred_element_type=wide)  # v first is faster on a CPU
+    # A product may add its terms one by one, which loses three digits over 70,000 keys. So it is taken in blocks.
+    spare = -keys % _BLOCK
+    blocks = (keys + spare) // _BLOCK
+    scores = jnp.pad(scores, [(0, 0), (0, 0), (0, 0), (0, spare)]).reshape(*scores.shape[:3], blocks, _BLOCK)
+    v = jnp.pad(v, [(0, 0), (0, spare), (0, 0), (0, 0)]).reshape(v.shape[0], blocks, _BLOCK, *v.shape[2:])
+    return jnp.einsum("bnkhf,bhqnk->nbqhf", v, scores, preferred_element_type=wide).sum(axis=0)
 
 
 @functools.partial(jax.jit, static_argnames=("causal", "scale", "rate", "return_scores"))
@@ -56,32 +121,32 @@ def _attend(
     mask: Any,
     key: Any,
     *,
-    causal: bool,
+    causal: Causal,
     scale: float,
     rate: float,
     return_scores: bool,
 ) -> tuple[jax.Array, Any]:
     dtype = jnp.result_type(q, k, v)
     q, k, v = q.astype(dtype), k.astype(dtype), v.astype(dtype)
-    allowed = jnp.tri(q.shape[1], k.shape[1], dtype=bool)[None, None] if causal else None
-    sighted = None
+    allowed = _causal_mask(q.shape[1], k.shape[1], causal) if causal else None
     if mask is not None:
-        # A query that may see no key sees them all here, which keeps NaN out of the gradient, and is zeroed below.
         allowed = mask if allowed is None else mask & allowed
+    sighted = None
+    if allowed is not None and (mask is not None or causal == "end"):
+        # A query that may see no key sees them all here, which keeps NaN out of the gradient, and is zeroed below.
         sighted = allowed.any(axis=-1, keepdims=True)
         allowed = allowed | ~sighted
 
+    # jax.nn.dot_product_attention masks with a finite number, so a masked key wins there if the logits are lower.
     with full_precision():
-        # JAX's own takes its softmax in float32, hides its scores, and does not run in float16 on a CPU.
-        if dtype in (jnp.float32, jnp.bfloat16) and k.shape == v.shape and not (rate or return_scores):
-            y = jax.nn.dot_product_attention(q, k, v, mask=allowed, scale=scale)
-            return y if sighted is None else jnp.where(sighted.swapaxes(1, 2), y, 0), None
-
-        logits = scale * jnp.einsum("bqhf,bkhf->bhqk", q, k, preferred_element_type=jnp.promote_types(dtype, "float32"))
+        logits = _logits(q, k, scale)
         scores = jax.nn.softmax(logits if allowed is None else jnp.where(allowed, logits, -jnp.inf))
         scores = scores if sighted is None else jnp.where(sighted, scores, 0)
-        scores = (drop(key, scores, rate, scores.shape) if rate else scores).astype(dtype)
-        return jnp.einsum("bhqk,bkhf->bqhf", scores, v), scores if return_scores else None
+        scores = drop(key, scores, rate, scores.shape) if rate else scores
+        # The small weights of a long sequence would underflow in float16. bfloat16 has the range of float32.
+        narrow = logits.dtype if dtype == jnp.float16 else dtype
+        y = _weighted_sum(scores.astype(narrow), v.astype(narrow))
+    return y.astype(dtype), scores.astype(dtype) if return_scores else None
 
 
 @naming("scaled_dot_product_attention")
@@ -91,7 +156,7 @@ def scaled_dot_product_attention(
     v: Any,
     *,
     mask: Any = None,
-    causal: bool = False,
+    causal: Causal = False,
     scale: float | None = None,
     dropout: float = 0.0,
     key: Any = None,
@@ -99,15 +164,18 @@ def scaled_dot_product_attention(
 ) -> Any:
     """Return `softmax(scale * q @ k.T) @ v` for each sample and head (Vaswani et al., 2017).
 
-    The result is `(batch, q, heads, value_features)`. The softmax is taken in float32 at least.
+    The result is `(batch, q, heads, value_features)`. The softmax and the sums are taken in float32 at least.
+    A query whose largest logit overflows gives NaN.
 
     Args:
         q: The queries, `(batch, q, heads, features)`.
         k: The keys, `(batch, kv, heads, features)`.
         v: The values, `(batch, kv, heads, value_features)`. Masked ones must be finite too.
         mask: Booleans that broadcast to `(batch, heads, q, kv)`, true where a query may see a key. A query that may
-            see none gives zeros, in the result and in the scores.
-        causal: Let query i see only the keys up to i.
+            see none gives zeros, in the result and in the scores. A 2-D mask is `(q, kv)`, and warns if it could also
+            be `(batch, kv)`.
+        causal: `True` lets query i see only the keys up to i, and warns if there are fewer queries than keys. `"end"`
+            aligns the last query with the last key, so query i sees the keys up to `i + kv - q`.
         scale: By default `1 / sqrt(features)`.
         dropout: The probability of dropping each score. It needs the random `key`.
         return_scores: Give `(y, scores)`, with the weights `(batch, heads, q, kv)` that were applied, after dropout.
@@ -127,13 +195,15 @@ def scaled_dot_product_attention(
         )
     if (rate := check_rate(dropout, "dropout")) and key is None:
         raise ArgumentError("expects a random `key` for dropout, but got None. Pass one, or dropout=0 in test mode.")
+    if (causal := check_causal(causal)) is True:
+        _warn_if_keys_are_hidden(q.shape[1], k.shape[1])
     y, scores = _attend(
         q,
         k,
         v,
         check_mask(mask, (q.shape[0], q.shape[2], q.shape[1], k.shape[1])),
         as_key(key) if rate else None,
-        causal=check_flag("causal", causal),
+        causal=causal,
         scale=q.shape[-1] ** -0.5 if scale is None else check_number("scale", scale),
         rate=rate,
         return_scores=check_flag("return_scores", return_scores),

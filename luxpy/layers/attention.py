@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from luxpy.core.checks import check_flag, check_size
@@ -11,7 +12,7 @@ from luxpy.core.errors import ArgumentError, StructureError
 from luxpy.core.inputs import UNPACK_FIRST, is_layer_result, with_axes, with_features
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, describe
-from luxpy.kernels.attention import check_mask, check_sequences, scaled_dot_product_attention
+from luxpy.kernels.attention import Causal, check_causal, check_mask, check_sequences, scaled_dot_product_attention
 from luxpy.kernels.masks import check_rate
 from luxpy.layers.dropout import next_key, random_state
 from luxpy.layers.linear import Dense
@@ -25,11 +26,12 @@ class MultiHeadAttention(Layer):
 
     The mask is None, or booleans that are true where a query may see a key. It broadcasts to `(batch, heads, q, kv)`
     from the right: pass `real[:, None, None]` for padding `real (batch, kv)`, and `mask[:, None]` for a mask
-    `(batch, q, kv)`. Masked steps must be finite. A query that may see no key has scores of zero and takes nothing
-    from the values.
+    `(batch, q, kv)`. A 2-D mask is `(q, kv)`, and warns if it could also be `(batch, kv)`. Masked steps must be finite.
+    A query that may see no key has scores of zero and takes nothing from the values.
 
     Args:
-        causal: Let query i see only the keys up to i.
+        causal: `True` lets query i see only the keys up to i, and warns if there are fewer queries than keys. `"end"`
+            aligns the last query with the last key, so query i sees the keys up to `i + kv - q`.
         use_bias: Whether the projections have a bias.
         dropout: The probability of dropping each score in train mode.
         return_scores: Give `(y, scores)`, with the weights `(batch, heads, q, kv)` that were applied, after dropout.
@@ -48,7 +50,7 @@ class MultiHeadAttention(Layer):
     features: int
     heads: int
     _: KW_ONLY
-    causal: bool = False
+    causal: Causal = False
     use_bias: bool = False
     dropout: float = 0.0
     return_scores: bool = False
@@ -60,7 +62,8 @@ class MultiHeadAttention(Layer):
                 f"expects `heads` to divide the {self.features} features, but got {self.heads}. "
                 "Give a number that does: `features` counts all heads together."
             )
-        for name in ("causal", "use_bias", "return_scores"):
+        self.causal = check_causal(self.causal)
+        for name in ("use_bias", "return_scores"):
             setattr(self, name, check_flag(name, getattr(self, name)))
         self.dropout = check_rate(self.dropout, "dropout")
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
@@ -86,10 +89,12 @@ class MultiHeadAttention(Layer):
         def in_heads(name: str, x: jax.Array) -> jax.Array:
             return project(name, x).reshape(*x.shape[:2], self.heads, -1)
 
+        queries, keys, values = in_heads("q_proj", q), in_heads("k_proj", k), in_heads("v_proj", v)
+        keys = jnp.where(jnp.isinf(keys), jnp.nan, keys)  # or a key that overflows could get a weight of zero
         result = scaled_dot_product_attention(
-            in_heads("q_proj", q),
-            in_heads("k_proj", k),
-            in_heads("v_proj", v),
+            queries,
+            keys,
+            values,
             mask=mask,
             causal=self.causal,
             dropout=0.0 if key is None else self.dropout,

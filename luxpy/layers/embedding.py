@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from luxpy.core.arrays import as_inexact, widened
+from luxpy.core.arrays import as_inexact, inexact, widened
 from luxpy.core.checks import check_flag, check_number, check_size, check_values, poison
 from luxpy.core.errors import ArgumentError, DTypeError, ShapeError
 from luxpy.core.inputs import as_array, as_tuple, not_empty, with_axes, with_features
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree
 from luxpy.layers.weights import check_initializer, draw
+
+_BITS = 12  # the product of two numbers with this many bits is exact in float32
+_MAX_TURNS = 2.0**30  # beyond it, the rounding of a float64 frequency shows in a float32 result
 
 
 def _normal(deviation: float) -> Initializer:
@@ -30,8 +33,50 @@ def _check_even(name: str, value: Any) -> int:
 
 
 def _angles(positions: jax.Array, frequencies: np.ndarray) -> jax.Array:
-    positions = widened(positions)[..., None]
-    return positions * jax.lax.broadcast_to_rank(frequencies.astype(positions.dtype), positions.ndim)
+    """Return `positions[..., None] * frequencies`, up to whole turns, in float32 at least."""
+    wide = widened(positions)
+    if wide.dtype != jnp.float32:
+        return wide[..., None] * jax.lax.broadcast_to_rank(frequencies.astype(wide.dtype), wide.ndim + 1)
+    is_integer = jnp.issubdtype(positions.dtype, jnp.integer)
+    return _reduced_angles(positions if is_integer else wide, _constant_parts(frequencies / math.tau))
+
+
+def _constant_parts(numbers: np.ndarray) -> np.ndarray:
+    """Split float64 numbers into four float32 parts that add up to them. The first three have `_BITS` bits."""
+    parts = []
+    for _ in range(3):
+        mantissa, exponent = np.frexp(numbers)
+        parts.append(np.ldexp(np.round(mantissa * 2**_BITS), exponent - _BITS))
+        numbers = numbers - parts[-1]
+    return np.stack([*parts, numbers]).astype(np.float32)
+
+
+def _position_parts(positions: jax.Array) -> list[jax.Array]:
+    """Split integers or float32 numbers into float32 parts of `_BITS` bits that add up to them."""
+    if jnp.issubdtype(positions.dtype, jnp.integer):
+        positions = positions.astype(jnp.int32) if positions.dtype.itemsize < 4 else positions
+        low, both = positions % 2**_BITS, positions % 2 ** (2 * _BITS)
+        return [part.astype(jnp.float32) for part in (positions - both, both - low, low)]
+    high = jax.lax.stop_gradient(jax.lax.reduce_precision(positions, exponent_bits=8, mantissa_bits=_BITS - 1))
+    return [high, positions - high]
+
+
+@jax.jit
+def _reduced_angles(positions: jax.Array, rates: jax.Array) -> jax.Array:
+    """Return angles from -pi to pi, for the parts of frequencies that are in turns per unit of position.
+
+    A plain float32 product is off by 0.03 at an angle of 1e6. Here each product of two parts is exact, and its whole
+    turns are taken off before it is added (Cody and Waite's range reduction).
+    """
+
+    def fraction(turns: jax.Array) -> jax.Array:
+        return turns - jnp.round(turns)
+
+    parts = jnp.stack(_position_parts(positions), axis=-1)[..., None, None]
+    turns = fraction(parts * jax.lax.broadcast_to_rank(rates, parts.ndim))  # (..., position part, rate part, frequency)
+    turns = fraction(fraction(turns.sum(axis=-2)).sum(axis=-2))
+    whole = positions.astype(jnp.float32)[..., None] * jax.lax.broadcast_to_rank(rates[0], turns.ndim)
+    return math.tau * turns * jnp.where(jnp.abs(whole) <= _MAX_TURNS, 1.0, jnp.nan)
 
 
 def _waves(angles: jax.Array) -> jax.Array:
@@ -81,7 +126,8 @@ class Embedding(Layer):
 class SinusoidalPositionalEmbedding(Layer):
     """Maps positions `(...)` to `scale * [sin(x * w), cos(x * w)]`, `(..., features)` (Vaswani et al., 2017).
 
-    The output has the positions' dtype, or JAX's default floating one for integers.
+    The output has the positions' dtype, or JAX's default floating one for integers. The angles keep their
+    accuracy at large positions. Below float64, an angle of more than 2³⁰ turns gives NaN.
 
     Args:
         features: An even number. The `features / 2` frequencies `w` fall geometrically from `max_freq` to `min_freq`.
@@ -111,10 +157,11 @@ class SinusoidalPositionalEmbedding(Layer):
         self.full_turns = check_flag("full_turns", self.full_turns)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
-        x = as_inexact(x)
+        x = as_array(x)
         frequencies = np.geomspace(self.max_freq, self.min_freq, self.features // 2)
         scale = math.sqrt(2 / self.features) if self.scale is None else self.scale
-        return (scale * _waves(_angles(x, frequencies * (math.tau if self.full_turns else 1)))).astype(x.dtype), state
+        angles = _angles(x, frequencies * (math.tau if self.full_turns else 1))
+        return (scale * _waves(angles)).astype(inexact(x)), state
 
 
 class RotaryPositionalEmbedding(Layer):
@@ -124,7 +171,7 @@ class RotaryPositionalEmbedding(Layer):
     position t, the features i and `i + features / 2` turn by `t * base ** (-2 * i / features)`.
 
     It maps `x (batch, time, heads, features)` or `(x, positions)` to the shape of `x`. The positions are `(time,)` or
-    `(batch, time)`, and by default 0, 1, 2, ...
+    `(batch, time)`, and by default 0, 1, 2, ... Below float64, an angle of more than 2³⁰ turns gives NaN.
 
     No params and no state.
     """
@@ -149,8 +196,11 @@ class RotaryPositionalEmbedding(Layer):
             )
         wide = widened(x)
         frequencies = self.base ** (-np.arange(0, self.features, 2) / self.features)
-        angles = _angles(positions.reshape(-1, time, 1).astype(jnp.result_type(wide, positions)), frequencies)
-        (a, b), sin, cos = jnp.split(wide, 2, axis=-1), jnp.sin(angles), jnp.cos(angles)
+        if jnp.finfo(wide.dtype).bits > 32:
+            positions = positions.astype(jnp.result_type(wide, positions))
+        angles = _angles(positions.reshape(-1, time, 1), frequencies)
+        sin, cos = jnp.sin(angles).astype(wide.dtype), jnp.cos(angles).astype(wide.dtype)
+        a, b = jnp.split(wide, 2, axis=-1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype), state
 
 

@@ -87,7 +87,34 @@ def test_bad_inputs(x, error, message):
         model(x, *lux.setup(0, model))
 
 
-@pytest.mark.parametrize("settings", [{"heads": 4}, {"heads": 0}, {"dropout": 1}, {"causal": "no"}])
+@pytest.mark.parametrize("settings", [{"heads": 4}, {"heads": 0}, {"dropout": 1}, {"causal": "no"}, {"causal": None}])
 def test_bad_settings(settings):
     with pytest.raises(lux.ArgumentError, match=f"^MultiHeadAttention expects .*`{next(iter(settings))}`"):
         lux.MultiHeadAttention(6, **{"heads": 2} | settings)
+
+
+def test_the_newest_queries_get_what_they_get_in_the_whole_sequence():
+    start, end = lux.MultiHeadAttention(6, 2, causal=True), lux.MultiHeadAttention(6, 2, causal="end")
+    trees = lux.setup(0, start)
+    whole, _ = start(K, *trees)
+    assert_close(end((K[:, -2:], K), *trees)[0], whole[:, -2:])
+    with pytest.warns(UserWarning, match='causal="end"') as caught:
+        assert_close(lux.apply(start, (K[:, :2], K), *trees)[0], whole[:, :2])
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_mask_that_could_be_for_padding_warns_once_and_is_read_by_query():
+    layer, mask = lux.MultiHeadAttention(6, 2), MASK[:, 0, 0]
+    trees = lux.setup(0, layer)
+    with pytest.warns(UserWarning, match=r"mask\[:, None, None\]") as caught:
+        y, _ = layer((Q[:, :2], K, V, mask), *trees)
+    assert len(caught) == 1
+    assert_identical(y, layer((Q[:, :2], K, V, mask[None, None]), *trees)[0])
+
+
+def test_a_key_that_overflows_in_its_projection_is_not_ignored():
+    layer, eye = lux.MultiHeadAttention(2, 1), np.eye(2, dtype=np.float16)
+    params, state = lux.setup(0, layer, dtype=np.float16)
+    params = {name: {"weight": 2 * eye if name == "k_proj" else eye} for name in params}
+    q, kv = np.float16([[[-1, 2]]]), np.float16([[[35000, 30000], [0, 0]]])
+    assert np.isnan(layer((q, kv), params, state)[0]).all()

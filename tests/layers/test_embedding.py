@@ -123,3 +123,51 @@ def test_bad_inputs(layer, x, error, message):
 def test_bad_settings(make, message):
     with pytest.raises(lux.ArgumentError, match=message):
         make()
+
+
+FAR = np.concatenate([[0], np.geomspace(1e-19, 1e19, 77), -np.geomspace(1, 1e9, 20)])
+FAR_INTEGERS = np.concatenate([np.geomspace(1, 2**31 - 1, 50), -np.geomspace(1, 2**31, 48)]).astype(np.int32)
+
+
+def assert_right_or_nan(got, want, angles, size=1.0):
+    """Require the dtype's rounding, relative to `size`, and NaN only at angles that float64 cannot resolve either."""
+    limits, got = jnp.finfo(got.dtype), np.asarray(got, np.float64)
+    tolerance = (max(float(limits.eps), 1e-6) + 1e-15 * np.abs(angles)) * size + float(limits.tiny)
+    assert np.where(np.abs(angles) < 6e9, np.abs(got - want) <= tolerance, True).all()
+    assert np.isnan(got[np.broadcast_to(~(np.abs(angles) < 7e9), got.shape)]).all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for numbers that float16 cannot hold
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.int32, jnp.uint8])
+@pytest.mark.parametrize("full_turns", [False, True])
+def test_sinusoids_at_every_position(dtype, full_turns):
+    x = (FAR if jnp.issubdtype(dtype, jnp.floating) else FAR_INTEGERS).astype(dtype)
+    layer = lux.SinusoidalPositionalEmbedding(16, scale=1, full_turns=full_turns)
+    angles = x.astype(np.float64)[:, None] * np.geomspace(1, 1e-4, 8) * (2 * np.pi if full_turns else 1)
+    want = np.hstack([np.sin(angles), np.cos(angles)])
+    assert_right_or_nan(lux.apply(layer, x, {}, {})[0], want, np.tile(angles, 2))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("positions", [FAR.astype(np.float32), FAR_INTEGERS], ids=["float", "integer"])
+def test_rotations_at_every_position_and_unit(dtype, positions):
+    angles = positions.astype(np.float64)[:, None, None] * 1e4 ** (-np.arange(4) / 4)
+    for unit in (1e-3, 1, 1e4) if dtype == jnp.float16 else (1e-19, 1, 1e19):
+        x = (unit * normal(1, len(positions), 2, 8)).astype(dtype)
+        pairs = x[..., :4].astype(np.float64) + 1j * x[..., 4:].astype(np.float64)
+        turned = pairs * np.exp(1j * angles)
+        got, _ = lux.apply(lux.RotaryPositionalEmbedding(8), (x, positions), {}, {})
+        want = np.concatenate([turned.real, turned.imag], axis=-1)
+        assert_right_or_nan(got, want, np.tile(angles, 2), np.tile(np.abs(pairs), 2))
+
+
+def test_derivatives_of_sinusoids_at_far_positions():
+    layer, x = lux.SinusoidalPositionalEmbedding(4, min_freq=0.3, scale=1), np.float32([[0], [0.7], [123456.7]])
+    frequencies = np.array([1, 0.3])
+    angles = x.astype(np.float64) * frequencies
+    first = np.hstack([frequencies * np.cos(angles), -frequencies * np.sin(angles)])
+    second = np.tile(-(frequencies**2), 2) * np.hstack([np.sin(angles), np.cos(angles)])
+    assert_close(jax.vmap(jax.jacrev(lambda t: layer(t, {}, {})[0]))(x[:, 0]), first)
+    model = lux.Chain(layer, lux.Flatten())
+    (once, twice), _ = lux.derivatives(model, x, *lux.setup(0, model), [(0,), (0, 0)])
+    assert_close((once, twice), (first, second))
