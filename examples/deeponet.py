@@ -37,7 +37,7 @@ HOW_TO_WRITE = "Write it with np.savez(path, u=u, s=s), and add y=y if s is not 
 def read(path):
     """Return u, y, s and the shape of the grid of s (or None), or raise a ValueError that says what is wrong.
 
-    If u is on the same grid as s, it comes as (functions, *grid, components), and otherwise as (functions, sensors).
+    If u and s share a 2-D or 3-D grid, u is (functions, *grid, components). Otherwise it is (functions, sensors).
     """
     with open(path, "rb") as stream:
         if not zipfile.is_zipfile(stream):
@@ -92,7 +92,7 @@ def on_grids(u, s):
     """Arrange the arrays of a file that has no query points. The nodes of the grid of s become those points."""
     grid = grid_of(s)
     y = nodes(grid).reshape(-1, len(grid))
-    can_convolve = grid_of(u) == grid and len(grid) <= 3
+    can_convolve = grid_of(u) == grid and len(grid) in (2, 3)  # on a line, the MLPs do well
     u = u.reshape(len(u), *grid, -1) if can_convolve else u.reshape(len(u), -1)
     return u, y, s.reshape(len(s), len(y), -1), grid
 
@@ -267,7 +267,7 @@ def draw_points(ax, y, s, prediction):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", metavar="FILE.npz", help="your own arrays u and s, with or without y")
-    parser.add_argument("--steps", type=int, help="by default 20000, or 3000 if u and s are on one grid")
+    parser.add_argument("--steps", type=int, help="by default 20000, or 3000 for the U-Net of a 2-D or 3-D grid")
     parser.add_argument("--quick", action="store_const", const=2000, dest="steps", help="train for 2000 steps")
     parser.add_argument("--seed", type=int, default=0, help="for the held-out functions, the weights and the batches")
     parser.add_argument("--plot", default="deeponet.png", metavar="FILE", help="where to save the figure")

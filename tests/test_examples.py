@@ -100,7 +100,7 @@ def test_the_deeponet_trains_on_boolean_functions_on_a_grid(tmp_path):
 @pytest.mark.parametrize(
     ("u_shape", "s_shape", "u_read", "grid", "outputs"),
     [
-        ((9,), (9,), (9, 1), (9,), 1),
+        ((9,), (9,), (9,), (9,), 1),
         ((1, 6, 11), (6, 11, 2), (6, 11, 1), (6, 11), 2),
         ((5, 4, 6, 3), (5, 4, 6), (5, 4, 6, 3), (5, 4, 6), 1),
         ((8,), (8, 5), (8,), (8, 5), 1),
