@@ -4,6 +4,8 @@ import importlib as _importlib
 import typing as _typing
 
 from luxpy import initializers, kernels
+from luxpy.autodiff.derivatives import derivatives
+from luxpy.autodiff.jacobian import batched_jacobian
 from luxpy.core.devices import cpu_device, gpu_device
 from luxpy.core.dtypes import bf16, f16, f32, f64
 from luxpy.core.errors import (
@@ -18,7 +20,6 @@ from luxpy.core.errors import (
     StructureError,
 )
 from luxpy.core.inputs import Shared
-from luxpy.core.jacobian import batched_jacobian
 from luxpy.core.layer import Layer
 from luxpy.core.model import apply, predict, setup
 from luxpy.core.modes import Mode, testmode, trainmode
@@ -91,7 +92,6 @@ from luxpy.layers.weight_norm import WeightNorm
 from luxpy.layers.wrappers import MixedPrecision, Remat
 from luxpy.operators.batches import OperatorBatches
 from luxpy.operators.deeponet import NOMAD, DeepONet, MIONet
-from luxpy.operators.derivatives import derivatives
 from luxpy.operators.fourier import FourierNeuralOperator, SpectralConv
 from luxpy.operators.pod import PODDeepONet
 from luxpy.training.checkpoint import load, load_metadata, save

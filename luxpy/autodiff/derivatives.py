@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.autodiff.mixing import find_mixing
+from luxpy.autodiff.taylor import Jet, Order, is_inexact, propagate
 from luxpy.core.calls import Call, Frame, intercepting, subject
 from luxpy.core.checks import check_size
 from luxpy.core.dtypes import full_precision
@@ -15,8 +17,6 @@ from luxpy.core.errors import ArgumentError, DTypeError, RangeError, ShapeError,
 from luxpy.core.inputs import as_array, as_input
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.trees import Tree, describe, dotted, structure_of
-from luxpy.operators.mixing import find_mixing
-from luxpy.operators.taylor import Jet, Order, is_inexact, propagate
 
 
 @naming("derivatives")

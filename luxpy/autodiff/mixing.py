@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from luxpy.operators.taylor import is_inexact
+from luxpy.autodiff.taylor import is_inexact
 
 # Axis k of a shape is the span from prod(shape[:k]) to prod(shape[:k + 1]), which a reshape leaves as it is.
 Spans: TypeAlias = frozenset[tuple[int, int]]
