@@ -1,5 +1,6 @@
 """Derivatives of a model's output with respect to its coordinates."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.autodiff.mixing import find_mixing
+from luxpy.autodiff.mixing import Dependence, Fault
 from luxpy.autodiff.taylor import Jet, Order, is_inexact, propagate
+from luxpy.autodiff.walk import Status
 from luxpy.core.calls import Call, Frame, intercepting, subject
 from luxpy.core.checks import check_size
 from luxpy.core.dtypes import full_precision
@@ -29,7 +31,8 @@ def derivatives(
     on the coordinates, such as a DeepONet's branch, is not differentiated. Call it within a compiled function.
 
     A point's output must not depend on the other points. A model that works across them, as BatchNorm does in train
-    mode, raises `StructureError`.
+    mode, raises `StructureError`. So does a `jax.custom_vjp` on the way from the coordinates to the output, since it
+    has no forward mode.
 
     Args:
         model: Any layer.
@@ -54,22 +57,56 @@ def derivatives(
     def trace() -> tuple[Any, Any]:
         return jax.make_jaxpr(lambda y, state: model(with_coordinates(y), params, state), return_shape=True)(y, state)
 
-    function, shapes = trace()
-    outputs, count = jax.tree.structure(shapes[0]), len(jax.tree.leaves(shapes[0]))
-    if any(wanted) and find_mixing(function.jaxpr, y.ndim - 1, count):
-        raise _blame(trace, count, y.shape)
-    if y.ndim == 1 < len(y) and len(y) in function.out_avals[0].shape and not find_mixing(function.jaxpr, 1, count):
-        raise ShapeError(
-            f"expects coordinates of shape (..., dim), but got {y.shape}, whose entries the model treats as separate "
-            "points. Pass `y[:, None]` for points on a line, or `y[None]` for one point."
-        )
+    def follow(program: Any, axes: int = y.ndim - 1) -> Dependence:
+        return Dependence(program, axes, count, max(1, *map(len, wanted)))
 
-    seed: Jet = {(): y} | {(i,): jnp.zeros_like(y).at[..., i].set(1) for order in wanted for i in order}
-    fixed: list[Jet] = [{(): leaf} for leaf in jax.tree.leaves(state)]
-    with full_precision():
-        jets = propagate(function, [seed, *fixed], wanted)
+    program, shapes = trace()
+    outputs, count = jax.tree.structure(shapes[0]), len(jax.tree.leaves(shapes[0]))
+    dependence = follow(program) if any(wanted) else None
+    if dependence and (fault := dependence.fault()):
+        raise _blame(fault, lambda: follow(trace()[0]).fault(), y.shape)
+    if y.ndim == 1 < len(y) and len(y) in program.out_avals[0].shape:
+        as_points = follow(program, 1)
+        if as_points.is_proven and not as_points.fault() and not as_points.picks_points():
+            raise ShapeError(
+                f"expects coordinates of shape (..., dim), but got {y.shape}, whose entries the model treats as "
+                "separate points. Pass `y[:, None]` for points on a line, or `y[None]` for one point."
+            )
+
+    def differentiate(speed: Any) -> list[Jet]:
+        """Move each point at its `speed`, 0 or 1, along each coordinate."""
+        coordinates = sorted({i for order in wanted for i in order})
+        seed: Jet = {(): y} | {(i,): jnp.zeros_like(y).at[..., i].set(speed) for i in coordinates}
+        with full_precision():
+            return propagate(program, [seed, *({(): leaf} for leaf in jax.tree.leaves(state))], wanted)
+
+    # Where the points are proven apart, all can move at once, and one pass gives every point's derivatives.
+    at_once = dependence is None or dependence.is_proven or math.prod(dependence.points) == 1
+    jets = _point_by_point(differentiate, dependence) if dependence and not at_once else differentiate(1)
     found = (jax.tree.unflatten(outputs, [_entry(jet, order) for jet in jets[:count]]) for order in wanted)
     return tuple(found), structure_of(shapes[1]).unflatten(jet[()] for jet in jets[count:])
+
+
+def _point_by_point(differentiate: Callable[[Any], list[Jet]], dependence: Dependence) -> list[Jet]:
+    """Move one point at a time, and take each entry from its own point's pass. This is right even if points mix."""
+    numbers = jnp.arange(math.prod(dependence.points))
+
+    def move(point: jax.Array) -> tuple[list[Any], list[Jet]]:
+        jets = differentiate(numbers.reshape(dependence.points) == point)
+        slopes = [
+            {order: jnp.where(trail.owners == point, jet[order], 0) for order in jet if order} if trail else {}
+            for jet, trail in zip(jets, dependence.trails, strict=False)
+        ]
+        return [jet[()] for jet in jets], slopes
+
+    try:
+        values, slopes = jax.vmap(move, out_axes=(None, 0))(numbers)
+    except NotImplementedError:  # an operation has no rule for `vmap`
+        values, slopes = move(numbers[0])[0], jax.lax.map(lambda point: move(point)[1], numbers)
+    jets: list[Jet] = [{(): value} for value in values]
+    for jet, passes in zip(jets, slopes, strict=False):
+        jet.update({order: slope.sum(0) for order, slope in passes.items()})
+    return jets
 
 
 def _split(x: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
@@ -114,8 +151,8 @@ def _entry(jet: Jet, order: Order) -> jax.Array:
     return jnp.asarray(jet[order]) if order in jet else jnp.zeros_like(value)
 
 
-def _blame(trace: Callable[[], Any], count: int, shape: tuple[int, ...]) -> StructureError:
-    """Trace again, with a scope around each layer's call, to name the one that mixes points."""
+def _blame(fault: Fault, find_again: Callable[[], Fault | None], shape: tuple[int, ...]) -> StructureError:
+    """Trace again, with a scope around each layer's call, to name the one that is at fault."""
     frames: list[Frame] = []
 
     def mark(frame: Frame, call: Call) -> tuple[Any, Tree]:
@@ -124,15 +161,28 @@ def _blame(trace: Callable[[], Any], count: int, shape: tuple[int, ...]) -> Stru
             return call(frame.x, frame.params, frame.state)
 
     with intercepting(mark):
-        mixing = find_mixing(trace()[0].jaxpr, len(shape) - 1, count)
-    assert mixing is not None
-    marks = [int(index) for index in re.findall(r"call#(\d+)", mixing.scopes)]
+        fault = find_again() or fault
+    marks = [int(index) for index in re.findall(r"call#(\d+)", fault.scopes)]
     frame = frames[max((index for index in marks if index < len(frames)), default=0)]
-    error = StructureError(
-        f"expects each point's output to depend on that point alone, but {subject(frame.layer, frame.path)} mixes "
-        f"points: its `{mixing.operation}` works across a leading axis of the coordinates, of shape {shape}. "
-        "Use layers that treat each point alone, such as LayerNorm, or BatchNorm under `lux.testmode(state)`. "
-        "For the output at a fixed point, call the model on that point separately."
-    )
+    culprit = subject(frame.layer, frame.path)
+    if fault.status == Status.REVERSE_ONLY:
+        message = (
+            f"expects a model that can be differentiated in forward mode, but {culprit} has a `jax.custom_vjp` on "
+            "the way from the coordinates, which allows reverse mode only. Write its rule with `jax.custom_jvp`. "
+            'For `NeuralODE` or `solve`, pass sensealg="forward".'
+        )
+    elif fault.status == Status.MUTABLE:
+        message = (
+            f"expects the coordinates to pass through plain arrays, but {culprit} writes them to a mutable one, "
+            "where their derivatives cannot be followed. Use `array.at[index].set(value)` instead of a `jax.Ref`."
+        )
+    else:
+        message = (
+            f"expects each point's output to depend on that point alone, but {culprit} mixes points: its "
+            f"`{fault.operation}` works across a leading axis of the coordinates, of shape {shape}. "
+            "Use layers that treat each point alone, such as LayerNorm, or BatchNorm under `lux.testmode(state)`. "
+            "For the output at a fixed point, call the model on that point separately."
+        )
+    error = StructureError(message)
     error.path = dotted(frame.path)
     return error

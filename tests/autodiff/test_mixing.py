@@ -1,0 +1,213 @@
+"""The check for mixed points, held to the full Jacobian."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import luxpy as lux
+from luxpy.autodiff.mixing import Dependence
+from tests.autodiff.programs import APART, MIXING, OPAQUE, W, centre, linear_primitive, on_host, repeat, with_rule
+from tests.helpers import assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("x64")
+ORDERS = [(1,), (0, 1)]
+
+
+def derive(model, y, orders=ORDERS):
+    return lux.derivatives(model, y, *lux.setup(0, model, dtype=float), orders)[0]
+
+
+def trace(model, y, orders=ORDERS):
+    return jax.eval_shape(lambda y: derive(model, y, orders), y)
+
+
+def follow(f, y, order=2):
+    return Dependence(jax.make_jaxpr(f)(y), y.ndim - 1, 1, order)
+
+
+def from_the_full_jacobian(f, y):
+    """Return the derivatives of `ORDERS` by each row's own point, and the largest first one by another point."""
+
+    def along(g, i):
+        return lambda y: jax.jacfwd(lambda column: g(y.at[:, i].set(column)))(y[:, i])
+
+    jacobian = jax.jacfwd(f)(y)
+    own = jnp.einsum("nkn->nk", jacobian[..., 1]), jnp.einsum("nknn->nk", along(along(f, 0), 1)(y))
+    return own, jnp.abs(jacobian * (1 - jnp.eye(len(y)))[:, None, :, None]).max()
+
+
+def random_program(seed):
+    """Return a few steps, each of which reads one or two earlier values, and whether any of them mixes points."""
+    rng = np.random.default_rng(seed)
+    tables = [MIXING if rng.random() < 0.2 else APART for _ in range(3)]
+    steps = [(table[rng.choice(list(table))], rng.integers(at + 1), rng.integers(5)) for at, table in enumerate(tables)]
+    wrappers = [lambda f: f, lambda f: f, jax.jit, jax.checkpoint, lambda f: lambda y: repeat(f, y, 1)]
+
+    def program(y):
+        values = [y]
+        for step, other, wrapper in steps:
+            x = values[-1] if other == len(values) - 1 else values[-1] + jnp.sin(values[other] @ W)
+            values.append(wrappers[wrapper](step)(x))
+        return values[-1]
+
+    return program, any(table is MIXING for table in tables)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_program_gives_the_full_jacobians_diagonal_or_is_refused(seed):
+    program, may_mix = random_program(seed)
+    y = normal(4 + seed % 2, 4, seed=seed, dtype=float)  # if it is square, sizes cannot tell the axes apart
+    if may_mix and follow(program, y).fault():
+        with pytest.raises(lux.StructureError, match="mixes points"):
+            trace(lux.WrappedFunction(program), y)
+        return
+    found, (want, by_others) = jax.jit(
+        lambda y: (derive(lux.WrappedFunction(program), y), from_the_full_jacobian(program, y))
+    )(y)
+    assert by_others < 1e-9
+    assert_close(found, want, 1e-7)
+
+
+@pytest.mark.parametrize("name", APART)
+def test_harmless_code_is_proven_so_and_the_points_are_followed_beyond_it(name):
+    for points in (4, 5):
+        dependence = follow(APART[name], np.ones((points, 4)))
+        assert dependence.fault() is None
+        assert dependence.is_proven
+        (trail,) = dependence.trails
+        assert (trail.owners.max(1) == np.arange(points)).all()
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_mixing_is_refused_with_its_layer(name):
+    model = lux.Chain(APART["set"], inner=lux.Chain(lux.NoOp(), MIXING[name], jnp.sin))
+    with pytest.raises(lux.StructureError, match=r"inner\.layer_2 = .* mixes points"):
+        trace(model, np.ones((5, 4)))
+
+
+@pytest.mark.parametrize("f", [APART["set"], APART["newton"], APART["solve"], *OPAQUE.values()])
+def test_batchnorm_in_train_mode_is_refused_after_any_operation(f):
+    with pytest.raises(lux.StructureError, match=r"layer_2 = BatchNorm.* mixes points"):
+        trace(lux.Chain(f, lux.BatchNorm(4)), np.ones((5, 4)))
+
+
+@pytest.mark.parametrize("name", OPAQUE)
+def test_an_opaque_operation_gives_the_full_jacobians_diagonal(name):
+    def f(y):
+        return jnp.sin(OPAQUE[name](jnp.tanh(y @ W)) @ W)
+
+    def reference(y):
+        return jnp.sin(2 * jnp.tanh(y @ W) @ W) if name == "own primitive" else f(y)  # it has no rule for jacfwd
+
+    y = normal(5, 4, dtype=float)
+    found, (want, _) = jax.jit(lambda y: (derive(lux.WrappedFunction(f), y), from_the_full_jacobian(reference, y)))(y)
+    assert_close(found, want, 1e-9)
+
+
+def test_an_unknown_operation_that_is_written_in_jax_is_read():
+    y = np.ones((5, 4))
+    assert follow(linear_primitive("twice", lambda y: 2 * y), y).is_proven
+    assert follow(linear_primitive("centre", centre), y).fault()
+
+
+def test_a_rule_on_the_host_that_vmap_cannot_batch_runs_point_by_point():
+    def weigh(t):
+        return jax.pure_callback(lambda t: np.cumsum(t, 0), jax.ShapeDtypeStruct(t.shape, t.dtype), t)
+
+    model, y = lux.WrappedFunction(with_rule(jnp.sin, lambda x, t: x * weigh(t))), normal(3, 1, dtype=float)
+    assert_close(jax.jit(lambda y: derive(model, y, [(0,)]))(y), (y,))
+
+
+def test_point_by_point_keeps_the_state_the_layout_and_the_gradient():
+    def network(middle):
+        return lux.DeepONet(lux.Chain(lux.Dense(3, 4), lux.BatchNorm(4)), lux.Chain(lux.Dense(2, 4), middle, jnp.sin))
+
+    @jax.jit
+    def results(model, x):
+        def loss(params):
+            found, new_state = lux.derivatives(model, x, params, state, [(), (0, 0)])
+            return (found[1] ** 2).sum(), (found, new_state)
+
+        params, state = lux.setup(0, model, dtype=float)
+        return jax.grad(loss, has_aux=True)(params)
+
+    x = normal(3, 3, dtype=float), normal(3, 5, 2, dtype=float)
+    opaque = OPAQUE["own primitive in NumPy"]
+    assert_close(results(network(opaque), x), results(network(lambda y: 3 * y), x), 1e-9)
+
+
+@pytest.mark.parametrize("f", [lambda y: y[:, ::-1], lambda y: jax.lax.map(lambda row: row[::-1], y), centre])
+def test_each_leading_axis_counts_points(f):
+    with pytest.raises(lux.StructureError, match="layer_2"):
+        trace(lux.Chain(jnp.sin, f), np.ones((3, 3, 2)))
+
+
+@pytest.mark.parametrize(
+    "f", [jnp.transpose, jnp.ravel, lambda y: jnp.concatenate([y, y**2]), lambda y: y.reshape(2, 3, 2), jnp.stack]
+)
+def test_the_output_may_arrange_the_points_in_any_way_that_keeps_their_order(f):
+    assert follow(f, np.ones((6, 2))).fault() is None
+
+
+def test_one_point_may_have_its_coordinates_picked_apart():
+    for f in (lambda y: jnp.stack([y[0] ** 2, y[1]]), lambda y: y[np.array([0, 1])] ** np.array([2, 1])):
+        assert_close(derive(lux.WrappedFunction(f), np.array([3.0, 4.0]), [(0,)]), (np.array([6.0, 0.0]),))
+
+
+def test_the_number_of_functions_may_be_symbolic():
+    model = lux.DeepONet(lux.Dense(3, 4), lux.MLP((2, 4, 4)))
+    u = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3"), float)
+    assert jax.eval_shape(lambda u: derive(model, (u, np.ones((5, 2)))), u)[0].shape == (u.shape[0], 5)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda y: y - jax.lax.stop_gradient(y.mean(0)),
+        lambda y: jnp.asarray(W)[y.argmax(0)].sum(0) * y,
+        APART["newton"],
+        APART["switch"],
+        APART["statistics without a derivative"],
+    ],
+)
+def test_at_order_zero_the_values_are_followed_where_no_derivative_passes(f):
+    y = np.ones((5, 4))
+    assert follow(f, y, order=1).fault() is None
+    assert follow(f, y, order=0).fault()
+
+
+def test_at_order_zero_code_under_vmap_keeps_points_apart():
+    for name in ("newton under vmap", "cond under vmap", "set under vmap", "table", "solve"):
+        assert follow(APART[name], np.ones((5, 4)), order=0).fault() is None
+
+
+reverse_sine = jax.custom_vjp(lambda x: jnp.sin(x))
+reverse_sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * jnp.cos(x),))
+
+
+@pytest.mark.parametrize("f", [reverse_sine, jax.checkpoint(reverse_sine), lambda y: repeat(reverse_sine, y)])
+def test_a_custom_vjp_is_refused_with_its_layer(f):
+    with pytest.raises(lux.StructureError, match=r"layer_2 = .* has a `jax.custom_vjp`.*custom_jvp") as caught:
+        trace(lux.Chain(jnp.sin, f, jnp.sin), np.ones((5, 4)))
+    assert caught.value.path == "layer_2"
+
+
+def test_a_custom_vjp_that_is_not_differentiated_is_accepted():
+    y = normal(3, 1, dtype=float)
+    for f in (
+        lambda y: reverse_sine(1.0) + jnp.sin(y),
+        with_rule(reverse_sine, lambda x, t: jnp.cos(x) * t),
+        lambda y: jnp.sin(y) + on_host(jnp.floor(y)),
+    ):
+        assert_close(derive(lux.WrappedFunction(f), y, [(0, 0)]), (-np.sin(y),))
+
+
+def test_a_mutable_array_is_refused_with_its_layer():
+    def through_a_ref(y):
+        ref = jax.new_ref(jnp.zeros_like(y))
+        ref[...] = y
+        return ref[...]
+
+    with pytest.raises(lux.StructureError, match=r"layer_2 = .* mutable"):
+        trace(lux.Chain(jnp.sin, through_a_ref), np.ones((5, 4)))
