@@ -21,14 +21,18 @@ class Constants:
     Args:
         program: A traced program.
         outer: The constants of the program that calls it.
-        arguments: The variables of `outer` that are passed as the first inputs. The other inputs are not known.
+        arguments: The variables of `outer` that are passed as the first inputs.
+        values: The values of the next inputs, or None for each that is not known. Further inputs are not known.
     """
 
-    def __init__(self, program: Any, outer: "Constants | None" = None, arguments: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, program: Any, outer: "Constants | None" = None, arguments: Sequence[Any] = (), values: Sequence[Any] = ()
+    ) -> None:
         self._body = body_of(program)
         self._outer = outer
         self._arguments = dict(zip(self._body.invars, arguments, strict=False))
         self._values: dict[Any, Any] = dict(zip(self._body.constvars, getattr(program, "consts", ()), strict=False))
+        self._values.update(zip(self._body.invars[len(arguments) :], values, strict=False))
 
     @functools.cached_property
     def _producers(self) -> dict[Any, JaxprEqn]:
@@ -75,15 +79,15 @@ class Constants:
                 continue
             eqn = self._producers.get(var)
             if eqn is None:
-                is_passed = self._outer and var in self._arguments
-                self._values[var] = self._outer._find(self._arguments[var]) if self._outer and is_passed else None
+                outer = self._outer if var in self._arguments else None
+                self._values[var] = outer and outer._find(self._arguments[var])
                 continue
-            needed = [var for var in eqn.invars if not isinstance(var, Literal)]
-            missing = [var for var in needed if var not in self._values]
-            if missing and all(self._find(var) is not None for var in needed if var in self._values):
+            needed = [source for source in eqn.invars if not isinstance(source, Literal)]
+            missing = [source for source in needed if source not in self._values]
+            if missing and all(self._find(source) is not None for source in needed if source in self._values):
                 pending += [var, missing[0]]
                 continue
-            results = None if missing else _evaluate(eqn, [self._find(var) for var in eqn.invars])
+            results = None if missing else _evaluate(eqn, [self._find(source) for source in eqn.invars])
             self._values.update(zip(eqn.outvars, results or [None] * len(eqn.outvars), strict=True))
         found = self._values[atom]
         return None if isinstance(found, jax.core.Tracer) else found

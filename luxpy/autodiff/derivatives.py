@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.autodiff.mixing import Dependence, Fault
+from luxpy.autodiff.pointwise import point_by_point
 from luxpy.autodiff.taylor import Jet, Order, is_inexact, propagate
-from luxpy.autodiff.walk import Status
+from luxpy.autodiff.trails import Status
 from luxpy.core.calls import Call, Frame, intercepting, subject
-from luxpy.core.checks import check_size
+from luxpy.core.checks import check_size, is_concrete
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import ArgumentError, DTypeError, RangeError, ShapeError, StructureError, naming
 from luxpy.core.inputs import as_array, as_input
@@ -58,7 +59,15 @@ def derivatives(
         return jax.make_jaxpr(lambda y, state: model(with_coordinates(y), params, state), return_shape=True)(y, state)
 
     def follow(program: Any, axes: int = y.ndim - 1) -> Dependence:
-        return Dependence(program, axes, count, max(1, *map(len, wanted)))
+        return Dependence(program, axes, count, order=max(1, *map(len, wanted)))
+
+    def differentiate(speed: Any) -> list[Jet]:
+        """Move each point at its `speed`, 0 or 1, along each coordinate."""
+        coordinates = sorted({i for order in wanted for i in order})
+        seed: Jet = {(): y} | {(i,): jnp.zeros_like(y).at[..., i].set(speed) for i in coordinates}
+        fixed: list[Jet] = [{(): leaf} for leaf in jax.tree.leaves(state)]
+        with full_precision():
+            return propagate(program, [seed, *fixed], wanted)
 
     program, shapes = trace()
     outputs, count = jax.tree.structure(shapes[0]), len(jax.tree.leaves(shapes[0]))
@@ -66,47 +75,25 @@ def derivatives(
     if dependence and (fault := dependence.fault()):
         raise _blame(fault, lambda: follow(trace()[0]).fault(), y.shape)
     if y.ndim == 1 < len(y) and len(y) in program.out_avals[0].shape:
-        as_points = follow(program, 1)
-        if as_points.is_proven and not as_points.fault() and not as_points.picks_points():
-            raise ShapeError(
-                f"expects coordinates of shape (..., dim), but got {y.shape}, whose entries the model treats as "
-                "separate points. Pass `y[:, None]` for points on a line, or `y[None]` for one point."
-            )
+        _check_one_point(follow(program, 1))
 
-    def differentiate(speed: Any) -> list[Jet]:
-        """Move each point at its `speed`, 0 or 1, along each coordinate."""
-        coordinates = sorted({i for order in wanted for i in order})
-        seed: Jet = {(): y} | {(i,): jnp.zeros_like(y).at[..., i].set(speed) for i in coordinates}
-        with full_precision():
-            return propagate(program, [seed, *({(): leaf} for leaf in jax.tree.leaves(state))], wanted)
-
-    # Where the points are proven apart, all can move at once, and one pass gives every point's derivatives.
-    at_once = dependence is None or dependence.is_proven or math.prod(dependence.points) == 1
-    jets = _point_by_point(differentiate, dependence) if dependence and not at_once else differentiate(1)
+    if dependence and math.prod(dependence.points) > 1 and (doubt := dependence.doubt()):
+        jets, is_right = point_by_point(differentiate, dependence)
+        if is_concrete(is_right) and not is_right:
+            raise _blame(doubt, lambda: follow(trace()[0]).doubt(), y.shape)
+    else:
+        jets = differentiate(1)  # no point affects another, so all can move at once
     found = (jax.tree.unflatten(outputs, [_entry(jet, order) for jet in jets[:count]]) for order in wanted)
     return tuple(found), structure_of(shapes[1]).unflatten(jet[()] for jet in jets[count:])
 
 
-def _point_by_point(differentiate: Callable[[Any], list[Jet]], dependence: Dependence) -> list[Jet]:
-    """Move one point at a time, and take each entry from its own point's pass. This is right even if points mix."""
-    numbers = jnp.arange(math.prod(dependence.points))
-
-    def move(point: jax.Array) -> tuple[list[Any], list[Jet]]:
-        jets = differentiate(numbers.reshape(dependence.points) == point)
-        slopes = [
-            {order: jnp.where(trail.owners == point, jet[order], 0) for order in jet if order} if trail else {}
-            for jet, trail in zip(jets, dependence.trails, strict=False)
-        ]
-        return [jet[()] for jet in jets], slopes
-
-    try:
-        values, slopes = jax.vmap(move, out_axes=(None, 0))(numbers)
-    except NotImplementedError:  # an operation has no rule for `vmap`
-        values, slopes = move(numbers[0])[0], jax.lax.map(lambda point: move(point)[1], numbers)
-    jets: list[Jet] = [{(): value} for value in values]
-    for jet, passes in zip(jets, slopes, strict=False):
-        jet.update({order: slope.sum(0) for order, slope in passes.items()})
-    return jets
+def _check_one_point(as_points: Dependence) -> None:
+    """Refuse a vector of coordinates whose entries the model treats alike and apart, as it would treat points."""
+    if not (as_points.fault() or as_points.doubt() or as_points.picks_points()):
+        raise ShapeError(
+            f"expects coordinates of shape (..., dim), but got {as_points.points}, whose entries the model treats as "
+            "separate points. Pass `y[:, None]` for points on a line, or `y[None]` for one point."
+        )
 
 
 def _split(x: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:

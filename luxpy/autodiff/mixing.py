@@ -1,17 +1,18 @@
 """Finding the operation, if any, by which a traced function lets one point affect another.
 
 Each entry of each value gets an owner, the point that it depends on (`owners.py`). A walk through the program passes
-the owners on (`walk.py`), by one rule for each operation (`operations.py`). The function itself is not run.
+the owners on (`walk.py`, `loops.py`), by one rule for each operation (`operations.py`). The function itself is not run.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from luxpy.autodiff.owners import NOBODY, Shape, compact, is_mixed, shape_of
-from luxpy.autodiff.walk import Status, Trail, Trails, Walk
+from luxpy.autodiff.owners import NOBODY, Shape, compact, shape_of
+from luxpy.autodiff.trails import Status, Trail, Trails, ancestors, mixes
+from luxpy.autodiff.walk import Walk
 from luxpy.core.jaxprs import body_of
 
 
@@ -45,30 +46,31 @@ class Dependence:
         if 0 not in shape:
             numbers = np.arange(math.prod(self.points), dtype=np.int32)
             start = Trail(numbers.reshape(self.points + (1,) * (len(shape) - axes)), shape)
-            self.trails = Walk(order).follow(program, [start, *(None for _ in others)])[:outputs]
-
-    @property
-    def is_proven(self) -> bool:
-        """Whether the owners are certain. If not, a program with no fault may still mix points."""
-        return all(trail.status == Status.PROVEN for trail in self.trails if trail)
+            walk = Walk(order, discrete=order == 0)
+            self.trails = walk.follow(program, [start, *(None for _ in others)])[:outputs]
 
     def fault(self) -> Fault | None:
         """Return the first operation that lets an output depend on another point than its own, or blocks the way."""
         for trail in filter(None, self.trails):
             if trail.status > Status.GUESSED:
                 return _origin(trail, lambda source: source.status > Status.GUESSED)._replace(status=trail.status)
-            if is_mixed(trail.owners):
-                return _origin(trail, lambda source: is_mixed(source.owners))
+            if mixes(trail):
+                return _origin(trail, mixes)
             if not self._is_in_order(trail):
                 return _origin(trail, lambda source: not self._is_in_order(source))
         return None
 
+    def doubt(self) -> Fault | None:
+        """Return the first operation at which the owners were guessed. With one, points may mix without a `fault`."""
+
+        def is_guessed(trail: Trail) -> bool:
+            return trail.status >= Status.GUESSED
+
+        return next((_origin(trail, is_guessed) for trail in self.trails if trail and is_guessed(trail)), None)
+
     def picks_points(self) -> bool:
         """Tell whether any value on the way singles out some points, as `y[0]` does, or reorders them."""
-        return any(
-            not self._is_in_order(trail) or (trail.place and trail.place[-1].primitive.name == "gather")
-            for trail in _ancestors(self.trails)
-        )
+        return any(not self._is_in_order(trail) or trail.operation == "gather" for trail in ancestors(self.trails))
 
     def _is_in_order(self, trail: Trail) -> bool:
         """Tell whether each entry stands where its point does, which it does not in `y[::-1]` or `y[:1]`."""
@@ -99,14 +101,4 @@ def _origin(trail: Trail, is_faulty: Callable[[Trail], bool]) -> Fault:
     """Go back from a faulty value to one whose sources are all sound."""
     while source := next(filter(is_faulty, trail.sources), None):
         trail = source
-    return Fault(trail.place[-1].primitive.name, "/".join(str(eqn.source_info.name_stack) for eqn in trail.place))
-
-
-def _ancestors(trails: Trails) -> Iterator[Trail]:
-    pending = [trail for trail in trails if trail]
-    seen = set(pending)
-    while pending:
-        trail = pending.pop()
-        yield trail
-        pending += set(trail.sources) - seen
-        seen.update(trail.sources)
+    return Fault(trail.operation, "/".join(str(eqn.source_info.name_stack) for eqn in trail.place))

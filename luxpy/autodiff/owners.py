@@ -30,6 +30,11 @@ def unowned(ndim: int) -> Owners:
     return np.full((1,) * ndim, NOBODY, np.int32)
 
 
+def several() -> Owners:
+    """Return the owners of a value, of any shape, of which the worst is assumed."""
+    return np.array(SEVERAL, np.int32)
+
+
 def is_mixed(owners: Owners) -> bool:
     """Tell whether some entry depends on several points."""
     return bool(owners.max() == SEVERAL)
@@ -38,10 +43,11 @@ def is_mixed(owners: Owners) -> bool:
 def compact(owners: Owners) -> Owners:
     """Shrink to size 1 each axis along which the owners are all equal."""
     for axis, size in enumerate(owners.shape):
-        if size > 1:
-            first = owners[(slice(None),) * axis + (slice(1),)]
-            if (owners == first).all():
-                owners = first.copy()
+        if size == 1:
+            continue
+        first, last = taken(owners, axis, slice(1)), taken(owners, axis, slice(-1, None))
+        if (first == last).all() and (first == owners).all():  # the first test spares most arrays the second
+            owners = first.copy()
     return owners
 
 

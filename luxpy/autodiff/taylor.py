@@ -75,6 +75,8 @@ def _step(eqn: JaxprEqn, inputs: list[Jet], highest: list[Order]) -> list[Jet]:
         (at,) = varied
         before, after = values[:at], values[at + 1 :]
         return [{order: bind(eqn, [*before, value, *after])[0] for order, value in inputs[at].items()}]
+    if eqn.primitive.name == "add" and len(varied) == 1 and eqn.invars[varied[0]].aval == eqn.outvars[0].aval:
+        return [inputs[varied[0]] | {(): bind(eqn, values)[0]}]  # a bias changes no derivative
 
     def operation(jets: Jets) -> Jets:
         results = bind(eqn, [jets[at, ()] for at in range(len(inputs))])

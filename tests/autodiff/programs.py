@@ -14,11 +14,11 @@ GRID = np.linspace(-3, 3, 7)
 
 
 def linear_primitive(name, f, *, in_numpy=False):
-    """Return a linear operation that luxpy cannot know. It has no rule for `vmap` unless it is written in NumPy."""
+    """Return a symmetric linear operation that luxpy cannot know. Only one in NumPy has a rule for `vmap`."""
     primitive = Primitive(name)
     primitive.def_impl((lambda x: jnp.asarray(f(np.asarray(x)))) if in_numpy else f)
     primitive.def_abstract_eval(lambda x: x)
-    ad.primitive_jvps[primitive] = lambda xs, ts: (primitive.bind(*xs), primitive.bind(*ts))
+    ad.deflinear(primitive, lambda cotangent: [primitive.bind(cotangent)])
     mlir.register_lowering(primitive, mlir.lower_fun(f, multiple_results=False))
     if in_numpy:
         batching.primitive_batchers[primitive] = lambda xs, axes: (jax.vmap(f, axes[0])(*xs), 0)
@@ -32,7 +32,10 @@ def with_rule(f, tangent):
 
 
 def on_host(x):
-    return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x, vmap_method="expand_dims")
+    """Return the sine from a callback, which runs in a thread where float64 may be off."""
+    narrow = x.astype(jnp.float32)
+    result = jax.ShapeDtypeStruct(x.shape, narrow.dtype)
+    return jax.pure_callback(np.sin, result, narrow, vmap_method="expand_dims").astype(x.dtype)
 
 
 def newton(square, start):
@@ -58,6 +61,10 @@ def matrices(y):
 
 def repeat(step, start, count=3):
     return lax.while_loop(lambda c: c[0] < count, lambda c: (c[0] + 1, step(c[1])), (0, start))[1]
+
+
+def over_rows(step, y):
+    return lax.while_loop(lambda c: c[0] < len(y), lambda c: (c[0] + 1, step(*c)), (0, jnp.zeros_like(y)))[1]
 
 
 def rotate_carry(y, last):
@@ -118,6 +125,8 @@ APART = {
     "root under vmap": jax.vmap(functools.partial(root, tangent_solve=dense_solve)),
     "late carry": lambda y: rotate_carry(y, jnp.sin),
     "loop over features": lambda y: lax.fori_loop(1, 4, lambda i, h: h.at[:, i].set(jnp.sin(h[:, i - 1])), y),
+    "while over points": lambda y: over_rows(lambda i, h: h.at[i].set(jnp.sin(y[i]) * y[i, 0]), y),
+    "loop over points": lambda y: lax.fori_loop(0, len(y), lambda i, h: h.at[i].set(jnp.sin(h[i])), y),
     "scan over features": lambda y: lax.scan(lambda c, x: (jnp.sin(c + x),) * 2, y[:, 0], y.T)[1].T,
     "map in batches": lambda y: lax.map(lambda y: y * y.sum() / 4, y, batch_size=3),
     "map in a map": lambda y: lax.map(lambda row: lax.map(lambda x: jnp.sin(x * row[0]), row), y),
@@ -173,16 +182,19 @@ MIXING = {
     "checkpoint": jax.checkpoint(centre),
     "root": lambda y: root(centre(y)),
     "custom_jvp": with_rule(centre, lambda x, t: centre(t)),
+    "rule": with_rule(jnp.sin, lambda x, t: centre(t)),
+    "rule at second order": with_rule(jnp.sin, lambda x, t: t * (x**2).mean(0)),
+    "rule under stop_gradient": with_rule(jnp.sin, lambda x, t: t + lax.stop_gradient(t.mean(0))),
+    "own primitive": linear_primitive("centre", centre),
+    "loop over neighbours": lambda y: over_rows(lambda i, h: h.at[i].set(y[i] * y[i - 1]), y),
+    "loop that shifts": lambda y: lax.fori_loop(0, len(y), lambda i, h: h.at[i].set(y[i - 1]), jnp.zeros_like(y)),
     "inner gradient": jax.grad(lambda y: jnp.sin(y.sum(0)).sum()),
 }
 
 # The check cannot see into these, or sees a derivative that does not match the value.
 OPAQUE = {
-    "own primitive": linear_primitive("twice", lambda y: 2 * y),
     "own primitive in NumPy": linear_primitive("thrice", lambda y: 3 * y, in_numpy=True),
     "mixing primitive in NumPy": linear_primitive("centre", centre, in_numpy=True),
     "root with a dense Jacobian": functools.partial(root, tangent_solve=dense_solve),
-    "rule that mixes": with_rule(jnp.sin, lambda x, t: centre(t)),
-    "rule that mixes at second order": with_rule(jnp.sin, lambda x, t: t * (x**2).mean(0)),
-    "rule that mixes under stop_gradient": with_rule(jnp.sin, lambda x, t: t + lax.stop_gradient(t.mean(0))),
+    "rule that mixes by a matrix": with_rule(jnp.sin, lambda x, t: across_points(x) @ t),
 }

@@ -1,5 +1,7 @@
+import cProfile
 import functools
 import operator
+import pstats
 
 import jax
 import jax.numpy as jnp
@@ -186,6 +188,18 @@ def test_more_functions_add_only_the_branch_and_the_inner_products(wrap):
     assert np.all(np.less(costs(trunk), (few, many)))  # a linear last layer moves to the functions, where it costs less
     one_branch = flops(lambda *args: branch(*args)[0], normal(8, 3), *lux.setup(0, branch))
     assert many - few < one_branch + 4 * 8 * 50 * (2 * 32 + 8)
+
+
+def test_tracing_a_laplacian_grows_no_faster_than_its_dimension():
+    def function_calls(dim):
+        model, orders = lux.MLP((dim, 4, 1)), [(i, i) for i in range(dim)]
+        params, state = lux.setup(0, model)
+        with cProfile.Profile() as profile:
+            jax.eval_shape(lambda y: lux.derivatives(model, y, params, state, orders), np.ones((3, dim)))
+        return pstats.Stats(profile).total_calls
+
+    function_calls(10)  # fills JAX's caches
+    assert function_calls(100) < 11 * function_calls(10)
 
 
 def test_the_state_advances_once_and_may_depend_on_all_points():

@@ -7,6 +7,7 @@ import pytest
 
 import luxpy as lux
 from luxpy.autodiff.mixing import Dependence
+from luxpy.diffeq import NeuralODE
 from tests.autodiff.programs import APART, MIXING, OPAQUE, W, centre, linear_primitive, on_host, repeat, with_rule
 from tests.helpers import assert_close, normal
 
@@ -74,7 +75,7 @@ def test_harmless_code_is_proven_so_and_the_points_are_followed_beyond_it(name):
     for points in (4, 5):
         dependence = follow(APART[name], np.ones((points, 4)))
         assert dependence.fault() is None
-        assert dependence.is_proven
+        assert dependence.doubt() is None
         (trail,) = dependence.trails
         assert (trail.owners.max(1) == np.arange(points)).all()
 
@@ -97,25 +98,29 @@ def test_an_opaque_operation_gives_the_full_jacobians_diagonal(name):
     def f(y):
         return jnp.sin(OPAQUE[name](jnp.tanh(y @ W)) @ W)
 
-    def reference(y):
-        return jnp.sin(2 * jnp.tanh(y @ W) @ W) if name == "own primitive" else f(y)  # it has no rule for jacfwd
-
     y = normal(5, 4, dtype=float)
-    found, (want, _) = jax.jit(lambda y: (derive(lux.WrappedFunction(f), y), from_the_full_jacobian(reference, y)))(y)
+    found, (want, _) = jax.jit(lambda y: (derive(lux.WrappedFunction(f), y), from_the_full_jacobian(f, y)))(y)
     assert_close(found, want, 1e-9)
 
 
 def test_an_unknown_operation_that_is_written_in_jax_is_read():
-    y = np.ones((5, 4))
-    assert follow(linear_primitive("twice", lambda y: 2 * y), y).is_proven
-    assert follow(linear_primitive("centre", centre), y).fault()
+    dependence = follow(linear_primitive("twice", lambda y: 2 * y), np.ones((5, 4)))
+    assert (dependence.fault(), dependence.doubt()) == (None, None)
+
+
+def test_a_wrong_guess_of_the_points_axis_is_loud():
+    model = lux.Chain(jnp.sin, linear_primitive("transpose_in_numpy", lambda y: y.T, in_numpy=True), jnp.transpose)
+    y = normal(2, 2, dtype=float)
+    with pytest.raises(lux.StructureError, match=r"layer_2 = .* mixes points"):
+        derive(model, y, [(0,)])
+    assert np.isnan(jax.jit(lambda y: derive(model, y, [(0,)]))(y)).any()
 
 
 def test_a_rule_on_the_host_that_vmap_cannot_batch_runs_point_by_point():
     def weigh(t):
         return jax.pure_callback(lambda t: np.cumsum(t, 0), jax.ShapeDtypeStruct(t.shape, t.dtype), t)
 
-    model, y = lux.WrappedFunction(with_rule(jnp.sin, lambda x, t: x * weigh(t))), normal(3, 1, dtype=float)
+    model, y = lux.WrappedFunction(with_rule(jnp.sin, lambda x, t: x * weigh(t))), normal(3, 1)
     assert_close(jax.jit(lambda y: derive(model, y, [(0,)]))(y), (y,))
 
 
@@ -211,3 +216,43 @@ def test_a_mutable_array_is_refused_with_its_layer():
 
     with pytest.raises(lux.StructureError, match=r"layer_2 = .* mutable"):
         trace(lux.Chain(jnp.sin, through_a_ref), np.ones((5, 4)))
+
+
+@pytest.mark.parametrize("remat3", [False, True])
+def test_remat_changes_neither_the_derivatives_nor_the_check(remat3):
+    if remat3 and "jax_remat3" not in jax.config.values:
+        pytest.skip("this JAX has only one implementation of checkpoint")
+    net, y = lux.Chain(lux.Dense(2, 3), jnp.sin, lux.Dense(3, 1)), normal(5, 2, dtype=float)
+    params, state = lux.setup(0, net, dtype=float)
+
+    def results(model):
+        def loss(params):
+            return sum((s**2).sum() for s in lux.derivatives(model, y, params, state, ORDERS)[0])
+
+        return jax.jit(jax.value_and_grad(loss))(params)
+
+    want, before = results(net), jax.config.values.get("jax_remat3")
+    if remat3:
+        jax.config.update("jax_remat3", True)
+    try:
+        assert_close(results(lux.Remat(net)), want, 1e-10)
+        with pytest.raises(lux.StructureError, match=r"layer_2 = BatchNorm.* mixes points"):
+            trace(lux.Remat(lux.Chain(jnp.sin, lux.BatchNorm(2))), y)
+    finally:
+        if remat3:
+            jax.config.update("jax_remat3", before)
+
+
+def test_a_neural_ode_in_forward_mode_gives_the_flows_jacobian():
+    model = NeuralODE(lux.WrappedFunction(lambda u: -(u**2)), (0, 1), solver="tsit5", sensealg="forward", rtol=1e-9)
+    y = np.array([[0.5], [1.0], [2.0]])
+    assert_close(jax.jit(lambda y: derive(model, y, [(0,)]))(y), (1 / (1 + y) ** 2,))
+
+
+@pytest.mark.parametrize(
+    ("field", "sensealg", "text"), [(centre, "forward", "mixes points"), (jnp.sin, "checkpoint", 'sensealg="forward"')]
+)
+def test_a_neural_ode_that_couples_the_points_or_has_no_forward_mode_is_refused(field, sensealg, text):
+    model = lux.Chain(jnp.sin, NeuralODE(lux.WrappedFunction(field), (0, 1), solver="tsit5", sensealg=sensealg))
+    with pytest.raises(lux.StructureError, match=f"layer_2.* = .*{text}"):
+        trace(model, np.ones((3, 2)), [(0,)])
