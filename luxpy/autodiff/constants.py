@@ -41,7 +41,8 @@ class Constants:
     def value(self, atom: Any) -> np.ndarray | None:
         """Return the value of a variable, or None if it is not known."""
         found = self._find(atom)
-        return None if found is None else np.asarray(found)
+        is_key = jax.dtypes.issubdtype(atom.aval.dtype, jax.dtypes.prng_key)
+        return None if found is None or is_key else np.asarray(found)
 
     def columns(self, atom: Any) -> list[np.ndarray | None]:
         """Return each column of an array of indices. In `y[jnp.arange(n), y.argmax(1)]` only the first is known."""
@@ -95,10 +96,12 @@ class Constants:
 
 def _evaluate(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any] | None:
     """Run an operation now, if its inputs are known and it is safe to run."""
-    has_fixed_shape = all(isinstance(size, int) for var in eqn.outvars for size in shape_of(var))
-    if any(value is None for value in inputs) or eqn.effects or not has_fixed_shape:
+    if any(value is None for value in inputs) or eqn.effects:
         return None
-    if eqn.primitive.name in ("while", "dim_as_value"):  # a loop in a branch that is never taken need not end
+    if eqn.primitive.name == "while":  # a loop in a branch that is never taken need not end
         return None
-    with jax.ensure_compile_time_eval(), jax.debug_nans(False):
-        return bind(eqn, inputs)
+    try:
+        with jax.ensure_compile_time_eval():
+            return bind(eqn, inputs)
+    except Exception:  # it needs something that only the compiled program has, such as a symbolic size or a mesh
+        return None

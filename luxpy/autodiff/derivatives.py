@@ -33,7 +33,8 @@ def derivatives(
 
     A point's output must not depend on the other points. A model that works across them, as BatchNorm does in train
     mode, raises `StructureError`. So does a `jax.custom_vjp` on the way from the coordinates to the output, since it
-    has no forward mode.
+    has no forward mode. Where the check cannot see into an operation, each point gets a pass of its own, which is right
+    but slower.
 
     Args:
         model: Any layer.

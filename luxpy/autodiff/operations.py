@@ -51,12 +51,13 @@ _rule("dynamic_update_slice")(indexing.dynamic_update_slice)
 @_rule("acos acosh asin asinh atan atan2 atanh cos cosh exp exp2 expm1 log log1p logistic sin sinh tan tanh")
 @_rule("bessel_i0e bessel_i1e digamma erf erf_inv erfc igamma igammac lgamma polygamma regularized_incomplete_beta")
 @_rule("and eq ge gt is_finite le lt ne not or xor ceil floor round sign stop_gradient")
-@_rule("complex conj imag real convert_element_type copy name reduce_precision pvary reshard sharding_constraint")
+@_rule("complex conj imag real convert_element_type copy name reduce_precision reshard sharding_constraint")
+@_rule("luxpy_probe")  # what `lux.debug` puts around each layer
 def _elementwise(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
     return join(*inputs)
 
 
-@_rule("device_put optimization_barrier")
+@_rule("device_put optimization_barrier pvary")
 def _each_unchanged(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> list[Owners]:
     return inputs
 

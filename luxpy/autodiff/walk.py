@@ -12,13 +12,20 @@ from luxpy.autodiff.loops import follow_linear_solve, follow_scan, follow_while
 from luxpy.autodiff.opaque import filled, guess_from_shapes, trace_body, trace_derivative
 from luxpy.autodiff.operations import RULES
 from luxpy.autodiff.owners import NOBODY, Owners, compact, is_mixed, join, several, shape_of, unowned
+from luxpy.autodiff.shards import follow_shard_map
 from luxpy.autodiff.taylor import is_inexact
 from luxpy.autodiff.trails import Status, Trail, Trails, ancestors, mixes
 from luxpy.core.jaxprs import body_of
 
 # The operations that only call a program, and the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "custom_vmap_call": "call"}
-_LOOPS = {"while": follow_while, "scan": follow_scan, "custom_linear_solve": follow_linear_solve}
+# The operations that run a program many times.
+_LOOPS = {
+    "while": follow_while,
+    "scan": follow_scan,
+    "custom_linear_solve": follow_linear_solve,
+    "shard_map": follow_shard_map,
+}
 _STEP_FUNCTIONS = {"ceil", "floor", "round", "sign"}
 _MATRIX_OPERATIONS = {"dot_general", "triangular_solve", "custom_linear_solve"}
 

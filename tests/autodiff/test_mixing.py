@@ -155,6 +155,26 @@ def test_the_output_may_arrange_the_points_in_any_way_that_keeps_their_order(f):
     assert follow(f, np.ones((6, 2))).fault() is None
 
 
+def test_points_are_followed_through_the_blocks_of_a_shard_map():
+    mesh = jax.sharding.AbstractMesh((2, 2), ("a", "b"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    y = np.ones((8, 4))
+
+    def sharded(f, before, after):
+        return follow(jax.shard_map(f, mesh=mesh, in_specs=jax.P(*before), out_specs=jax.P(*after)), y)
+
+    for spec in ([("a", "b")], ["b", "a"]):
+        dependence = sharded(jnp.sin, spec, spec)
+        assert (dependence.fault(), dependence.doubt()) == (None, None)
+    assert sharded(centre, ["a"], ["a"]).fault()
+    assert sharded(jnp.sin, [("a", "b")], [("b", "a")]).fault()
+    assert sharded(lambda y: y - jax.lax.pmean(y, "a"), ["a"], ["a"]).doubt()
+
+
+def test_a_model_under_debug_needs_no_guess():
+    model = lux.debug(lux.Dense(4, 2, lux.tanh))
+    assert follow(lambda y: model(y, *lux.setup(0, model))[0], np.ones((5, 4))).doubt() is None
+
+
 def test_one_point_may_have_its_coordinates_picked_apart():
     for f in (lambda y: jnp.stack([y[0] ** 2, y[1]]), lambda y: y[np.array([0, 1])] ** np.array([2, 1])):
         assert_close(derive(lux.WrappedFunction(f), np.array([3.0, 4.0]), [(0,)]), (np.array([6.0, 0.0]),))
