@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.arrays import fits
+from luxpy.core.arrays import fits, is_half, widened
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import ShapeError, naming
 from luxpy.core.inputs import as_array, with_features
 from luxpy.kernels import activations as act
 from luxpy.kernels.activations import Activation, ActivationLike, resolve
+from luxpy.kernels.slopes import times_slope
 
 # The tangent of an activation's output, from that output `y` and its input's tangent `t`.
 _TANGENTS: dict[Activation, Callable[[jax.Array, jax.Array], jax.Array]] = {
@@ -38,7 +39,9 @@ def _from_output(activation: Activation, x: jax.Array) -> jax.Array:
 @_from_output.defjvp
 def _from_output_jvp(activation: Activation, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     y = _from_output(activation, *primals)
-    # Without the checkpoint JAX would keep the slope: a second array, since the next layer keeps y anyway.
+    # With the plain formula JAX would keep the slope: a second array, since the next layer keeps y anyway.
+    if getattr(jax.config, "jax_remat3", True):  # this checkpoint cannot be transposed, and will outlive its flag
+        return y, times_slope(_TANGENTS[activation], y, *tangents)
     return y, jax.checkpoint(_TANGENTS[activation], prevent_cse=False)(y, *tangents)
 
 
@@ -55,7 +58,15 @@ def activate(activation: Activation | None, x: jax.Array) -> jax.Array:
 def _compiled(activation: Activation | None, linear: Any, options: Any, operands: Any, bias: Any) -> jax.Array:
     with full_precision():
         y = linear(*operands, **dict(options))
-    return activate(activation, y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim))
+    return activate(activation, y if bias is None else _plus_bias(y, bias))
+
+
+def _plus_bias(y: jax.Array, bias: jax.Array) -> jax.Array:
+    bias, dtype = jax.lax.broadcast_to_rank(bias, y.ndim), jnp.result_type(y, bias)
+    if not is_half(dtype):
+        return y + bias
+    # The gradient of the bias is a sum over the batch, which JAX takes in the dtype of this broadcast.
+    return y + jnp.broadcast_to(widened(bias), y.shape).astype(dtype)
 
 
 def fuse(activation: ActivationLike, linear: Any, operands: tuple[Any, ...], bias: Any, **options: Any) -> jax.Array:

@@ -8,63 +8,132 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.arrays import abs_squared, as_inexact, widened, with_trailing
+from luxpy.core.arrays import (
+    abs_squared,
+    as_inexact,
+    gain_for,
+    is_half,
+    largest,
+    nan_if_infinite,
+    widened,
+    with_trailing,
+)
 from luxpy.core.checks import check_flag, check_groups, check_number, check_shape
-from luxpy.core.errors import ArgumentError, ShapeError, naming
+from luxpy.core.errors import ArgumentError, ShapeError, naming, warn
 from luxpy.kernels.activations import ActivationLike
 from luxpy.kernels.fused import fuse
 
-_ZERO = np.float32(0)
+_MOST_LAG = 1e-3  # how far a running statistic may stay from its goal, relative to its size, without a warning
 
 
-class _Moments(NamedTuple):
-    """The mean is `shift + rest`: kept apart, the two hold digits that their sum would lose."""
+class _Standardized(NamedTuple):
+    """An array brought to mean 0 and variance 1. The statistics keep the axes that they were taken over."""
 
-    shift: Any
-    rest: Any
-    variance: Any
+    y: jax.Array
+    inverse_std: jax.Array  # with epsilon in it
+    mean: jax.Array
+    variance: jax.Array
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _moments(x: jax.Array, axes: tuple[int, ...]) -> _Moments:
+def _top(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(_top(x.real, axes), _top(x.imag, axes))
+    return x.max(axes, keepdims=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+def _standardized(x: jax.Array, axes: tuple[int, ...], center: bool, epsilon: float) -> _Standardized:
     """The corrected two-pass algorithm (Chan, Golub and LeVeque, 1983), which a large mean does not upset."""
-    x = widened(x)
-    shift = jax.lax.stop_gradient(x).mean(axes, keepdims=True)  # any constant gives the same function of x
-    rest = (x - shift).mean(axes, keepdims=True)
-    variance = abs_squared(x - shift).mean(axes, keepdims=True) - abs_squared(rest)
-    return _Moments(shift, rest, jnp.where(variance < 0, 0, variance))
+    if center:
+        # Measured from its top, a constant array is exactly 0. Any other constant gives the same function of x.
+        top = _top(jax.lax.stop_gradient(x), axes)
+        gap = (top - x).mean(axes, keepdims=True)
+        # The mean is `shift + rest`. Kept apart, the two hold digits that their sum would lose.
+        shift = top - gap
+        rest = (x - shift).mean(axes, keepdims=True)
+        mean, deviation = shift + rest, x - shift - rest
+        gain = gain_for(jnp.abs(jax.lax.stop_gradient(gap)))  # no deviation exceeds the gap times the count
+    else:
+        gain = gain_for(largest(x, axes))
+        mean, deviation = jnp.zeros(gain.shape, x.dtype), x
+    std = jnp.sqrt(abs_squared(deviation * gain).mean(axes, keepdims=True)) / gain
+    inverse_std = 1 / nan_if_infinite(jnp.hypot(std, math.sqrt(epsilon)))
+    return _Standardized(deviation * inverse_std, inverse_std, mean, std**2)
 
 
-def _standardize(x: jax.Array, scale: jax.Array | None, moments: _Moments, *, epsilon: float) -> jax.Array:
-    shift, rest, variance = (jax.lax.broadcast_to_rank(widened(jnp.asarray(m)), x.ndim) for m in moments)
-    y = (widened(x) - shift - rest) * jax.lax.rsqrt(variance + epsilon)
-    if scale is None:
-        return y.astype(x.dtype)
-    return (y * jax.lax.broadcast_to_rank(scale, x.ndim)).astype(jnp.result_type(x, scale))
+@_standardized.defjvp
+def _standardized_jvp(
+    axes: tuple[int, ...], center: bool, epsilon: float, primals: Any, tangents: Any
+) -> tuple[_Standardized, _Standardized]:
+    """Automatic differentiation would divide by the cube of the deviation, which float32 loses from 1e13 on."""
+    (x,), (d_x,) = primals, tangents
+    result = _standardized(x, axes, center, epsilon)
+    y, inverse_std = result.y, result.inverse_std
+    d_mean = d_x.mean(axes, keepdims=True) if center else jnp.zeros_like(result.mean)
+    d_std = (y.conj() * d_x).real.mean(axes, keepdims=True)  # the mean of y is 0, so `d_mean` adds nothing here
+    d_y = (d_x - d_mean - y * d_std) * inverse_std
+    return result, _Standardized(d_y, -(d_std * inverse_std) * inverse_std, d_mean, 2 * d_std / inverse_std)
+
+
+def _output_dtype(x: jax.Array, scale: jax.Array | None) -> np.dtype:
+    return x.dtype if scale is None else jnp.result_type(x, scale)
+
+
+def _scaled(y: jax.Array, scale: jax.Array | None, *, dtype: np.dtype) -> jax.Array:
+    if scale is not None:
+        y = y * jax.lax.broadcast_to_rank(widened(scale), y.ndim)
+    return y.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _over_axes(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> _Standardized:
+    return _standardized(widened(x), axes, True, epsilon)
 
 
 def _over_groups(x: jax.Array, scale: jax.Array | None, *, groups: int, epsilon: float) -> jax.Array:
     grouped = x.reshape(*x.shape[:-1], groups, -1)
-    moments = _moments(grouped, (*range(1, x.ndim - 1), x.ndim))
-    scale = None if scale is None else scale.reshape(groups, -1)
-    return _standardize(grouped, scale, moments, epsilon=epsilon).reshape(x.shape)
+    y = _standardized(widened(grouped), (*range(1, x.ndim - 1), x.ndim), True, epsilon).y
+    return _scaled(y.reshape(x.shape), scale, dtype=_output_dtype(x, scale))
 
 
 def _over_trailing(x: jax.Array, scale: jax.Array | None, *, rank: int, center: bool, epsilon: float) -> jax.Array:
-    axes = tuple(range(x.ndim - rank, x.ndim))
-    moments = _moments(x, axes) if center else _Moments(_ZERO, _ZERO, abs_squared(widened(x)).mean(axes, keepdims=True))
-    return _standardize(x, scale, moments, epsilon=epsilon)
+    y = _standardized(widened(x), tuple(range(x.ndim - rank, x.ndim)), center, epsilon).y
+    return _scaled(y, scale, dtype=_output_dtype(x, scale))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _tracked(
-    mean: jax.Array, variance: jax.Array, moments: _Moments, count: int, momentum: float
-) -> tuple[jax.Array, jax.Array]:
+def _by_running(x: jax.Array, scale: jax.Array | None, running: tuple[Any, Any], *, epsilon: float) -> jax.Array:
+    mean, variance = (jax.lax.broadcast_to_rank(widened(jax.lax.stop_gradient(part)), x.ndim) for part in running)
+    y = (widened(x) - mean) * jax.lax.rsqrt(nan_if_infinite(variance) + epsilon)
+    return _scaled(y, scale, dtype=_output_dtype(x, scale))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _tracked(running: tuple[Any, Any], batch: tuple[Any, Any], count: int, momentum: float) -> tuple[Any, Any]:
+    """Move the running mean and variance towards those of the batch."""
+
     def update(old: jax.Array, new: jax.Array) -> jax.Array:
         new = new.mean(tuple(range(new.ndim - 1)))
         return jax.lax.stop_gradient((1 - momentum) * widened(old) + momentum * new).astype(old.dtype)
 
-    return update(mean, moments.shift + moments.rest), update(variance, moments.variance * (count / (count - 1)))
+    return update(running[0], batch[0]), update(running[1], batch[1] * (count / (count - 1)))
+
+
+def _warn_if_too_coarse(dtype: np.dtype, momentum: float) -> None:
+    """Warn if running statistics of this dtype can stall. An update below half a rounding step is lost."""
+    if momentum == 0:
+        return
+    lag = float(jnp.finfo(dtype).eps) / (2 * momentum)
+    if lag <= _MOST_LAG and not is_half(dtype):
+        return
+    overflow = ", and a variance above 65504 overflows" if dtype == jnp.float16 else ""
+    if is_half(dtype):
+        fix = "Keep them in float32 with `state = lux.f32(state)`. The norm's output keeps its dtype."
+    else:
+        fix = "Use a larger momentum, or a wider dtype for the state."
+    warn(
+        f"The running statistics of a norm are stored in {dtype}, which rounds small updates away. With a momentum "
+        f"of {momentum:g} they can stall up to {min(lag, 1):.1%} from the right value{overflow}. {fix}"
+    )
 
 
 def check_epsilon(epsilon: Any) -> float:
@@ -133,20 +202,22 @@ def normalize_channels(
     if (mean is None) != (variance is None):
         raise ArgumentError("expects both `running_mean` and `running_var` or neither, but got one. Give the other.")
 
-    if check_flag("training", training) or mean is None:
-        axes = tuple(range(per_sample, x.ndim - 1))
-        count = math.prod(x.shape[axis] for axis in axes)
-        if per_sample:
-            _check_count(count, x, "in a sample's channel", "Use LayerNorm or GroupNorm on features with no extent.")
-        else:
-            other = "track running statistics" if mean is None else "predict with `lux.testmode(state)`"
-            _check_count(count, x, "a channel", f"Use larger batches (`drop_last=True` drops a short one), or {other}.")
-        moments = _moments(x, axes)
-        if mean is not None:
-            mean, variance = _tracked(mean, variance, moments, count, momentum)
+    if not check_flag("training", training) and mean is not None:
+        return fuse(activation, _by_running, (x, scale, (mean, variance)), bias, epsilon=epsilon), mean, variance
+
+    axes = tuple(range(per_sample, x.ndim - 1))
+    count = math.prod(x.shape[axis] for axis in axes)
+    if per_sample:
+        _check_count(count, x, "in a sample's channel", "Use LayerNorm or GroupNorm on features with no extent.")
     else:
-        moments = _Moments(jax.lax.stop_gradient(mean), _ZERO, jax.lax.stop_gradient(variance))
-    return fuse(activation, _standardize, (x, scale, moments), bias, epsilon=epsilon), mean, variance
+        other = "track running statistics" if mean is None else "predict with `lux.testmode(state)`"
+        _check_count(count, x, "a channel", f"Use larger batches (`drop_last=True` drops a short one), or {other}.")
+    batch = _over_axes(x, axes, epsilon)
+    if mean is not None:
+        for dtype in {mean.dtype, variance.dtype}:
+            _warn_if_too_coarse(dtype, momentum)
+        mean, variance = _tracked((mean, variance), (batch.mean, batch.variance), count, momentum)
+    return fuse(activation, _scaled, (batch.y, scale), bias, dtype=_output_dtype(x, scale)), mean, variance
 
 
 def normalize_groups(
@@ -190,7 +261,7 @@ def batch_norm(
 
     In training, or with no running statistics, `mean` and `var` are the input's own. Training moves each running
     statistic by `momentum` towards the batch's, with the unbiased variance. They keep their dtype, and no gradient
-    flows through them.
+    flows through them. Training warns if that dtype is too coarse for the momentum, as half precision is.
 
     Examples:
         >>> y, mean, var = lux.kernels.batch_norm([[1.0], [3.0]], None, None, [0.0], [1.0], momentum=0.5, epsilon=0)

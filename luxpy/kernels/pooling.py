@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.arrays import abs_squared, inexact, widened
+from luxpy.core.arrays import abs_squared, inexact, largest, widened
 from luxpy.core.checks import poison
 from luxpy.core.errors import DTypeError, ShapeError
 from luxpy.kernels.windows import (
@@ -93,8 +93,9 @@ def max_pool(x: jax.Array, windows: tuple[Windows, ...]) -> jax.Array:
         raise DTypeError(f"expects real numbers, but got {x.dtype}, which has no order. Pool `jnp.abs(x)` instead.")
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return _largest(x, windows, False if x.dtype == bool else jnp.iinfo(x.dtype).min)
+    y = _largest(widened(x), windows, -np.inf)  # the gradient counts the equal entries, and adds over the windows
     # On a CPU, XLA's maximum over a large array skips NaN.
-    return poison(_largest(x, windows, -np.inf), ~_largest(jnp.isnan(x), windows, False))
+    return poison(y, ~_largest(jnp.isnan(x), windows, False)).astype(x.dtype)
 
 
 def _largest(x: jax.Array, windows: tuple[Windows, ...], lowest: Any) -> jax.Array:
@@ -119,14 +120,34 @@ def lp_pool(x: jax.Array, windows: tuple[Windows, ...], p: float) -> jax.Array:
     y = widened(x)
     for axis, along in reversed(list(enumerate(windows, 1))):
         y = _cut(y, axis, along, 0)
-    entries = range(2, y.ndim - 1, 2)
-    # Relative to the window's largest entry, no power overflows and the sum does not vanish.
-    largest = jnp.abs(jax.lax.stop_gradient(y)).max(entries, keepdims=True)
-    unit = jnp.where(largest > 0, jnp.minimum(largest, 1 / jnp.finfo(y.dtype).tiny), 1)
-    y = y / unit
+    entries = tuple(range(2, y.ndim - 1, 2))
+    return _norm(y, entries, p).squeeze(entries).astype(jnp.finfo(inexact(x)).dtype)
+
+
+def _unit(y: jax.Array, axes: Sizes) -> jax.Array:
+    """Return the window's largest entry. Relative to it, no power overflows and the sum does not vanish."""
+    size = largest(y, axes)
+    return jnp.where(size > 0, jnp.minimum(size, 1 / jnp.finfo(y.dtype).tiny), 1)
+
+
+def _plain_norm(y: jax.Array, axes: Sizes, p: float) -> jax.Array:
     powers = abs_squared(y) ** int(p // 2) if p % 2 == 0 else _power(jnp.abs(y), p)
-    norms = unit * _power(powers.sum(entries, keepdims=True), 1 / p)
-    return norms.squeeze(entries).astype(jnp.finfo(inexact(x)).dtype)
+    return _power(powers.sum(axes, keepdims=True), 1 / p)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _norm(y: jax.Array, axes: Sizes, p: float) -> jax.Array:
+    unit = _unit(y, axes)
+    return unit * _plain_norm(y / unit, axes, p)
+
+
+@_norm.defjvp
+def _norm_jvp(axes: Sizes, p: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """A norm's slope has no unit, so the tangent is not scaled. A small tangent times a small unit would be lost."""
+    (y,) = primals
+    unit = _unit(y, axes)
+    norm, d_norm = jax.jvp(lambda y: _plain_norm(y, axes, p), (y / unit,), tangents)
+    return unit * norm, d_norm
 
 
 def _power(base: jax.Array, exponent: float) -> jax.Array:

@@ -83,6 +83,18 @@ def lstm(weights: Weights, axis: int) -> Step:
     return lambda x, carry: _lstm_gates(affine(x, carry[0]), carry[1], axis)
 
 
+@jax.custom_jvp
+def _blend(z: jax.Array, n: jax.Array, h: jax.Array) -> jax.Array:
+    return (1 - z) * n + z * h  # the shorter `n + z * (h - n)` would round a small h away
+
+
+@_blend.defjvp
+def _blend_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The backward pass needs only `z` and `h - n`, where automatic differentiation would keep four arrays."""
+    (z, n, h), (d_z, d_n, d_h) = primals, tangents
+    return _blend(z, n, h), (d_n - z * d_n) + z * d_h + (h - n) * d_z
+
+
 def gru(weights: Weights, axis: int) -> Step:
     """Cho et al. (2014), with the reset gate applied after the product, as in cuDNN."""
     from_x, from_h = (_affine(weights, (source,), axis) for source in ("ih", "hh"))
@@ -90,7 +102,7 @@ def gru(weights: Weights, axis: int) -> Step:
     def step(x: jax.Array, carry: Carry) -> Carry:
         (xr, xz, xn), (hr, hz, hn) = jnp.split(from_x(x), 3, axis), jnp.split(from_h(carry[0]), 3, axis)
         n = activate(tanh, xn + _sigmoid(xr + hr) * hn)
-        return (n + _sigmoid(xz + hz) * (carry[0] - n),)
+        return (_blend(_sigmoid(xz + hz), n, carry[0]),)
 
     return step
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from luxpy.core.arrays import is_half, without_halves
 from luxpy.core.checks import check_flag, check_size
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.inputs import UNPACK_FIRST, as_array, as_tuple, with_features
@@ -18,8 +19,12 @@ from luxpy.kernels.activations import ActivationLike, resolve, tanh
 from luxpy.kernels.recurrent import Carry, Gated, gated_step, gru, lstm, rnn_step
 from luxpy.layers.weights import check_initializer, draw, uniform
 
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
 
 class _Cell(Layer):
+    """A built-in cell. With half precision it makes its step in float32, and rounds only the new carry."""
+
     in_features: int
     hidden_features: int
     _: KW_ONLY
@@ -69,8 +74,19 @@ class _Cell(Layer):
         x, carry = as_tuple(x, "x", "carry") if isinstance(x, tuple) else (x, None)
         x = with_features(x, self.in_features)
         first = self.initial_carry(x, params)
-        carry = self._step(x, first if carry is None else check_carry(carry, first), params)
+        carry = first if carry is None else check_carry(carry, first)
+        dtype = jnp.result_type(x, *carry, *(params[name] for name in _WEIGHTS if name in params))
+        carry = self._step(*without_halves((x, carry, params)))
+        if is_half(dtype):
+            carry = tuple(part.astype(dtype) for part in carry)
         return (carry[0], carry), state
+
+
+def computes_in_float32(cell: Layer) -> bool:
+    """Tell whether a cell is a built-in one or a subclass of one, alone or inside wrappers such as WeightNorm."""
+    while () in cell._lux_children:
+        cell = cell._lux_children[()]
+    return isinstance(cell, _Cell)
 
 
 def check_carry(carry: Tree, like: Tree) -> Tree:

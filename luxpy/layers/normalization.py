@@ -87,7 +87,8 @@ class BatchNorm(_ChannelNorm):
     Params: `scale` (ones) and `bias` (zeros), both `(features,)`.
 
     State: `running_mean` (zeros) and `running_var` (ones; it follows the unbiased variance), both `(features,)`,
-    and `mode`. They keep their dtype and get no gradient.
+    and `mode`. They keep their dtype and get no gradient. In half precision they stall, so training warns: keep
+    them in float32 with `state = lux.f32(state)`.
 
     Examples:
         >>> model = lux.BatchNorm(1, momentum=0.5)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from luxpy.core.arrays import without_halves
 from luxpy.core.calls import is_watched
 from luxpy.core.checks import check_flag
 from luxpy.core.display import label
@@ -16,7 +17,7 @@ from luxpy.core.layer import Layer, Wrapper, check_layer_given
 from luxpy.core.padded import Padded, where, with_mask, zero_padding
 from luxpy.core.trees import Path, Tree
 from luxpy.kernels.recurrent import scan_cell, suits_scan_cell
-from luxpy.layers.cells import KERNELS, check_carry, check_step
+from luxpy.layers.cells import KERNELS, check_carry, check_step, computes_in_float32
 from luxpy.layers.connections import Connected, Connection, check_connection, concatenate
 from luxpy.layers.dropout import VariationalHiddenDropout
 from luxpy.layers.wrappers import first_carry
@@ -36,6 +37,8 @@ class Recurrence(Wrapper):
 
     The input is `x (batch, time, features)` or a `Padded`, alone or as `(x, carry)`. Masked steps leave the carry as
     it is. The output is the cell's last one, `(batch, hidden)`; for a sequence of length 0, the initial h.
+
+    With half precision, a built-in cell runs in float32 through the whole sequence, and the results are rounded once.
 
     Args:
         cell: A built-in cell, or a layer that defines `initial_carry(x, params)` and maps `(x, carry)` to
@@ -75,21 +78,29 @@ class Recurrence(Wrapper):
         if given is not None:
             carry = check_carry(given, carry)
 
-        def advance(x: jax.Array, carry: Tree, state: Tree) -> tuple[Tree, Tree, Tree]:
+        def advance(params: Tree, x: jax.Array, carry: Tree, state: Tree) -> tuple[Tree, Tree, Tree]:
             result, state = self.cell((x, carry), params, state)
             return *check_step(result, carry), state
 
         # A scan's carry cannot change dtype on the way, so it starts in the one that the cell promotes it to.
-        y_like, carry_like, _ = jax.eval_shape(advance, values[:, 0], carry, state)
+        y_like, carry_like, _ = jax.eval_shape(functools.partial(advance, params), values[:, 0], carry, state)
         carry = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, jnp.result_type(leaf, like)), carry, carry_like)
+        last = None if self.return_sequence else _first_output(y_like, carry)
+        dtypes = jax.tree.map(lambda leaf: leaf.dtype, (y_like, carry))
+
+        # The carry and the gradient of the weights are sums over time, which stall in half precision.
+        if is_widened := computes_in_float32(self.cell):
+            params, values, last, carry = without_halves((params, values, last, carry))
 
         has_kernel = type(self.cell) in KERNELS and values.ndim == 3
         if has_kernel and suits_scan_cell(*carry[0].shape) and not is_watched():
             options = {"reverse": self.reverse, "return_sequence": self.return_sequence}
             y, carry = scan_cell(KERNELS[type(self.cell)], values, mask, carry, params, **options)
         else:
-            last = None if self.return_sequence else _first_output(y_like, carry)
-            y, carry, state = self._scan_any_cell(advance, values, mask, (last, carry, state))
+            step = functools.partial(advance, params)
+            y, carry, state = self._scan_any_cell(step, values, mask, (last, carry, state))
+        if is_widened:
+            y, carry = jax.tree.map(lambda leaf, dtype: leaf.astype(dtype), (y, carry), dtypes)
         if self.return_sequence and mask is not None:
             y = jax.tree.map(lambda leaf: with_mask(leaf, mask), y)
         return ((y, carry) if self.return_carry else y), state

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
+from luxpy.core.arrays import nan_if_infinite
 from luxpy.core.checks import check_flag, check_shape, check_values, is_concrete
 from luxpy.core.errors import ShapeError, naming, warn
 from luxpy.core.inputs import as_array, as_host_array
@@ -91,6 +92,14 @@ class Standardize(Layer):
                 f"{jnp.dtype(dtype)} can hardly tell its values apart. Subtract the offset in NumPy first, or set the "
                 "model up in a wider dtype."
             )
+        info = jnp.finfo(dtype)
+        outside = (std < float(info.tiny)) | (np.maximum(std, np.abs(mean)) > float(info.max))
+        if is_concrete(key) and outside.any():
+            warn(
+                f"Standardize has a mean of {mean[outside][0]:.4g} and a `std` of {std[outside][0]:.4g}, but "
+                f"{jnp.dtype(dtype)} has its full precision only from {float(info.tiny):.2g} to {float(info.max):.2g}. "
+                "Change the units in NumPy first, or set the model up in a wider dtype."
+            )
         return {"mean": self.mean.array(dtype), "std": self.std.array(dtype)}
 
     @stepwise
@@ -102,4 +111,7 @@ class Standardize(Layer):
                 "For statistics that fit any shape, use `from_data(data, shape=())`."
             )
         mean, std = (jax.lax.broadcast_to_rank(jnp.asarray(state[name]), x.ndim) for name in ("mean", "std"))
-        return x * std + mean if self.inverse else (x - mean) / std, state
+        dtype = jnp.result_type(x, mean, std, 0.0)
+        x, mean, std = (part.astype(jnp.promote_types(dtype, jnp.float32)) for part in (x, mean, std))
+        y = x * std + mean if self.inverse else (x - mean) / nan_if_infinite(std)
+        return y.astype(dtype), state

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.core.arrays import abs_squared, widened
+from luxpy.core.arrays import abs_squared, gain_for, largest, widened
 from luxpy.core.checks import check_values
 from luxpy.core.display import label
 from luxpy.core.edits import entries, with_entries, without
@@ -63,7 +63,8 @@ class WeightNorm(Transparent):
         parts: dict[Path, jax.Array] = {}
         for path in self._paths():
             v = weights[path]
-            length = _length(self._by_output(path, v)).ravel()
+            scaled, gain = _near_one(self._by_output(path, v))
+            length = (_length(scaled) / gain).ravel()
             expected = f"the initial `{dotted(path)}` of WeightNorm to have a length above 0 for each output"
             check_values(
                 length, lambda length: length > 0, expected, "Zeros have no direction: use another initializer."
@@ -75,8 +76,9 @@ class WeightNorm(Transparent):
         given, weights = entries(params), {}
         for path in self._paths():
             g, v = jnp.asarray(given[_part(path, "g")]), jnp.asarray(given[_part(path, "v")])
-            split = self._by_output(path, v)
-            weight = (split * (g.reshape(split.shape[-2:]) / _length(split))).astype(jnp.result_type(g, v))
+            scaled, _ = _near_one(self._by_output(path, v))
+            factor = widened(g).reshape(1, 1, *scaled.shape[-2:]) / _length(scaled)
+            weight = (scaled * factor).astype(jnp.result_type(g, v))
             weights[path] = (weight.transpose(0, 3, 2, 1) if self._groups(path) else weight).reshape(v.shape)
         return with_entries(without(params, [_part(path, part) for path in weights for part in "gv"]), weights), state
 
@@ -101,5 +103,12 @@ def _part(path: Path, part: str) -> Path:
     return (*path[:-1], f"{path[-1]}_{part}")
 
 
+def _near_one(split: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Scale each output's weights so that their squares stay in range. Return them with their gain."""
+    split = widened(split)
+    gain = gain_for(largest(split, (0, 1)))
+    return split * gain, gain
+
+
 def _length(split: jax.Array) -> jax.Array:
-    return jnp.sqrt(abs_squared(widened(split)).sum(axis=(0, 1)))  # squares leave float16's range early
+    return jnp.sqrt(abs_squared(split).sum(axis=(0, 1), keepdims=True))

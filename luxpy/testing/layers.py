@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -130,7 +131,9 @@ def _derivatives(layer: Layer, x: Any, params: Tree, state: Tree) -> None:
 def _keeps(dtype: Any) -> Callable[[Layer, Any, Tree, Tree], None]:
     def rule(layer: Layer, x: Any, params: Tree, state: Tree) -> None:
         params, state = jax.eval_shape(lambda: setup(0, layer, dtype=dtype))
-        y, new_state = jax.eval_shape(lambda params, state: layer(cast(x, dtype), params, state), params, state)
+        with warnings.catch_warnings():  # this check chose the dtype, so advice against it is not for the user
+            warnings.simplefilter("ignore", UserWarning)
+            y, new_state = jax.eval_shape(lambda params, state: layer(cast(x, dtype), params, state), params, state)
         same_layout(new_state, state, "the new state")
         for what, tree in (("params", params), ("output", y)):
             found = {str(leaf.dtype) for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)}

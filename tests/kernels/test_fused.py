@@ -144,6 +144,35 @@ def test_a_stack_keeps_one_array_a_layer():
     assert sorted(distinct.values()) == [(7, 2), (7, 3), (7, 4), (7, 5)]
 
 
+@pytest.mark.skipif(not hasattr(jax.config, "jax_remat3"), reason="this JAX has only one kind of checkpoint")
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("activation", ["tanh", "relu", "softplus"])
+def test_with_the_new_checkpoint_derivatives_hold_and_only_the_output_is_kept(activation):
+    x, bias = normal(2, 3, dtype=float), normal(3, seed=1, dtype=float)
+
+    def derivatives(f):
+        def total(x):
+            return (f(x) ** 3).sum()
+
+        def scanned(x):
+            return jax.lax.scan(lambda x, _: (f(x), None), x, length=2)[0].sum()
+
+        third = jax.grad(lambda x: forward(forward(total))(x))
+        ways = jax.grad(total), jax.hessian(total), third, jax.grad(jax.checkpoint(total)), jax.grad(scanned)
+        return jax.jit(lambda x: [way(x) for way in (*ways, jax.vmap(forward(f), 0), jax.jacfwd(f))])(x)
+
+    want = derivatives(lambda x: getattr(lux, activation)(x + bias))
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        got = derivatives(lambda x: bias_activation(activation, x, bias))
+        y, arrays = kept(functools.partial(bias_activation, activation), x, bias)
+    finally:
+        jax.config.update("jax_remat3", before)
+    assert_close(got, want, 1e-9)
+    assert_close(arrays, [y], 0)
+
+
 def test_a_dead_relu_stops_an_infinite_gradient():
     assert jax.grad(lambda x: jnp.sqrt(bias_activation("relu", x, None)))(-1.0) == 0
 

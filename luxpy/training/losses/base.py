@@ -1,15 +1,18 @@
 """What every loss shares: its checks, its masks and its reduction."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from luxpy.core.checks import check_choice, check_flag, check_number
+from luxpy.core.arrays import abs_squared, gain_for, is_half, largest
+from luxpy.core.checks import check_choice, check_flag, check_number, is_concrete
 from luxpy.core.errors import ShapeError, StructureError, naming
 from luxpy.core.inputs import as_array, as_input
 from luxpy.core.padded import Padded, where
@@ -21,6 +24,9 @@ Reduction: TypeAlias = Literal["mean", "sum", "none"]
 _SETTINGS = {"delta": "(0, inf)", "label_smoothing": "[0, 1]"} | dict.fromkeys(
     ("epsilon", "gamma", "margin", "smooth"), "[0, inf)"
 )
+
+# The slope of the logarithm at 0 is infinite. This one points the same way, and float16 can hold it.
+_SLOPE_AT_ZERO = 1024.0
 
 
 class Loss(Value):
@@ -52,16 +58,10 @@ class Loss(Value):
 
     def __call__(self, prediction: Any, target: Any) -> jax.Array:
         with naming(type(self).__name__):
-            terms, mask = self._lux_evaluate(prediction, target)
-        if mask is not None:
-            terms = where(mask, terms)
-        if self.reduction == "none":
-            return terms
-        if self.reduction == "sum":
-            return terms.sum()
-        if mask is None:
-            return terms.mean()
-        return terms.mean() * (mask.size / jnp.maximum(mask.sum(), 1)).astype(terms.dtype)
+            return self._lux_value(prediction, target)
+
+    def _lux_value(self, prediction: Any, target: Any) -> jax.Array:
+        return _reduced(*self._lux_evaluate(prediction, target), self.reduction)
 
     def _lux_evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
         """Return the terms, and the mask over their leading axes of those that count."""
@@ -73,8 +73,30 @@ class Loss(Value):
         return as_array(self.f(prediction, target), "an array from its function"), None
 
 
+def _reduced(terms: jax.Array, mask: jax.Array | None, reduction: Reduction) -> jax.Array:
+    if mask is not None:
+        terms = where(mask, terms)
+    if reduction == "none":
+        return terms
+    if reduction == "sum":
+        return terms.sum()
+    if mask is None:
+        return terms.mean()
+    terms_a_step = math.prod(terms.shape[mask.ndim :])
+    return terms.sum() / (jnp.maximum(mask.sum(), 1).astype(terms.dtype) * terms_a_step)
+
+
+class Operands(NamedTuple):
+    """A checked prediction and target, of one shape and in float32 at least."""
+
+    p: jax.Array
+    t: jax.Array
+    mask: jax.Array | None  # over the leading axes of the terms
+    dtype: np.dtype  # of the result
+
+
 class Formula(Loss):
-    """A built-in loss."""
+    """A built-in loss. It computes in float32 at least, and rounds only its result to the dtype of the inputs."""
 
     _: KW_ONLY
     reduction: Reduction = "mean"
@@ -92,14 +114,24 @@ class Formula(Loss):
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def _target(self, p: jax.Array, t: jax.Array) -> jax.Array:
-        """Return the target in the prediction's shape."""
-        if t.ndim == 0 and t.weak_type:  # a plain number, as in MSELoss()(residual, 0)
-            return jnp.broadcast_to(t, p.shape)
-        check_same_shape(p, t)
-        return t
+    def _checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+        """Return the two in the prediction's shape and dtype. They were given with the rounding errors of `dtype`."""
+        return p, _shaped_like(p, t).astype(p.dtype)
+
+    def _result(self, operands: Operands) -> jax.Array:
+        return _reduced(self._terms(operands.p, operands.t), operands.mask, self.reduction)
+
+    def _lux_value(self, prediction: Any, target: Any) -> jax.Array:
+        p, t, mask, dtype = self._operands(prediction, target)
+        # Outside a transform, one compiled call is quicker than the many small operations of a careful formula.
+        compute = _compiled_result if is_concrete(p) and is_concrete(t) else _rounded_result
+        return compute(self, p, t, mask, dtype)
 
     def _lux_evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
+        p, t, mask, _ = self._operands(prediction, target)
+        return self._terms(p, t), mask
+
+    def _operands(self, prediction: Any, target: Any) -> Operands:
         masks = [side.mask for side in (prediction, target) if isinstance(side, Padded)]
         p, t = (
             side.values if isinstance(side, Padded) else as_array(side, f"an array as the {name}")
@@ -111,26 +143,112 @@ class Formula(Loss):
             )
         mask = None
         if masks:
-            t = t if p.shape[:2] == t.shape[:2] else Formula._target(self, p, t)
+            t = t if p.shape[:2] == t.shape[:2] else _shaped_like(p, t)
             mask = functools.reduce(operator.and_, masks)
             p, t = where(mask, p), where(mask, t, self._filler)
         dtype = jnp.result_type(p, t, 0.0)
-        p = p.astype(dtype)
-        terms = self._terms(p, self._target(p, t).astype(dtype))
-        return terms, None if self._one_term_a_sample else mask
+        p, t = self._checked(p.astype(jnp.promote_types(dtype, jnp.float32)), t, dtype)
+        return Operands(p, t, None if self._one_term_a_sample else mask, dtype)
+
+
+def _rounded_result(loss: Formula, p: jax.Array, t: jax.Array, mask: jax.Array | None, dtype: np.dtype) -> jax.Array:
+    result = loss._result(Operands(p, t, mask, dtype))
+    return result.astype(dtype) if is_half(dtype) else result
+
+
+_compiled_result = jax.jit(_rounded_result, static_argnames=("loss", "dtype"))
+
+
+class OfSquares(Formula):
+    """A loss whose terms are squares, which can leave the range of float32 although their mean or sum does not."""
+
+    def _roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
+        """Return numbers whose squares are the terms, without squaring anything."""
+        raise NotImplementedError
+
+    def _result(self, operands: Operands) -> jax.Array:
+        plain = super()._result(operands)
+        if self.reduction == "none":
+            return plain
+        p, t = jax.lax.stop_gradient((operands.p, operands.t))
+        exact = _reduced_squares(self._roots(p, t), operands.mask, jax.lax.stop_gradient(plain), self.reduction)
+        if self.reduction == "mean" and not is_half(operands.dtype):
+            # The plain mean is infinite, or off by less than the smallest normal number. Its gradient is right.
+            return refined_outside_training(plain, exact)
+        return refined(plain, exact)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _reduced_squares(roots: jax.Array, mask: jax.Array | None, plain: jax.Array, reduction: Reduction) -> jax.Array:
+    """Return the `plain` reduction of the squares if it is far from both ends of the range, or else a scaled one."""
+    roots = roots if mask is None else where(mask, roots)
+    gain = gain_for(jnp.abs(roots).max())
+    scaled = (jnp.sqrt(_reduced((roots * gain) ** 2, mask, reduction)) / gain) ** 2
+    is_near_an_end = (plain < math.sqrt(jnp.finfo(plain.dtype).tiny)) | jnp.isinf(plain)
+    return jnp.where(is_near_an_end, scaled, plain)
+
+
+@jax.custom_jvp
+def refined(plain: jax.Array, exact: jax.Array) -> jax.Array:
+    """Return the value of `exact` with the derivatives of `plain`, for two formulas that differ only in rounding."""
+    return exact
+
+
+@refined.defjvp
+def _refined_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return refined(*primals), tangents[0]
+
+
+@jax.custom_jvp
+def refined_outside_training(plain: jax.Array, exact: jax.Array) -> jax.Array:
+    """Return `exact`, but beside a gradient return `plain`, so that a training step does not compute both."""
+    return exact
+
+
+@refined_outside_training.defjvp
+def _refined_outside_training_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return primals[0], tangents[0]
 
 
 class WithEpsilon(Formula):
-    """A loss that keeps its logarithms finite with `epsilon`, by default the dtype's machine epsilon."""
+    """A loss that takes logarithms. It adds `epsilon` to their arguments or, without one, guards only against 0."""
 
     _: KW_ONLY
     epsilon: float | None = None
 
-    def _epsilon(self, like: jax.Array) -> float:
-        return float(jnp.finfo(like.dtype).eps) if self.epsilon is None else self.epsilon
-
     def _log(self, x: jax.Array) -> jax.Array:
-        return jnp.log(x + self._epsilon(x))
+        if self.epsilon is not None:
+            return jnp.log(x + self.epsilon)
+        # A zero counts as the smallest normal number, so that no better prediction has a larger loss.
+        at_zero = math.log(jnp.finfo(x.dtype).tiny) + _SLOPE_AT_ZERO * (x - jax.lax.stop_gradient(x))
+        zero = is_zero(x)
+        return jnp.where(zero, at_zero, jnp.log(jnp.where(zero, 1, x)))
+
+
+def is_zero(x: jax.Array) -> jax.Array:
+    """Tell where a number that should not be negative has underflowed, or is below 0 by a rounding error."""
+    info = jnp.finfo(x.dtype)
+    return (x < info.tiny) & (x > -info.eps)
+
+
+def weighted(weight: jax.Array, x: jax.Array) -> jax.Array:
+    """Return `weight * x`, where a weight of 0 cancels an infinite `x`."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
+
+
+def log_ratio(plain: jax.Array, difference: jax.Array, smaller: jax.Array) -> jax.Array:
+    """Refine `plain = log(a) - log(b)`, which cancels if a is near b, from `a - b` and the smaller of a and b."""
+    difference, smaller = jax.lax.stop_gradient((difference, smaller))
+    exact = jnp.sign(difference) * jnp.log1p(jnp.abs(difference) / smaller)
+    is_usable = (smaller > 0) & jnp.isfinite(exact)
+    return refined(plain, jnp.where(is_usable, exact, jax.lax.stop_gradient(plain)))
+
+
+def _shaped_like(p: jax.Array, t: jax.Array) -> jax.Array:
+    if t.ndim == 0 and t.weak_type:  # a plain number, as in MSELoss()(residual, 0)
+        return jnp.broadcast_to(t, p.shape)
+    check_same_shape(p, t)
+    return t
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
@@ -153,6 +271,34 @@ def check_same_shape(p: jax.Array, t: jax.Array) -> None:
     )
 
 
+def _within_a_sample(x: jax.Array) -> tuple[int, ...] | None:
+    """Return all axes but the batch. An array with one axis is one sample."""
+    return tuple(range(1, x.ndim)) or None
+
+
 def sum_each_sample(terms: jax.Array) -> jax.Array:
-    """Sum over all axes but the batch. An array with one axis is one sample."""
-    return terms.sum(axis=tuple(range(1, terms.ndim)) or None)
+    """Sum over all axes but the batch."""
+    return terms.sum(axis=_within_a_sample(terms))
+
+
+def largest_of_each_sample(x: jax.Array) -> jax.Array:
+    """Return each sample's largest magnitude."""
+    return jnp.abs(jax.lax.stop_gradient(x)).max(_within_a_sample(x))
+
+
+def gain_of_each_sample(x: jax.Array, least: float = 0.0) -> jax.Array:
+    """Return the gain for the larger of `least` and each sample's largest entry. It broadcasts against `x`."""
+    return gain_for(jnp.maximum(largest(x, _within_a_sample(x)), least))
+
+
+def unscaled_norm_of_each_sample(x: jax.Array) -> jax.Array:
+    """Return each sample's Euclidean norm, for values near 1. The gradient is 0 where the norm is 0."""
+    squares = sum_each_sample(abs_squared(x))
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def norm_of_each_sample(x: jax.Array) -> jax.Array:
+    """Return each sample's Euclidean norm, for values of any size."""
+    gain = gain_of_each_sample(x)
+    norm = unscaled_norm_of_each_sample(x * gain)
+    return norm / gain.reshape(norm.shape)
