@@ -111,6 +111,7 @@ def test_integers_booleans_complex_numbers_and_a_plain_number_as_target():
         (lambda: lux.CrossEntropyLoss(logits=None), "True or False"),
         (lambda: lux.CrossEntropyLoss(logits=True)(np.ones((4, 1)), np.zeros(4)), "BinaryCrossEntropyLoss"),
         (lambda: lux.CrossEntropyLoss(logits=True)(np.ones((4, 3)), np.zeros((4, 1))), r"labels of shape \(4,\)"),
+        (lambda: lux.FocalLoss()(np.ones((1, 2), np.complex64), [0]), "real numbers"),
         (lambda: lux.MSELoss()((np.ones(2), {}), np.ones(2)), "unpack"),
         (lambda: lux.MSELoss()(np.ones(0), np.ones(0)), "at least one sample"),
     ],

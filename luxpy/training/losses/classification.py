@@ -9,7 +9,7 @@ import numpy as np
 
 from luxpy.core.arrays import widened
 from luxpy.core.checks import check_values, poison
-from luxpy.core.errors import ShapeError
+from luxpy.core.errors import DTypeError, ShapeError
 from luxpy.training.losses.base import (
     Formula,
     OfSquares,
@@ -56,6 +56,8 @@ class _OverClasses(_OfProbabilities):
     """A loss whose classes are the last axis, and whose target may be labels."""
 
     def _target(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> jax.Array:
+        if jnp.iscomplexobj(p):
+            raise DTypeError(f"expects real numbers, but got {dtype}. Pass the real part, or the absolute value.")
         classes = p.shape[-1] if p.ndim else 1
         if classes < 2:
             raise ShapeError(
@@ -263,7 +265,8 @@ class SiameseContrastiveLoss(OfSquares):
         return (1 - t) * distance * distance + t * jnp.maximum(0, self.margin - p) ** 2
 
     def _roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
-        return jnp.hypot(weighted(jnp.sqrt(_complement(t)), p), jnp.sqrt(t) * jnp.maximum(0, self.margin - p))
+        together, apart = weighted(jnp.sqrt(_complement(t)), p), jnp.sqrt(t) * jnp.maximum(0, self.margin - p)
+        return jnp.hypot(jnp.abs(together), jnp.abs(apart))
 
 
 class DiceCoeffLoss(Formula):
