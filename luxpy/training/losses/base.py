@@ -190,7 +190,7 @@ def _reduced_squares(roots: jax.Array, mask: jax.Array | None, plain: jax.Array,
 
 @jax.custom_jvp
 def refined(plain: jax.Array, exact: jax.Array) -> jax.Array:
-    """Return the value of `exact` with the derivatives of `plain`, for two formulas that differ only in rounding."""
+    """Return the value of `exact` with the derivatives of `plain`, for two formulas of the same function."""
     return exact
 
 

@@ -89,7 +89,7 @@ def _cross_entropy(log_p: jax.Array, t: jax.Array) -> jax.Array:
 def _log_softmax(logits: jax.Array) -> jax.Array:
     """Return the logarithm of the softmax. A class whose logit is +inf is certain, and two such classes give NaN."""
     top = jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True)
-    shifted = jnp.where(jnp.isposinf(logits), 0, logits - top)
+    shifted = refined(logits - top, jnp.where(jnp.isposinf(logits), 0, jax.lax.stop_gradient(logits) - top))
     total = jnp.exp(shifted).sum(axis=-1, keepdims=True)
     is_undefined = jnp.isposinf(top) & (total > 1)
     plain = shifted - jnp.where(is_undefined, jnp.nan, jnp.log(total))
