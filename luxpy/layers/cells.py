@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from luxpy.core.arrays import is_half, without_halves
 from luxpy.core.checks import check_flag, check_size
-from luxpy.core.errors import ShapeError, StructureError
+from luxpy.core.errors import ShapeError, StructureError, warn
 from luxpy.core.inputs import UNPACK_FIRST, as_array, as_tuple, with_features
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree, describe, structure_of
@@ -87,6 +87,15 @@ def computes_in_float32(cell: Layer) -> bool:
     while () in cell._lux_children:
         cell = cell._lux_children[()]
     return isinstance(cell, _Cell)
+
+
+def warn_if_carry_can_stall(carry: Tree, fix: str) -> None:
+    """Warn of a carry that is rounded to half precision at every step."""
+    if halves := [leaf.dtype for leaf in jax.tree.leaves(carry) if is_half(leaf.dtype)]:
+        warn(
+            f"A recurrent carry is rounded to {halves[0]} at every step. A change of less than "
+            f"{float(jnp.finfo(halves[0]).eps) / 2:.2%} a step can be lost, so a slow memory stalls. {fix}"
+        )
 
 
 def check_carry(carry: Tree, like: Tree) -> Tree:

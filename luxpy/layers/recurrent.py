@@ -17,7 +17,7 @@ from luxpy.core.layer import Layer, Wrapper, check_layer_given
 from luxpy.core.padded import Padded, where, with_mask, zero_padding
 from luxpy.core.trees import Path, Tree
 from luxpy.kernels.recurrent import scan_cell, suits_scan_cell
-from luxpy.layers.cells import KERNELS, check_carry, check_step, computes_in_float32
+from luxpy.layers.cells import KERNELS, check_carry, check_step, computes_in_float32, warn_if_carry_can_stall
 from luxpy.layers.connections import Connected, Connection, check_connection, concatenate
 from luxpy.layers.dropout import VariationalHiddenDropout
 from luxpy.layers.wrappers import first_carry
@@ -91,6 +91,7 @@ class Recurrence(Wrapper):
         # The carry and the gradient of the weights are sums over time, which stall in half precision.
         if is_widened := computes_in_float32(self.cell):
             params, values, last, carry = without_halves((params, values, last, carry))
+        warn_if_carry_can_stall(carry, "Have the cell's `initial_carry` return float32.")
 
         has_kernel = type(self.cell) in KERNELS and values.ndim == 3
         if has_kernel and suits_scan_cell(*carry[0].shape) and not is_watched():

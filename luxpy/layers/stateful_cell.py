@@ -14,7 +14,7 @@ from luxpy.core.inputs import as_array
 from luxpy.core.layer import Layer, Wrapper
 from luxpy.core.layout import layout
 from luxpy.core.trees import Tree, describe, subtree
-from luxpy.layers.cells import check_carry, check_step
+from luxpy.layers.cells import check_carry, check_step, warn_if_carry_can_stall
 from luxpy.layers.recurrent import check_cell
 from luxpy.layers.wrappers import first_carry
 
@@ -71,6 +71,7 @@ class StatefulRecurrentCell(Wrapper):
         cell_state = restricted(state, layout(self.cell, "state"))
         first = first_carry(self.cell, x, params, cell_state)
         kept = check_carry(state["carry"], first)
+        warn_if_carry_can_stall(kept, "Keep the state in float32: `state = lux.f32(state)`.")
         carry = jax.tree.map(lambda kept, first: jnp.where(state[_STARTED], kept, first), kept, first)
         result, cell_state = self.cell((x, carry), params, cell_state)
         y, carry = check_step(result, kept)

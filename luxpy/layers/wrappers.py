@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from luxpy.core.arrays import is_half
 from luxpy.core.display import label
 from luxpy.core.dtypes import cast, check_dtype
 from luxpy.core.edits import changes, entries, with_changes, with_entries
@@ -158,4 +159,13 @@ class MixedPrecision(Transparent):
         frozen = {path: entry for path, entry in entries(state).items() if FROZEN in path}
         inner_state = with_entries(state, {path: cast(entry, dtype) for path, entry in frozen.items()})
         y, state = self.layer(cast(x, dtype), cast(params, dtype), inner_state)
-        return cast(y, widest_float((x, params, list(frozen.values())))), with_entries(state, frozen)
+        wide = widest_float((x, params, list(frozen.values())))
+        return jax.tree.map(lambda leaf: _cast_back(leaf, wide), y), with_entries(state, frozen)
+
+
+def _cast_back(y: Any, dtype: DTypeLike) -> Any:
+    """Cast an output, and keep its rounding. XLA may otherwise skip that, so that compiled and eager calls differ."""
+    wide = cast(y, dtype)
+    if not (isinstance(y, jax.Array) and is_half(y.dtype)):
+        return wide
+    return jax.lax.reduce_precision(wide, jnp.finfo(dtype).nexp, jnp.finfo(y.dtype).nmant)

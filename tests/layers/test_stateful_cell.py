@@ -72,3 +72,28 @@ def test_mistakes():
         lux.StatefulRecurrentCell(lux.Dense(3, 2), 2)
     with pytest.raises(lux.ArgumentError, match="at least 1"):
         lux.StatefulRecurrentCell(lux.GRUCell(3, 2), 0)
+
+
+class Leaky(lux.Layer):
+    def initial_carry(self, x, params):
+        return (jnp.ones_like(x),)
+
+    def __call__(self, x, params, state):
+        x, (h,) = x
+        h = h + 1e-3 * (x - h)
+        return (h, (h,)), state
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_carry_that_can_stall_in_half_precision_warns():
+    x = jnp.zeros((1, 1000, 1), jnp.bfloat16)
+    with pytest.warns(UserWarning, match="rounded to bfloat16 at every step"):
+        lux.Recurrence(Leaky())(x, {}, {})
+    y, _ = lux.Recurrence(Leaky())((x, (jnp.ones((1, 1)),)), {}, {})
+    assert float(y[0, 0]) == pytest.approx(0.999**1000, rel=1e-4)
+
+    model = lux.StatefulRecurrentCell(lux.GRUCell(1, 2), 1)
+    params, state = lux.setup(0, model, dtype=jnp.bfloat16)
+    with pytest.warns(UserWarning, match=r"lux\.f32\(state\)"):
+        model(x[:, 0], params, state)
+    assert model(x[:, 0], params, lux.f32(state))[1]["carry"][0].dtype == jnp.float32

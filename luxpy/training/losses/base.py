@@ -11,13 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.arrays import abs_squared, gain_for, is_half, largest
+from luxpy.core.arrays import gain_for, is_half
 from luxpy.core.checks import check_choice, check_flag, check_number, is_concrete
 from luxpy.core.errors import ShapeError, StructureError, naming
 from luxpy.core.inputs import as_array, as_input
 from luxpy.core.padded import Padded, where
 from luxpy.core.trees import describe
 from luxpy.core.value import Value
+from luxpy.training.losses.arithmetic import (
+    is_zero,
+    refined,
+    refined_outside_training,
+)
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -188,28 +193,6 @@ def _reduced_squares(roots: jax.Array, mask: jax.Array | None, plain: jax.Array,
     return jnp.where(is_near_an_end, scaled, plain)
 
 
-@jax.custom_jvp
-def refined(plain: jax.Array, exact: jax.Array) -> jax.Array:
-    """Return the value of `exact` with the derivatives of `plain`, for two formulas of the same function."""
-    return exact
-
-
-@refined.defjvp
-def _refined_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return refined(*primals), tangents[0]
-
-
-@jax.custom_jvp
-def refined_outside_training(plain: jax.Array, exact: jax.Array) -> jax.Array:
-    """Return `exact`, but beside a gradient return `plain`, so that a training step does not compute both."""
-    return exact
-
-
-@refined_outside_training.defjvp
-def _refined_outside_training_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return primals[0], tangents[0]
-
-
 class WithEpsilon(Formula):
     """A loss that takes logarithms. It adds `epsilon` to their arguments or, without one, guards only against 0."""
 
@@ -223,25 +206,6 @@ class WithEpsilon(Formula):
         at_zero = math.log(jnp.finfo(x.dtype).tiny) + _SLOPE_AT_ZERO * (x - jax.lax.stop_gradient(x))
         zero = is_zero(x)
         return jnp.where(zero, at_zero, jnp.log(jnp.where(zero, 1, x)))
-
-
-def is_zero(x: jax.Array) -> jax.Array:
-    """Tell where a number that should not be negative has underflowed, or is below 0 by a rounding error."""
-    info = jnp.finfo(x.dtype)
-    return (x < info.tiny) & (x > -info.eps)
-
-
-def weighted(weight: jax.Array, x: jax.Array) -> jax.Array:
-    """Return `weight * x`, where a weight of 0 cancels an infinite `x`."""
-    return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
-
-
-def log_ratio(plain: jax.Array, difference: jax.Array, smaller: jax.Array) -> jax.Array:
-    """Refine `plain = log(a) - log(b)`, which cancels if a is near b, from `a - b` and the smaller of a and b."""
-    difference, smaller = jax.lax.stop_gradient((difference, smaller))
-    exact = jnp.sign(difference) * jnp.log1p(jnp.abs(difference) / smaller)
-    is_usable = (smaller > 0) & jnp.isfinite(exact)
-    return refined(plain, jnp.where(is_usable, exact, jax.lax.stop_gradient(plain)))
 
 
 def _shaped_like(p: jax.Array, t: jax.Array) -> jax.Array:
@@ -269,36 +233,3 @@ def check_same_shape(p: jax.Array, t: jax.Array) -> None:
         f"expects a prediction and a target of one shape, but got {p.shape} and {t.shape}, which it will not "
         f"broadcast. {fix}"
     )
-
-
-def _within_a_sample(x: jax.Array) -> tuple[int, ...] | None:
-    """Return all axes but the batch. An array with one axis is one sample."""
-    return tuple(range(1, x.ndim)) or None
-
-
-def sum_each_sample(terms: jax.Array) -> jax.Array:
-    """Sum over all axes but the batch."""
-    return terms.sum(axis=_within_a_sample(terms))
-
-
-def largest_of_each_sample(x: jax.Array) -> jax.Array:
-    """Return each sample's largest magnitude."""
-    return jnp.abs(jax.lax.stop_gradient(x)).max(_within_a_sample(x))
-
-
-def gain_of_each_sample(x: jax.Array, least: float = 0.0) -> jax.Array:
-    """Return the gain for the larger of `least` and each sample's largest entry. It broadcasts against `x`."""
-    return gain_for(jnp.maximum(largest(x, _within_a_sample(x)), least))
-
-
-def unscaled_norm_of_each_sample(x: jax.Array) -> jax.Array:
-    """Return each sample's Euclidean norm, for values near 1. The gradient is 0 where the norm is 0."""
-    squares = sum_each_sample(abs_squared(x))
-    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
-
-
-def norm_of_each_sample(x: jax.Array) -> jax.Array:
-    """Return each sample's Euclidean norm, for values of any size."""
-    gain = gain_of_each_sample(x)
-    norm = unscaled_norm_of_each_sample(x * gain)
-    return norm / gain.reshape(norm.shape)

@@ -10,10 +10,7 @@ import numpy as np
 from luxpy.core.arrays import widened
 from luxpy.core.checks import check_values, poison
 from luxpy.core.errors import DTypeError, ShapeError
-from luxpy.training.losses.base import (
-    Formula,
-    OfSquares,
-    WithEpsilon,
+from luxpy.training.losses.arithmetic import (
     gain_of_each_sample,
     log_ratio,
     norm_of_each_sample,
@@ -22,6 +19,7 @@ from luxpy.training.losses.base import (
     sum_each_sample,
     weighted,
 )
+from luxpy.training.losses.base import Formula, OfSquares, WithEpsilon
 
 _AS_PROBABILITIES = "End the model with sigmoid or softmax or, for a cross-entropy, pass `logits=True`."
 

@@ -8,10 +8,7 @@ import numpy as np
 
 from luxpy.core.arrays import abs_squared
 from luxpy.core.checks import check_values
-from luxpy.training.losses.base import (
-    Formula,
-    OfSquares,
-    WithEpsilon,
+from luxpy.training.losses.arithmetic import (
     gain_of_each_sample,
     is_zero,
     largest_of_each_sample,
@@ -20,6 +17,7 @@ from luxpy.training.losses.base import (
     unscaled_norm_of_each_sample,
     weighted,
 )
+from luxpy.training.losses.base import Formula, OfSquares, WithEpsilon
 
 
 class MSELoss(OfSquares):
