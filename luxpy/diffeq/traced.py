@@ -30,7 +30,9 @@ class TracedField:
     def of(cls, f: Callable[..., jax.Array], y: jax.Array, t: jax.Array, *, hide_constants: bool) -> "TracedField":
         """Trace `f`. With `hide_constants`, the arrays that cannot be differentiated do not look like floats."""
         program = trace(f, y, t)
-        code = dataclasses.replace(program.code, key=(program.code.key, _key_of_custom_rules(program, y, t)))
+        code = dataclasses.replace(
+            program.code, key=(program.code.key, _key_of_custom_rules(program, y, t)), eager=None
+        )
         return cls(code, [_Bits.of(array) if hide_constants else array for array in program.constants])
 
     def __call__(self, y: jax.Array, t: jax.Array) -> jax.Array:

@@ -90,7 +90,9 @@ class Recurrence(Wrapper):
 
         # The carry and the gradient of the weights are sums over time, which stall in half precision.
         if is_widened := computes_in_float32(self.cell):
-            params, values, last, carry = without_halves((params, values, last, carry))
+            values, last, carry = without_halves((values, last, carry))
+            if not is_watched():  # a tool tells the two directions of one cell apart by the very dict of params
+                params = without_halves(params)
         warn_if_carry_can_stall(carry, "Have the cell's `initial_carry` return float32.")
 
         has_kernel = type(self.cell) in KERNELS and values.ndim == 3

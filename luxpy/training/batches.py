@@ -33,7 +33,7 @@ def kind_of(data: Any, name: str) -> Kind:
         return Kind.ONE_BATCH
     if callable(data):
         return Kind.FUNCTION
-    if is_pytree(data) and not isinstance(data, Iterable):
+    if is_pytree(data) and (hasattr(data, "shape") or not isinstance(data, Iterable)):  # a sparse array has a shape
         return Kind.ONE_BATCH
     if (isinstance(data, Iterable) or hasattr(data, "__getitem__")) and not isinstance(data, str | bytes):
         return Kind.ITERABLE

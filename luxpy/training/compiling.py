@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from luxpy.core.checks import numbers_of
-from luxpy.core.programs import Program, trace
+from luxpy.core.programs import Program, is_jit_disabled, trace
 from luxpy.core.trees import Tree
 from luxpy.training.placement import Placement
 from luxpy.training.tuning import cpu_options
@@ -62,7 +62,7 @@ def placed(program: Program, placement: Placement | None) -> Program:
 
 def differs(a: Program, b: Program) -> bool:
     """Tell whether two snapshots are sure to differ, in their operations or in their constants."""
-    if a.code.key[0].operations != b.code.key[0].operations:
+    if a.code.is_sure_to_differ(b.code):
         return True
     pairs = zip(a.constants, b.constants, strict=True)
     return any(x is not y and numbers_of(x).tobytes() != numbers_of(y).tobytes() for x, y in pairs)
@@ -83,13 +83,15 @@ def executable(
             return node.code.key, tuple(map(describe, node.constants))
         return jax.typeof(node), getattr(node, "sharding", None)
 
+    def on_leaves(donated: list[Any], leaves: list[Any]) -> Tree:
+        return f(donated, *jax.tree.unflatten(structure, leaves))
+
+    if is_jit_disabled() or jax.debug_nans.value or jax.debug_infs.value:
+        return jax.jit(on_leaves)  # JAX's aids to debugging do not work on an executable
+
     nodes, outline = jax.tree.flatten((donated, arguments), is_leaf=lambda node: isinstance(node, Program))
     slot = _slot((f, tuned, outline, tuple(map(describe, nodes))))
     if not slot:
-
-        def on_leaves(donated: list[Any], leaves: list[Any]) -> Tree:
-            return f(donated, *jax.tree.unflatten(structure, leaves))
-
         traced = jax.jit(on_leaves, donate_argnums=0).trace(donated, leaves)
         slot.append(traced.lower().compile(cpu_options(traced.jaxpr) if tuned else None))
     return slot[0]

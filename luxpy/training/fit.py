@@ -8,10 +8,11 @@ from typing import Any
 import jax
 
 from luxpy.core.checks import as_key, check_flag
-from luxpy.core.errors import ArgumentError, CheckpointError, StructureError, naming
+from luxpy.core.errors import ArgumentError, CheckpointError, StructureError, attach, naming
 from luxpy.core.files import FilePath
 from luxpy.core.trees import describe
 from luxpy.training.batches import Kind, kind_of
+from luxpy.training.bookmarks import forget_unused_iterators
 from luxpy.training.callbacks import Callback
 from luxpy.training.history import History
 from luxpy.training.iterables import FromIterable
@@ -89,6 +90,7 @@ def fit(
         (3.0, 'epochs')
     """
     check_run(run)
+    forget_unused_iterators()
     _check_needs("validation", validation, metrics=metrics or None, patience=patience)
     _check_needs(
         "checkpoint", checkpoint, checkpoint_every=checkpoint_every, resume=check_flag("resume", resume) or None
@@ -115,7 +117,11 @@ def fit(
             if patience is None:  # or a best run from earlier, never updated, would be returned
                 standing = standing._replace(best=None, best_loss=math.inf, stale=0)
             schedule = schedule.resumed(history)
-            _catch_up(source, schedule, history)
+            try:
+                _catch_up(source, schedule, history)
+            except BaseException as error:
+                attach(error, run=standing.run, best=standing.best, history=history, batches=[])
+                raise
         loop = Loop(objective, placement)
         trainer = Trainer(standing, history, loop, source, placement, schedule, validate, callbacks, file)
         with Progress(progress if placement.leads() else False, lambda: _total(schedule, source), history) as bar:

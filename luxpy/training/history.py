@@ -147,8 +147,8 @@ class History:
         history.stop_reason = tree["stop_reason"]
         history._loss.extend(tree["loss"])
         for name, rows in tree["aux"].items():
-            series = history._aux[name] = None if rows is None else _Series()
-            if series is not None:
+            if rows is not None:  # one that was left out may be small enough from now on
+                series = history._aux[name] = _Series()
                 # In files of 0.1.0, an aux that began after a resume is shorter than the loss.
                 series.fill_to(len(history.loss) - len(rows), rows.shape[1:])
                 series.extend(rows)

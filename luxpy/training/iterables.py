@@ -8,8 +8,7 @@ import collections
 import contextlib
 import itertools
 import math
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import jax
@@ -19,6 +18,7 @@ import numpy as np
 from luxpy.core.errors import ArgumentError, warn
 from luxpy.core.trees import Tree
 from luxpy.training.batches import no_batches, read
+from luxpy.training.bookmarks import Bookmark, bookmark_of
 from luxpy.training.compiling import Form, flatten
 from luxpy.training.feeds import MAX_STEPS, Stacked
 from luxpy.training.history import History
@@ -27,18 +27,6 @@ from luxpy.training.sources import STREAMED_BYTES_A_CALL, Chunk, Part, Source, s
 
 _END = object()
 _ALIGNMENT = 64
-
-
-class _Bookmark:
-    """For which step of the run an iterator's next batch is."""
-
-    latest: "_Bookmark | None" = None  # of the last iterator that was read with a checkpoint
-
-    def __init__(self, iterator: Any, step: int) -> None:
-        self.step = step
-        self.iterator: Callable[[], Any] = lambda: iterator
-        with contextlib.suppress(TypeError):  # the iterators of Python's own containers have no weak references
-            self.iterator = weakref.ref(iterator)
 
 
 class FromIterable(Source):
@@ -50,8 +38,8 @@ class FromIterable(Source):
         self._pass: Iterator[Tree] | None = None
         self._has_read, self._pass_has_read = False, False
         self._recent: collections.deque[tuple[int, list[Tree]]] = collections.deque(maxlen=2)
-        self._bookmark = _Bookmark(data, 0)
-        self._leaves_bookmark = is_saved and isinstance(data, Iterator)
+        self._counts_epochs = counts_epochs
+        self._bookmark = bookmark_of(data) if is_saved and isinstance(data, Iterator) else Bookmark()
 
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
         chunk, stacks = Chunk(), collections.defaultdict(list)
@@ -69,7 +57,7 @@ class FromIterable(Source):
                 order.append(form)
                 bytes_left -= (size := form.nbytes)
                 is_full = bytes_left <= 0 or len(stacks[form]) >= streamed_capacity(size)
-        except (Exception, KeyboardInterrupt) as error:  # the steps before it are made first
+        except BaseException as error:  # the steps before it are made first
             chunk.error = error
         chunk.parts = self._parts(stacks, order)
         return chunk
@@ -81,8 +69,6 @@ class FromIterable(Source):
         if (batch := next(self._pass, _END)) is not _END:
             self._has_read = self._pass_has_read = True
             self._bookmark.step = step + 1
-            if self._leaves_bookmark:
-                _Bookmark.latest = self._bookmark
         elif self._pass_has_read:
             self._pass = None
         elif self._has_read or isinstance(self._data, Iterator):
@@ -106,14 +92,20 @@ class FromIterable(Source):
 
     def catch_up(self, history: History, given_step: int) -> None:
         saved_step = history._last_step
+        # A new call opens the data anew. Only a training by steps goes on within the epoch of a list or a sized loader.
+        opens_anew = self._counts_epochs or not isinstance(self._data, Sized)
+        if opens_anew and given_step == saved_step > history._epoch_start(given_step):
+            history._add_epoch_ends([given_step])
         step = self._step_of_next_batch(history, given_step, saved_step)
         if step > saved_step:
             warn(
                 f"fit resumes at step {saved_step}, but this iterator was already read up to step {step}, so the "
                 "batches between are left out. Pass a new iterator, which starts where the first one did."
             )
-        if isinstance(self._data, Iterator) and step > max(given_step, history._epoch_start(step)):
-            self._pass, self._pass_has_read = read(self._data), True  # it is in the middle of its pass
+        if self._bookmark.step is not None and step > max(given_step, history._epoch_start(step)):
+            # It is in the middle of its pass, and opening it again might reset it.
+            rest = map(next, itertools.repeat(self._data))
+            self._pass, self._pass_has_read = read(rest), True
         # The passes are made again, and not only counted, since a loader may shuffle itself each time it is opened.
         history._forget_epoch_ends_after(step)
         while step < saved_step:
@@ -125,8 +117,7 @@ class FromIterable(Source):
     def _step_of_next_batch(self, history: History, given_step: int, saved_step: int) -> int:
         """Return the step that the data's next batch belongs to, before anything is read in this call."""
         if isinstance(self._data, Iterator):
-            bookmark = _Bookmark.latest
-            return bookmark.step if bookmark and bookmark.iterator() is self._data else given_step
+            return given_step if self._bookmark.step is None else self._bookmark.step
         # A list is the same in every pass, so its earlier passes need not be made again.
         return history._epoch_start(saved_step if isinstance(self._data, Sequence) else given_step)
 
@@ -151,7 +142,7 @@ def _stack(leaves: tuple[Any, ...], height: int) -> Any:
     like = jax.typeof(leaves[0])
     # JAX's CPU device uses aligned memory as it is, without a copy. So the rows that stay empty cost nothing.
     size = height * math.prod(like.shape) * like.dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     stack = memory[start : start + size].view(like.dtype).reshape(height, *like.shape)
     stack[: len(leaves)] = leaves

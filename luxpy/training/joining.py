@@ -1,11 +1,13 @@
 """Making one big batch from several."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from luxpy.core.checks import is_key, numbers_of
 from luxpy.core.inputs import is_shared
 from luxpy.core.padded import Padded
 from luxpy.core.trees import Tree, structure_of
@@ -35,20 +37,32 @@ def joined(batches: Sequence[Tree]) -> Tree | None:
     if any(structure_of(batch, _is_whole) != structure for batch in batches):
         return None
     columns = list(zip(*map(structure.flatten_up_to, batches), strict=True))
-    masks = [[node.mask.shape for node in column] for column in columns if isinstance(column[0], Padded)]
-    nodes = [_joined_column(column, masks) for column in columns]
+    masks = [[shape_of(node)[:2] for node in column] for column in columns if isinstance(column[0], Padded)]
+    varies = [not all(_is_equal(column[0], node) for node in column[1:]) for column in columns]
+    lengths = [[shape_of(node)[:1] for node in column] for column in columns]
+    lengths_of_samples = list(itertools.compress(lengths, varies)) or lengths
+
+    nodes = []
+    for column, does_vary, length in zip(columns, varies, lengths, strict=True):
+        # What is the same in every batch, and has no axis of samples, is kept once: query points, or a noise level.
+        if is_shared(column[0]) or not all(length) or length not in lengths_of_samples:
+            nodes.append(None if does_vary else column[0])
+        else:
+            nodes.append(_concatenated(column, masks))
     return None if any(node is None for node in nodes) else structure.unflatten(nodes)
 
 
-def _joined_column(column: Sequence[Any], masks: list[list[tuple[int, ...]]]) -> Any:
-    if any(map(_is_whole, column)) and len(set(map(type, column))) > 1:
+def _is_equal(a: Any, b: Any) -> bool:
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    return structure_of(a) == structure_of(b) and all(np.array_equal(numbers_of(x), numbers_of(y)) for x, y in pairs)
+
+
+def _concatenated(column: Sequence[Any], masks: list[list[tuple[int, ...]]]) -> Any:
+    if len(set(map(structure_of, column))) > 1 or any(map(is_key, column)):
         return None
     if isinstance(column[0], Padded):
-        values, mask = (_joined_column([getattr(node, name) for node in column], masks) for name in ("values", "mask"))
+        values, mask = (_concatenated([getattr(node, name) for node in column], masks) for name in ("values", "mask"))
         return None if values is None else Padded.tree_unflatten(None, (values, mask))
-    if is_shared(column[0]) or not all(map(np.ndim, column)):  # what is no sample's own must be the same for all
-        first = jax.tree.leaves(column[0])
-        return column[0] if all(all(map(np.array_equal, first, jax.tree.leaves(node))) for node in column) else None
     if [array.shape[:2] for array in column] in masks:
         longest = max(array.shape[1] for array in column)
         widths = [[(0, 0), (0, longest - array.shape[1]), *[(0, 0)] * (array.ndim - 2)] for array in column]

@@ -94,12 +94,19 @@ class Loop:
     def __init__(self, objective: Any, placement: Placement) -> None:
         self.objective, self._placement = objective, placement
         self._steps: dict[tuple[Form, Form], Program] = {}
+        self._helpers: dict[Form, tuple[Callable[..., Any], Callable[..., Any]]] = {}
         self._calls: dict[Form, dict[Any, tuple[Callable[..., Any], list[Any]]]] = {}
 
     def start(self, run: TrainState, chunk: Chunk, steps: int) -> Attempt:
         """Start the first `steps` steps of a chunk, without waiting for them."""
         leaves, form = flatten(run)
-        leaves = _copy(leaves, self._placement)  # from here on each call reuses the memory of the one before
+        if form not in self._helpers:
+            self._helpers[form] = (
+                executable(_copy, [], leaves, self._placement),
+                executable(_all_finite, [], jax.tree.leaves(run.params), self._placement),
+            )
+        copy, all_finite = self._helpers[form]
+        leaves = copy([], leaves)  # from here on each call reuses the memory of the one before
         calls, records, error = self._calls.setdefault(form, {}), [], None
         for part in chunk.parts:
             if steps == 0:
@@ -118,7 +125,7 @@ class Loop:
             leaves, record = call(leaves, [*constants, *jax.tree.leaves(part.feed), span])
             records.append((part, record))
         after = form.structure.unflatten(leaves)
-        return Attempt(after, records, _all_finite(jax.tree.leaves(after.params), self._placement), error)
+        return Attempt(after, records, all_finite([], jax.tree.leaves(after.params)), error)
 
     def is_outdated(self, run: TrainState) -> bool:
         """Tell whether the step would now trace to another program than the one that was trained with."""
@@ -218,11 +225,9 @@ def _write(rows: jax.Array | None, index: jax.Array, value: Any) -> jax.Array | 
     return jax.lax.dynamic_update_index_in_dim(rows, value, index, 0, allow_negative_indices=False)
 
 
-@jax.jit
-def _copy(leaves: list[Any], placement: Placement) -> list[Any]:
+def _copy(_: list[Any], leaves: list[Any], placement: Placement) -> list[Any]:
     return placement.pin([jnp.copy(leaf) for leaf in leaves])
 
 
-@jax.jit
-def _all_finite(leaves: list[Any], placement: Placement) -> jax.Array:
+def _all_finite(_: list[Any], leaves: list[Any], placement: Placement) -> jax.Array:
     return placement.gather(optimizers.all_finite(leaves))

@@ -1,7 +1,6 @@
 """Minimising a function of params, with no model and no batches."""
 
 import dataclasses
-import functools
 import math
 import time
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from luxpy.core.arrays import widened
 from luxpy.core.checks import check_number, check_size
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import DivergenceError, StructureError, naming
-from luxpy.core.programs import Program, trace
+from luxpy.core.programs import trace
 from luxpy.core.trees import Tree, describe
 from luxpy.training import optimizers
 from luxpy.training.callbacks import asks_to_stop
@@ -135,13 +134,7 @@ def _traced_once(loss: Callable[[Tree], Any], params: Tree) -> Callable[[Tree], 
         with full_precision():
             return check_scalar(loss(params))
 
-    program = trace(checked, params)
-
-    @jax.jit
-    def evaluate(constants: list[Any], params: Tree) -> jax.Array:  # as arguments, the constants are not compiled in
-        return Program(program.code, constants)(params)
-
-    return functools.partial(evaluate, program.constants)
+    return trace(checked, params)
 
 
 def _norm(grads: Tree) -> jax.Array:

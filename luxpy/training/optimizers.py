@@ -94,12 +94,12 @@ def hyperparams(opt_state: Tree) -> dict[str, Any]:
     }
 
 
-def with_any_hyperparams(opt_state: Tree) -> Tree:
-    """Return a template for `load` that takes those settings in any type, since a callback may have set them."""
-    template = jax.tree.map(lambda leaf: leaf, opt_state)  # new dicts, to write in
-    for state in _states_of(template, _WITH_HYPERPARAMS):
-        state.hyperparams.update(dict.fromkeys(state.hyperparams, ...))
-    return template
+def without_hyperparams(opt_state: Tree, filler: Any = None) -> Tree:
+    """Return a state with `filler` in place of every injected setting."""
+    copy = jax.tree.map(lambda leaf: leaf, opt_state)  # new dicts, to write in
+    for state in _states_of(copy, _WITH_HYPERPARAMS):
+        state.hyperparams.update(dict.fromkeys(state.hyperparams, filler))
+    return copy
 
 
 def update(

@@ -67,7 +67,7 @@ class Placement:
         if self.whole.is_fully_addressable:
             return jax.tree.unflatten(structure, jax.device_put(leaves, shardings))
         own = [leaf for leaf in leaves if leaf.is_fully_addressable]
-        if len(set(self.from_every_host(_checksum(own)))) > 1:
+        if len(set(self.from_every_host(checksum(own)))) > 1:
             raise ArgumentError(
                 "expects the run to be the same on every host, but got different ones. Give lux.setup one seed on all."
             )
@@ -202,5 +202,7 @@ def _numbers(leaf: Any) -> np.ndarray:
         return numbers_of(leaf)
 
 
-def _checksum(leaves: list[Any]) -> int:
+def checksum(tree: Tree) -> int:
+    """Return a checksum of those arrays of a tree that this host holds whole."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if leaf.is_fully_addressable or leaf.is_fully_replicated]
     return functools.reduce(lambda total, leaf: zlib.crc32(_numbers(leaf).tobytes(), total), leaves, 0) >> 1

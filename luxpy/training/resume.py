@@ -15,7 +15,7 @@ from luxpy.core.trees import Tree
 from luxpy.training import optimizers
 from luxpy.training.checkpoint import load, load_metadata, save
 from luxpy.training.history import History
-from luxpy.training.placement import Placement
+from luxpy.training.placement import Placement, checksum
 from luxpy.training.step import TrainState
 
 _SECONDS_BETWEEN_SAVES = 60
@@ -49,11 +49,11 @@ class Checkpoint:
     def __init__(self, path: Any, settings: dict[str, str], placement: Placement) -> None:
         self._path, self._settings, self._placement = check_path(path), settings, placement
         self._due_at = time.monotonic() + _SECONDS_BETWEEN_SAVES
-        self._first_hyperparams: dict[str, str] = {}
+        self._start: dict[str, Any] = {}
 
     def open(self, run: TrainState, *, resume: bool) -> tuple[Standing, History] | None:
         """Return what the file holds, or None if there is none yet and one can be written."""
-        exists, self._first_hyperparams = self._path.exists(), _hyperparams(run)
+        exists, self._start = self._path.exists(), _start_of(run)
         if len(set(self._placement.from_every_host(exists))) > 1:
             raise self._error("to be there for all hosts or for none", "Put it on a file system that they share.")
         if not exists:
@@ -67,7 +67,8 @@ class Checkpoint:
             )
         match load_metadata(self._path):
             case {"fit": {"has_best": bool(has_best), "settings": dict(settings)} as metadata}:
-                like = run.replace(opt_state=optimizers.with_any_hyperparams(run.opt_state))
+                # A callback may have set a hyperparameter to a number of any type.
+                like = run.replace(opt_state=optimizers.without_hyperparams(run.opt_state, ...))
                 best = like if has_best else None
                 tree = load(self._path, like={"run": like, "best": best, "standing": ..., "history": ...})
             case _:
@@ -85,20 +86,31 @@ class Checkpoint:
         if not history.first_step <= int(run.step) <= int(standing.run.step):
             found = f"steps {history.first_step} to {standing.run.step}"
             raise self._error(f"to include the run's step {run.step}, but it has {found}", "Pass a new path.")
-        self._warn_of_lost_hyperparams(standing.run, metadata.get("first_hyperparams", {}))
+        self._warn_of_what_is_replaced(run, standing.run, metadata.get("start"))
         return standing, history
 
-    def _warn_of_lost_hyperparams(self, saved_run: TrainState, first: dict[str, str]) -> None:
-        """Warn of a value that the script has changed since the training began, since the saved one replaces it."""
-        given, saved = self._first_hyperparams, _hyperparams(saved_run)
-        for name, value in given.items():
-            if value not in (saved[name], first.get(name)):
-                warn(
-                    f"fit resumes from {str(self._path)!r} with the saved {name} of {saved[name]}, and not with this "
-                    f"run's {value}. optax.inject_hyperparams keeps it in the optimizer's state. To change it, set it "
-                    "in `run.opt_state.hyperparams` from a callback, or pass a new path."
-                )
-        self._first_hyperparams = given | first
+    def _warn_of_what_is_replaced(self, given: TrainState, saved: TrainState, start: dict[str, Any] | None) -> None:
+        """Warn of a change that the script has made to its run, since the saved run takes that one's place.
+
+        `start` describes the run that was passed in when the file was written, so a restart is no change.
+        """
+        now, in_file = self._start, _start_of(saved)
+        before = next((each for each in (start, in_file) if each and each["step"] == now["step"]), None)
+        self._start = before or now
+        replaced = [
+            f"the saved {name} of {in_file['hyperparams'][name]}, and not with this run's {value}"
+            for name, value in now["hyperparams"].items()
+            if value not in (in_file["hyperparams"][name], before and before["hyperparams"].get(name))
+        ]
+        if not replaced and before and before["opt_state"] != now["opt_state"]:
+            replaced.append("the saved state of the optimizer, which may hold a learning_rate, and not with this run's")
+        if now["step"] == in_file["step"] > 0 and checksum(given.params) != checksum(saved.params):
+            replaced.append("the saved params, and not with this run's")
+        for what in replaced:
+            warn(
+                f"fit resumes from {str(self._path)!r} with {what}. Pass a new path to train from this run, "
+                "or set a value in `run.opt_state.hyperparams` from a callback."
+            )
 
     def is_due(self) -> bool:
         """Tell whether to save now, when no interval was given."""
@@ -116,7 +128,7 @@ class Checkpoint:
             metadata = {
                 "has_best": standing.best is not None,
                 "settings": self._settings,
-                "first_hyperparams": self._first_hyperparams,
+                "start": self._start,
             }
             save(self._path, {**runs, "standing": fields, "history": history}, metadata={"fit": metadata})
         if not alone:
@@ -136,5 +148,11 @@ def ready_to_train(run: TrainState, placement: Placement) -> TrainState:
     return placement.put_run(run)
 
 
-def _hyperparams(run: TrainState) -> dict[str, str]:
-    return {name: str(numbers_of(value)) for name, value in optimizers.hyperparams(run.opt_state).items()}
+def _start_of(run: TrainState) -> dict[str, Any]:
+    """Describe a run's optimizer in values that a file's metadata can hold."""
+    hyperparams = {name: str(numbers_of(value)) for name, value in optimizers.hyperparams(run.opt_state).items()}
+    return {
+        "step": int(run.step),
+        "hyperparams": hyperparams,
+        "opt_state": checksum(optimizers.without_hyperparams(run.opt_state)),
+    }

@@ -40,6 +40,7 @@ class Trainer:
         self._steps_a_call, self._calls_grow = 1, True
         self._following: Chunk | None = None
         self._steps_before = len(self.history.loss)
+        self._evaluations, self._checked_at = 0, 0  # with callbacks
         self._settle(self.standing)
 
     def train(self, bar: Progress) -> TrainState:
@@ -49,14 +50,18 @@ class Trainer:
                 self.validate.check(self.standing.run)
             self._conclude()
             while self.history.stop_reason is None:
+                if self._evaluations == 1:
+                    self._warn_if_outdated()
                 self._make_steps()
                 self._conclude()
                 if self.history.stop_reason is None and self._is_time_to_save():
                     self._save()
                 bar.refresh()
             self._save()
-            self._warn_of_what_had_no_effect()
-        except (Exception, KeyboardInterrupt) as error:  # also from a callback, a metric, the data or the disk
+            self._warn_if_nothing_was_learned()
+            if self._evaluations > 1:
+                self._warn_if_outdated()
+        except BaseException as error:  # also from a callback, a metric, the data or the disk
             self._hand_over(error)
             raise
         return self.standing.best or self.standing.run
@@ -121,10 +126,13 @@ class Trainer:
         """Evaluate if that is due, and decide whether to stop."""
         standing, history = self.standing, self.history
         if standing.evaluation_due:
-            if self.validate:
+            # After an error in a callback, a resumed training has this validation already.
+            if self.validate and history._last_step not in history.validation_steps[-1:]:
                 standing = self._validated(standing, self.validate(standing.run))
+                self._settle(standing)
             if self.callbacks:
                 standing = standing._replace(run=self._after_callbacks(standing.run))
+                self._evaluations += 1
             standing = standing._replace(evaluation_due=False, is_evaluated=True)
         if history.stop_reason is None and standing.stale >= self.schedule.patience:
             history.stop_reason = "patience"
@@ -161,14 +169,20 @@ class Trainer:
         if self.checkpoint:
             self.checkpoint.write(*self._settled)
 
-    def _warn_of_what_had_no_effect(self) -> None:
+    def _warn_if_nothing_was_learned(self) -> None:
         losses = self.history.loss[self._steps_before :]
         if len(losses) and not np.isfinite(losses).any():
             warn("The loss was not finite at any step, and the optimizer skips such steps. Look in the data for NaN.")
-        if self.callbacks and (self.loop.is_outdated(self.standing.run) or self.source.is_outdated()):
+
+    def _warn_if_outdated(self) -> None:
+        """Trace again, to see if the callbacks have changed the program. That takes too long to do after each."""
+        if self._checked_at == self._evaluations:
+            return
+        self._checked_at = self._evaluations
+        if self.loop.is_outdated(self.standing.run) or self.source.is_outdated():
             warn(
-                "The objective, model, optimizer or data function changed during this call of fit, perhaps by a "
-                "callback. That had no effect, since fit reads what they close over once a call. Pass such a value in "
+                "What the objective, model, optimizer or data function closes over has changed during this call of "
+                "fit, perhaps by a callback. Steps that were already traced keep the old value. Pass such a value in "
                 "the batch or the state, or call fit once for each value."
             )
 
@@ -181,7 +195,7 @@ class Trainer:
         if len(history.loss) and not isinstance(error, DivergenceError):
             error.add_note(f"This error's `.run` and `.history` hold the training up to step {history._last_step}.")
             # The steps just before a divergence are seldom worth going on from, so that leaves the file as it was.
-            if self.checkpoint and not isinstance(error, CheckpointError):
+            if self.checkpoint:
                 try:
                     self.checkpoint.write(standing, tree, alone=True)
                 except CheckpointError as failure:

@@ -1,6 +1,7 @@
 """Measuring a run on held-out data, with the numbers that one big batch would give."""
 
-import itertools
+import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -8,18 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.core.checks import numbers_of
 from luxpy.core.errors import ArgumentError, StructureError
 from luxpy.core.inputs import unshare
 from luxpy.core.modes import testmode
+from luxpy.core.programs import trace, tracing_afresh
 from luxpy.core.trees import Tree, describe, structure_of
-from luxpy.training.averaging import Losses, measured
 from luxpy.training.batches import Kind, drawing, kind_of, no_batches, read, size_in_bytes
 from luxpy.training.compiling import Compiled
 from luxpy.training.loader import as_batch
 from luxpy.training.losses.base import Loss
+from luxpy.training.metrics import measured
 from luxpy.training.objective import check_scalar, evaluate, split_batch
 from luxpy.training.placement import Placement
 from luxpy.training.step import TrainState
+from luxpy.training.weighting import Losses
 
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
 
@@ -39,7 +43,9 @@ class Validation:
         if self._is_loss:
             self._metrics = {"loss": objective, **self._metrics}
         self._open = _opener(data, key, placement)
-        self._opened: Iterator[Tree] | None = None
+        # Opening a user's loader may have effects, so that waits for the first evaluation.
+        self._can_look_ahead = kind_of(data, "validation") != Kind.ITERABLE or isinstance(data, list | Iterator)
+        self._evaluations = 0
         is_loss, has_metrics = self._is_loss, bool(self._metrics)
 
         def on_batch(run: TrainState, batch: Tree) -> tuple[Any, Any, list[Any]]:
@@ -50,44 +56,53 @@ class Validation:
             if not is_loss:
                 loss, (state, _) = evaluate(objective, run.model, run.params, run.state, batch)
             pairs = zip(jax.tree.leaves(state), jax.tree.leaves(run.state), strict=True)
-            loss, prediction = placement.gather((loss, prediction))
-            return loss, prediction, [None if new is old else new for new, old in pairs]
+            return placement.gather((loss, prediction, [None if new is old else new for new, old in pairs]))
 
         self._on_batch = Compiled(on_batch, placement)
 
     def check(self, run: TrainState) -> None:
         """Trace the first batch, so that data which does not fit fails before the training rather than after it."""
-        batches = self._open()
-        if (first := next(batches, no_batches)) is no_batches:
+        if not self._can_look_ahead:
+            return
+        if (first := next(self._open(), no_batches)) is no_batches:
             raise no_batches("validation")
-        self._opened = itertools.chain([first], batches)  # the first evaluation goes on from here
         prediction = self._on_batch.program(_to_test(run), self._placement.put(first)).code.outputs[1]
         if self._is_loss:
             target = unshare(split_batch(first)[1])
-            jax.eval_shape(lambda *pair: check_scalar(self._metrics["loss"](*pair)), prediction, target)
+            trace(lambda *pair: check_scalar(self._metrics["loss"](*pair)), prediction, target)
 
-    def __call__(self, run: TrainState) -> dict[str, np.ndarray]:
-        batches, self._opened = self._opened or self._open(), None
+    def __call__(self, run: TrainState) -> dict[str, Any]:
         first = run = _to_test(run)
-        losses, pairs, is_empty = Losses(), [], True
-        for batch in batches:
-            loss, prediction, changes = self._on_batch(run, self._placement.put(batch))
-            run, is_empty = _with_changes(run, changes), False
-            if not self._is_loss:
-                losses.add(loss, batch)
-            if self._metrics:
-                pairs.append(jax.device_get((prediction, split_batch(batch)[1])))
-        if is_empty:
-            raise ArgumentError(
-                "expects `validation` to give its batches at every evaluation, but it is empty the second time. "
-                "Pass a list of them, or `iter(validation)`, whose batches are kept."
-            )
 
         def loss_of(batch: Tree) -> float:
-            return float(self._on_batch(first, self._placement.put(batch))[0])
+            """Return the loss of batches that were joined. Those of a model that carries a state cannot be."""
+            with contextlib.suppress(Exception):  # an objective need not accept a larger batch
+                if run is first:
+                    return float(self._on_batch(first, self._placement.put(batch))[0])
+            return math.nan
 
-        values = {} if self._is_loss else {"loss": losses.total(loss_of if run is first else None)}
-        return values | measured(self._metrics, pairs, self._placement)
+        losses, pairs = None, []
+        for batch in self._open():
+            loss, prediction, changes = self._on_batch(run, self._placement.put(batch))
+            run = _with_changes(run, changes)
+            if losses:
+                losses.add(loss, batch)
+            elif not self._is_loss:
+                losses = Losses(loss_of, loss, batch)
+            if self._metrics:
+                pairs.append(jax.device_get((prediction, split_batch(batch)[1])))
+        if not (losses or pairs):
+            raise _empty_again() if self._evaluations else no_batches("validation")
+        self._evaluations += 1
+        with tracing_afresh():
+            return ({"loss": losses.total()} if losses else {}) | measured(self._metrics, pairs, self._placement)
+
+
+def _empty_again() -> ArgumentError:
+    return ArgumentError(
+        "expects `validation` to give its batches at every evaluation, but it is empty the second time. "
+        "Pass a list of them, or `iter(validation)`, whose batches are kept."
+    )
 
 
 def _opener(data: Any, key: jax.Array, placement: Placement) -> Callable[[], Iterator[Tree]]:
@@ -97,7 +112,8 @@ def _opener(data: Any, key: jax.Array, placement: Placement) -> Callable[[], Ite
             kept = [as_batch(data)]
         case Kind.FUNCTION:  # one draw, the same at each evaluation, with a key that no training step has
             key, step = jax.random.fold_in(key, 2**32 - 1), jnp.zeros((), jnp.int32)
-            kept = [drawing(data, placement)(jax.random.fold_in(key, step), step)]
+            with tracing_afresh():
+                kept = [drawing(data, placement)(jax.random.fold_in(key, step), step)]
         case Kind.LOADER if data._stream is not False:
             return lambda: data._epoch(None)
         case Kind.LOADER:
@@ -116,9 +132,11 @@ def _to_test(run: TrainState) -> TrainState:
 
 
 def _with_changes(run: TrainState, changes: list[Any]) -> TrainState:
-    if all(new is None for new in changes):
+    """Return the run with its new state, or the very same run if no number in it has changed."""
+    pairs = list(zip(jax.tree.leaves(run.state), changes, strict=True))
+    if all(new is None or np.array_equal(numbers_of(old), numbers_of(new)) for old, new in pairs):
         return run
-    leaves = [old if new is None else new for old, new in zip(jax.tree.leaves(run.state), changes, strict=True)]
+    leaves = [old if new is None else new for old, new in pairs]
     return run.replace(state=structure_of(run.state).unflatten(leaves))
 
 

@@ -1,8 +1,10 @@
 """`fit` reads data as a plain `for` loop does."""
 
+import gc
 import itertools
 import pathlib
 import tempfile
+import weakref
 
 import hypothesis
 import hypothesis.strategies as st
@@ -229,3 +231,53 @@ def test_shapes_in_any_order_compile_once_each(compilations):
     trained = lux.fit(RUN, MSE, batches, epochs=1)
     assert not compilations
     assert_close(trained[1].loss, by_hand(RUN, batches)[1], 1e-3)
+
+
+class OverAStream:
+    def __init__(self):
+        self.stream = endless()
+
+    def __iter__(self):
+        return (batch for batch in self.stream)
+
+
+class Resetting:
+    def __iter__(self):
+        self.batches = iter(BATCHES)
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+@pytest.mark.parametrize(("make", "second"), [(OverAStream, {"steps": 4}), (lambda: ALTERNATING, {"epochs": 1})])
+def test_a_checkpoint_does_not_change_what_a_second_call_reads(make, second, tmp_path):
+    def train(**options):
+        data = make()
+        return lux.fit(lux.fit(RUN, MSE, data, steps=3, **options)[0], MSE, data, **second, **options)[0]
+
+    assert_identical(train(checkpoint=tmp_path / "job", resume=True), train())
+
+
+def test_a_loader_that_is_its_own_iterator_resumes(tmp_path):
+    data = Resetting()
+    lux.fit(RUN, MSE, data, steps=2, checkpoint=tmp_path / "job")
+    assert_like_a_loop(lux.fit(RUN, MSE, data, epochs=2, checkpoint=tmp_path / "job", resume=True), RUN, BATCHES * 2)
+
+
+@pytest.mark.parametrize("make", [endless, lambda: iter(plain_loop("generator", 9))])
+def test_jobs_that_are_made_longer_in_turn_each_keep_their_place(make, tmp_path):
+    streams = {"a": make(), "b": make()}
+    for steps in 3, 6:
+        results = [lux.fit(RUN, MSE, streams[job], steps=steps, checkpoint=tmp_path / job, resume=True) for job in "ab"]
+    for result in results:
+        assert_like_a_loop(result, RUN, plain_loop("generator", 6))
+
+
+def test_an_iterator_that_is_gone_is_let_go_by_the_next_call(tmp_path):
+    x = X.copy()
+    lux.fit(RUN, MSE, itertools.cycle([(x, Y)]), steps=2, checkpoint=tmp_path / "job")
+    x = weakref.ref(x)
+    gc.collect()
+    lux.fit(RUN, MSE, (X, Y), steps=0)
+    assert x() is None

@@ -1,7 +1,9 @@
 """A failure loses nothing."""
 
 import pickle
+import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -91,3 +93,28 @@ def test_aux_that_comes_and_goes_across_resumes_lines_up_with_the_loss(tmp_path)
         _, history = lux.fit(RUN, objective, (), steps=steps, checkpoint=tmp_path / "job", resume=True)
     np.testing.assert_array_equal(history.aux["old"], [1, 1, 0.5, np.nan, np.nan])
     np.testing.assert_array_equal(history.aux["new"], [np.nan, np.nan, 7, 8, 8])
+
+
+@pytest.mark.parametrize("kind", [SystemExit, lux.CheckpointError])
+def test_an_error_in_a_callback_keeps_and_saves_the_evaluation_before_it(kind, tmp_path):
+    def fail(run, history):
+        if run.step == 4:
+            raise kind
+
+    options = {"steps": 6, "validation": 0.5, "evaluate_every": 2, "patience": 9, "checkpoint": tmp_path / "job"}
+    with pytest.raises(kind) as caught:
+        lux.fit(RUN, distance, 1.0, callbacks=fail, **options)
+    assert caught.value.best.step == lux.load(tmp_path / "job")["best"]["step"] == 4
+    assert lux.fit(RUN, distance, 1.0, resume=True, **options)[1].validation_steps.tolist() == [2, 4, 6]
+
+
+def test_jaxs_aids_to_debugging_work():
+    model = lux.Chain(lux.Dense(3, 2), lambda x: jnp.sqrt(x - 99))
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        lux.fit(start(model, optax.sgd(1)), MSE, (X, Y), steps=1)
+    with jax.disable_jit(), warnings.catch_warnings(action="ignore"):
+        assert_close(lux.fit(RUN, distance, [1.0], steps=2, validation=1.0)[1].validation["loss"][-1], 0.8)
+        assert_close(lux.minimize(lambda p: abs(p - 1), 0.0, optax.sgd(0.1), maxiters=2).params, 0.2)
+        with pytest.raises(lux.DivergenceError) as caught:
+            lux.fit(start(lux.debug(model), optax.sgd(1)), MSE, (X, Y), steps=1)
+    assert caught.value.path == "layer_2"

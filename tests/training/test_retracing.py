@@ -204,7 +204,7 @@ def test_a_callback_that_changes_what_was_traced_warns(name, monkeypatch):
 
     run = lux.TrainState.create(None, 1.0, {}, optax.sgd(1.0))
     data = (lambda key, step: NOW.factor) if name == "data" else 1.0
-    with pytest.warns(UserWarning, match="changed during this call of fit"):
+    with pytest.warns(UserWarning, match="changed during this call"):
         lux.fit(run, objective, data, steps=2, evaluate_every=1, callbacks=anneal)
 
 
@@ -219,3 +219,16 @@ def test_a_new_python_callback_in_the_objective_is_not_taken_for_a_change():
     lux.fit(lux.TrainState.create(None, 1.0, {}, optax.sgd(1.0)), objective, (), steps=2, callbacks=lambda *_: None)
     jax.effects_barrier()
     assert seen == [1, 0]
+
+
+def test_a_metric_and_validation_data_that_call_luxpy_see_a_change_too(monkeypatch, compilations):
+    def draw(key, step):
+        return lux.predict(LAYER, jnp.ones(1), {}, {}), 0.0
+
+    metrics = {"squared": lambda y, _: lux.predict(LAYER, y, {}, {})[0]}
+    for factor in 1.0, 3.0, 3.0:
+        monkeypatch.setattr(NOW, "factor", factor)
+        compilations.clear()
+        _, history = lux.fit(start(lux.NoOp(), optax.sgd(1)), MSE, draw, steps=1, validation=draw, metrics=metrics)
+        assert history.validation["squared"][0] == factor**2
+    assert not compilations

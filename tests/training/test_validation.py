@@ -2,6 +2,7 @@
 
 import weakref
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -85,7 +86,7 @@ def test_a_loss_for_each_sample_weighs_by_samples_on_unequal_grids():
 
 
 def test_what_cannot_equal_one_big_batch_warns():
-    with pytest.warns(UserWarning, match="no mean or sum"):
+    with pytest.warns(UserWarning, match="could not confirm"):
         measure(with_loss(rmse), [(XS[0], YS[0] + 99), (XS[1], YS[1])])
     with pytest.warns(UserWarning, match="cannot be joined"):
         measure(MSE, [(x[None], y[None]) for x, y in zip(XS, YS, strict=True)], last=lambda p, t: p[:, -1].max())
@@ -136,3 +137,42 @@ def test_a_loader_that_is_empty_the_second_time_is_named():
         lux.fit(RUN, MSE, (XS[0], YS[0]), steps=2, evaluate_every=1, validation=Once())
     with pytest.raises(lux.ShapeError, match="at least one batch in `validation`"):
         lux.fit(RUN, MSE, (XS[0], YS[0]), steps=2, validation=[])
+
+
+def squares(model, params, state, batch):
+    return (model(batch[0], params, state)[0] - batch[1])[..., 0] ** 2
+
+
+def test_a_mean_weighted_by_a_plain_array_is_found_even_if_only_a_late_batch_shows_it():
+    def objective(model, params, state, batch):
+        return (squares(model, params, state, batch) * batch[2]).sum() / batch[2].sum(), state, {}
+
+    data = np.concatenate(XS), np.concatenate(YS), np.where(np.arange(34) < 20, 1.0, 0.1)
+    assert_close(measure(objective, lux.DataLoader(data, 8)), measure(objective, data))
+
+
+@pytest.mark.parametrize("keys", [False, True])
+def test_a_sum_is_found_through_a_users_jit_and_beside_random_keys(keys):
+    @jax.jit
+    def objective(model, params, state, batch):
+        return squares(model, params, state, batch).sum(), state, {}
+
+    run = start(lux.Chain(lux.Dense(2, 1), lux.Dropout(0.5)), optax.sgd(0.0))
+    held_out = [(x, y, jax.random.key(i * keys)) for i, (x, y) in enumerate(zip(XS, YS, strict=True))]
+    assert_close(measure(objective, held_out, run), measure(objective, (np.concatenate(XS), np.concatenate(YS)), run))
+
+
+def test_unequal_lengths_warn_if_the_target_is_not_clear():
+    def objective(model, params, state, batch):
+        return squares(model, params, state, batch).mean(), state, {}
+
+    with pytest.warns(UserWarning, match="could not confirm"):
+        values = measure(objective, [(x[None], y[None], [len(x)]) for x, y in zip(XS, YS, strict=True)])
+    assert_close(values["loss"], BY_STEP)
+
+
+def test_a_part_of_the_prediction_that_has_no_samples_is_kept_once():
+    run = start(lux.Chain(lux.Dense(2, 1), lambda y: (y, jnp.ones(1))), optax.sgd(0.0))
+    loss = lux.Loss(lambda prediction, target: MSE(prediction[0], target) + prediction[1].sum())
+    whole = np.concatenate(XS), np.concatenate(YS)
+    assert_close(measure(loss, list(zip(XS, YS, strict=True)), run), measure(loss, whole, run))
