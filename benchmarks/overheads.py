@@ -87,8 +87,11 @@ def alternating():
     def fit(run, batches):
         return lux.fit(run, lux.MSELoss(), batches, epochs=1)[0]
 
-    for model, sizes in (lux.Dense(2, 1), (7, 8)), (lux.MLP((2, 64, 64, 1)), range(20, 40)):
-        run = lux.TrainState.create(model, *lux.setup(0, model), optax.adam(1e-3))
+    for model, optimizer, sizes in (
+        (lux.Dense(2, 1), optax.sgd(1e-3), (7, 8)),
+        (lux.MLP((2, 64, 64, 1)), optax.adam(1e-3), range(20, 40)),
+    ):
+        run = lux.TrainState.create(model, *lux.setup(0, model), optimizer)
         batches = [(np.ones((size, 2), np.float32), np.ones((size, 1), np.float32)) for size in sizes] * 3000
         trainers = [lambda steps, f=f, run=run, batches=batches: f(run, batches[:steps]) for f in (fit, loop)]
         ours, plain = race_steps(*trainers, steps=3000, rounds=7)

@@ -51,10 +51,10 @@ class LSTM(NamedTuple):
 # `steps` is the difference between the lengths of two timed runs.
 WORKLOADS = {
     "small-deeponet": DeepONet((32, 8, 8, 8), (1, 4, 8), "sigmoid", 64, 10, steps=6000),
-    "large-deeponet": DeepONet((100, 128, 128, 128), (2, 128, 128, 128), "tanh", 256, 1024, steps=60),
-    "small-lstm": LSTM(2, 8, 128, 50, steps=200),
-    "large-lstm": LSTM(32, 128, 64, 100, steps=6),
-    "physics": DeepONet((100, 128, 128, 128), (2, 128, 128, 128), "tanh", 50, 200, steps=60, physics=True),
+    "large-deeponet": DeepONet((100, 128, 128, 128), (2, 128, 128, 128), "tanh", 256, 1024, steps=180),
+    "small-lstm": LSTM(2, 8, 128, 50, steps=450),
+    "large-lstm": LSTM(32, 128, 64, 100, steps=9),
+    "physics": DeepONet((100, 128, 128, 128), (2, 128, 128, 128), "tanh", 50, 200, steps=300, physics=True),
 }
 
 

@@ -11,7 +11,7 @@ import pytest
 import luxpy as lux
 from luxpy.core.programs import trace
 from luxpy.training.feeds import OneBatch
-from luxpy.training.loop import advance, checked_step
+from luxpy.training.loop import advance, checked_step, empty_record
 from luxpy.training.placement import Placement
 from tests.helpers import assert_close, has_gpu, normal, small_deeponet, spiral_classifier, start
 
@@ -38,7 +38,15 @@ def test_training_lowers_for_cuda_with_full_products_and_no_callback(job):
     step = trace(functools.partial(checked_step, loss, placement), run, batch)
     for text in (
         for_cuda(lux.train_step, run, loss, batch),
-        for_cuda(advance, jax.tree.leaves(run), [step], OneBatch(jax.tree.leaves(batch)), np.array([0, 10]), placement),
+        for_cuda(
+            advance,
+            jax.tree.leaves(run),
+            [step],
+            OneBatch(jax.tree.leaves(batch)),
+            empty_record([step], 10),
+            10,
+            placement,
+        ),
     ):
         assert not re.search("callback|infeed|outfeed", text)
         assert len(products(text)) >= 5

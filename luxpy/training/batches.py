@@ -14,6 +14,8 @@ from luxpy.core.trees import Tree, describe
 from luxpy.training.loader import DataLoader, as_batch, is_pytree, sample_arrays
 from luxpy.training.placement import Placement
 
+_READY = frozenset(map(np.dtype, ["float32", "float64", "int32", "uint8", "bool"]))  # these need no check
+
 
 class Kind(enum.Enum):
     """The kinds of data."""
@@ -46,11 +48,10 @@ def kind_of(data: Any, name: str) -> Kind:
 def read(batches: Iterable[Any]) -> Iterator[Tree]:
     """Make one pass over an iterable, as a `for` loop does. Each batch is copied, since its maker may reuse it."""
     for batch in batches:
-        yield jax.tree.map(_own_copy, as_batch(batch))
-
-
-def _own_copy(leaf: Any) -> Any:
-    return np.array(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)) if isinstance(leaf, np.ndarray) else leaf
+        leaves, structure = jax.tree.flatten(batch)
+        if not all(type(leaf) is np.ndarray and leaf.dtype in _READY for leaf in leaves):
+            leaves, structure = jax.tree.flatten(as_batch(batch))
+        yield jax.tree.unflatten(structure, [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves])
 
 
 def no_batches(name: str) -> ShapeError:

@@ -44,6 +44,8 @@ def flatten(tree: Tree) -> tuple[list[Any], Form]:
 
 
 def _type_of(leaf: Any) -> tuple[Any, ...]:
+    if type(leaf) is np.ndarray:  # the usual leaf of a batch, for which `jax.typeof` is slow
+        return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False
     typed = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
     return typed.shape, typed.dtype, typed.weak_type
 
@@ -113,13 +115,16 @@ class Compiled:
 
     def program(self, *arguments: Tree) -> Program:
         """Return `f` traced for arguments like these."""
-        _, form = flatten(arguments)
-        if form not in self._programs:
-            self._programs[form] = placed(snapshot(self._f, *arguments), self._placement)
-        return self._programs[form]
+        return self._program(flatten(arguments)[1], arguments)
+
+    def _program(self, form: Form, arguments: Tree) -> Program:
+        if (program := self._programs.get(form)) is None:
+            program = self._programs[form] = placed(snapshot(self._f, *arguments), self._placement)
+        return program
 
     def __call__(self, *arguments: Tree) -> Tree:
-        program, leaves = self.program(*arguments), jax.tree.leaves(arguments)
+        leaves, form = flatten(arguments)
+        program = self._program(form, arguments)
         key = program, tuple(getattr(leaf, "sharding", None) for leaf in leaves)
         if key not in self._executables:
             self._executables[key] = executable(_run, [], program, leaves)

@@ -29,6 +29,19 @@ _END = object()
 _ALIGNMENT = 64
 
 
+class _Stack:
+    """The batches of one form in a chunk. Its height depends on the form alone, so one loop serves any number."""
+
+    def __init__(self, form: Form) -> None:
+        self.form, self.batch_bytes = form, form.nbytes
+        self.height = streamed_capacity(self.batch_bytes)
+        self.batches: list[list[Any]] = []
+
+    def feed(self) -> Stacked:
+        """Return the batches as one feed, on the host."""
+        return Stacked([_stack(leaves, self.height) for leaves in zip(*self.batches, strict=True)], self.height)
+
+
 class FromIterable(Source):
     """Batches from Python. Those of one form are stacked, and sent to the device together."""
 
@@ -42,24 +55,26 @@ class FromIterable(Source):
         self._bookmark = bookmark_of(data) if is_saved and isinstance(data, Iterator) else Bookmark()
 
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
-        chunk, stacks = Chunk(), collections.defaultdict(list)
-        order: list[Form] = []
+        chunk = Chunk()
         self._recent.append((step, chunk.batches))
-        bytes_left, is_full = 2 * STREAMED_BYTES_A_CALL, False
+        stacks: dict[Form, _Stack] = {}
+        order: list[_Stack] = []
+        most, bytes_left, is_full = min(most, MAX_STEPS), 2 * STREAMED_BYTES_A_CALL, False
         try:
-            while len(order) < min(most, MAX_STEPS) and len(chunk.epoch_ends) < most_epochs and not is_full:
+            while len(order) < most and len(chunk.epoch_ends) < most_epochs and not is_full:
                 if (batch := self._next(step + len(order))) is _END:
                     chunk.epoch_ends.append(len(order))
                     continue
                 chunk.batches.append(batch)
                 leaves, form = flatten(batch)
-                stacks[form].append(leaves)
-                order.append(form)
-                bytes_left -= (size := form.nbytes)
-                is_full = bytes_left <= 0 or len(stacks[form]) >= streamed_capacity(size)
+                stack = stacks.get(form) or stacks.setdefault(form, _Stack(form))
+                stack.batches.append(leaves)
+                order.append(stack)
+                bytes_left -= stack.batch_bytes
+                is_full = bytes_left <= 0 or len(stack.batches) == stack.height
         except BaseException as error:  # the steps before it are made first
             chunk.error = error
-        chunk.parts = self._parts(stacks, order)
+        chunk.parts = self._parts(order)
         return chunk
 
     def _next(self, step: int) -> Tree:
@@ -80,14 +95,14 @@ class FromIterable(Source):
             raise no_batches("data")
         return batch
 
-    def _parts(self, stacks: dict[Form, list[list[Any]]], order: list[Form]) -> list[Part]:
+    def _parts(self, order: list[_Stack]) -> list[Part]:
         """Return one compiled call for each run of neighbours with one form."""
-        feeds = {form: self._placement.put(_stacked(form, batches)) for form, batches in stacks.items()}
-        parts, used = [], dict.fromkeys(stacks, 0)
-        for form, neighbours in itertools.groupby(order):
-            start = used[form]
-            used[form] += len(list(neighbours))
-            parts.append(Part(feeds[form], (form,), start, used[form]))
+        parts, used = [], dict.fromkeys(order, 0)
+        feeds = {stack: self._placement.put(stack.feed()) for stack in used}
+        for stack, neighbours in itertools.groupby(order):
+            start = used[stack]
+            used[stack] += len(list(neighbours))
+            parts.append(Part(feeds[stack], (stack.form,), start, used[stack]))
         return parts
 
     def catch_up(self, history: History, given_step: int) -> None:
@@ -128,12 +143,6 @@ class FromIterable(Source):
 
     def unused(self, step: int) -> Sequence[Tree]:
         return [batch for first, batches in self._recent for batch in batches[max(0, step - first) :]]
-
-
-def _stacked(form: Form, batches: list[list[Any]]) -> Stacked:
-    """Stack batches to a height that depends on their size alone, so that one compiled loop serves any number."""
-    height = streamed_capacity(form.nbytes)
-    return Stacked([_stack(leaves, height) for leaves in zip(*batches, strict=True)], height)
 
 
 def _stack(leaves: tuple[Any, ...], height: int) -> Any:

@@ -1,9 +1,10 @@
 """Many steps of training in one compiled call."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -28,14 +29,21 @@ def steps_for_next_call(steps: int, seconds: float) -> int:
 
 
 class Record(NamedTuple):
-    """What a call of `advance` did. Each step fills its batch's row of `loss` and of each `aux`.
+    """What the steps on one feed have done. Each fills its batch's row of `loss` and of each `aux`.
 
-    `failed_at` is the index of the batch whose step was not healthy, or -1. An aux that cannot be kept is None.
+    Attributes:
+        used: The number of the feed's batches that have had their step.
+        is_healthy: False if the last of those steps was not. No step follows it.
+        aux: An aux that cannot be kept is None.
     """
 
-    failed_at: Any
+    used: Any
+    is_healthy: Any
     loss: Any
     aux: dict[str, Any]
+
+
+Piece: TypeAlias = tuple[np.ndarray, dict[str, np.ndarray | None]]
 
 
 class Attempt(NamedTuple):
@@ -43,40 +51,57 @@ class Attempt(NamedTuple):
 
     Attributes:
         run: The run after them.
-        records: Each part that was started, with its record.
+        parts: The parts that were started.
+        records: The record of each of their feeds, by its id.
         params_are_finite: For `run`. An update only adds to the params, so they never become finite again.
         error: What tracing the part after these raised.
     """
 
     run: TrainState
-    records: list[tuple[Part, Record]]
+    parts: list[Part]
+    records: dict[int, Record]
     params_are_finite: jax.Array
     error: Exception | None
 
     def results(self) -> "Results":
         """Wait for the steps, and return what they measured, up to the first that was not healthy."""
-        pieces, is_healthy = [], bool(self.params_are_finite)
-        for part, record in self.records:
-            failed_at = int(record.failed_at)
-            rows = slice(part.start, part.stop if failed_at < 0 else failed_at + 1)
-            aux = {name: None if values is None else np.asarray(values)[rows] for name, values in record.aux.items()}
-            pieces.append((np.asarray(record.loss)[rows], aux))
-            if failed_at >= 0:
-                return Results(pieces, is_healthy=False)
+        records = jax.tree.map(np.asarray, self.records)
+        aux_shapes = {feed: jax.tree.map(lambda rows: rows.shape[1:], record.aux) for feed, record in records.items()}
+        slices, is_healthy = [], bool(self.params_are_finite)
+        for part in self.parts:
+            record = records[id(part.feed)]
+            has_failed = not record.is_healthy and record.used <= part.stop
+            slices.append((id(part.feed), slice(part.start, record.used if has_failed else part.stop)))
+            if has_failed:
+                is_healthy = False
+                break
+
+        pieces = []
+        for _, alike in itertools.groupby(slices, lambda entry: aux_shapes[entry[0]]):
+            pieces.append(_joined([(records[feed], rows) for feed, rows in alike]))
         return Results(pieces, is_healthy)
 
 
-class Results(NamedTuple):
-    """The losses and the aux of each compiled call, and whether all steps were healthy and left finite params."""
+def _joined(slices: list[tuple[Record, slice]]) -> Piece:
+    """Return the given rows of some records, whose aux has one form, one after another."""
+    aux = {
+        name: None if first is None else np.concatenate([record.aux[name][rows] for record, rows in slices])
+        for name, first in slices[0][0].aux.items()
+    }
+    return np.concatenate([record.loss[rows] for record, rows in slices]), aux
 
-    pieces: list[tuple[np.ndarray, dict[str, np.ndarray | None]]]
+
+class Results(NamedTuple):
+    """The losses and the aux, in pieces with one form of aux, and whether all steps were healthy."""
+
+    pieces: list[Piece]
     is_healthy: bool
 
     @property
     def steps(self) -> int:
         return sum(len(loss) for loss, _ in self.pieces)
 
-    def first(self, steps: int) -> list[tuple[np.ndarray, dict[str, np.ndarray | None]]]:
+    def first(self, steps: int) -> list[Piece]:
         """Return the pieces for the first `steps` steps."""
         pieces = []
         for loss, aux in self.pieces:
@@ -88,6 +113,14 @@ class Results(NamedTuple):
         return pieces
 
 
+class _Call(NamedTuple):
+    """`advance`, compiled, with the constants of its steps and the record that a new feed starts with."""
+
+    advance: Callable[..., Any]
+    constants: list[Any]
+    empty: Record
+
+
 class Loop:
     """The compiled loops of one call of `fit`. The step is traced once for each form of run and batch."""
 
@@ -95,7 +128,7 @@ class Loop:
         self.objective, self._placement = objective, placement
         self._steps: dict[tuple[Form, Form], Program] = {}
         self._helpers: dict[Form, tuple[Callable[..., Any], Callable[..., Any]]] = {}
-        self._calls: dict[Form, dict[Any, tuple[Callable[..., Any], list[Any]]]] = {}
+        self._calls: dict[Any, _Call] = {}
 
     def start(self, run: TrainState, chunk: Chunk, steps: int) -> Attempt:
         """Start the first `steps` steps of a chunk, without waiting for them."""
@@ -107,25 +140,27 @@ class Loop:
             )
         copy, all_finite = self._helpers[form]
         leaves = copy([], leaves)  # from here on each call reuses the memory of the one before
-        calls, records, error = self._calls.setdefault(form, {}), [], None
-        for part in chunk.parts:
+        parts, error = [], None
+        records: dict[int, Record] = {}
+        ready: dict[int, tuple[Callable[..., Any], list[Any]]] = {}
+        for part in chunk.parts:  # where shapes alternate, this runs at every step
             if steps == 0:
                 break
             if part.steps > steps:
                 part = part._replace(stop=part.start + steps)
-            steps -= part.steps
-            key, span = (part.forms, part.feed.capacity), np.array([part.start, part.stop], np.int32)
-            if key not in calls:
+            steps, feed = steps - part.steps, id(part.feed)
+            if feed not in ready:
                 try:
-                    calls[key] = self._compile(run, form, part, span)
+                    call = self._call(run, form, part)
                 except Exception as caught:  # a batch that does not fit must not undo the steps before it
                     error = caught
                     break
-            call, constants = calls[key]
-            leaves, record = call(leaves, [*constants, *jax.tree.leaves(part.feed), span])
-            records.append((part, record))
+                ready[feed], records[feed] = (call.advance, call.constants + jax.tree.leaves(part.feed)), call.empty
+            compiled, inputs = ready[feed]
+            leaves, records[feed] = compiled(leaves, inputs + jax.tree.leaves(records[feed]) + [np.int32(part.stop)])
+            parts.append(part)
         after = form.structure.unflatten(leaves)
-        return Attempt(after, records, all_finite([], jax.tree.leaves(after.params)), error)
+        return Attempt(after, parts, records, all_finite([], jax.tree.leaves(after.params)), error)
 
     def is_outdated(self, run: TrainState) -> bool:
         """Tell whether the step would now trace to another program than the one that was trained with."""
@@ -133,13 +168,18 @@ class Loop:
         first = [(batch, step) for (of_run, batch), step in self._steps.items() if of_run == form][:1]
         return any(differs(step, self._trace(run, batch)) for batch, step in first)
 
-    def _compile(self, run: TrainState, form: Form, part: Part, span: Any) -> tuple[Callable[..., Any], list[Any]]:
-        for batch in part.forms:
-            if (form, batch) not in self._steps:
-                self._steps[form, batch] = self._trace(run, batch)
-        steps = [placed(self._steps[form, batch], self._placement) for batch in part.forms]
-        arguments = jax.tree.leaves(run), steps, part.feed, span, self._placement
-        return executable(advance, *arguments, tuned=self._placement.is_one_cpu()), jax.tree.leaves(steps)
+    def _call(self, run: TrainState, form: Form, part: Part) -> _Call:
+        key = form, part.forms, part.feed.capacity
+        if key not in self._calls:
+            for batch in part.forms:
+                if (form, batch) not in self._steps:
+                    self._steps[form, batch] = self._trace(run, batch)
+            steps = [placed(self._steps[form, batch], self._placement) for batch in part.forms]
+            empty = self._placement.put(empty_record(steps, part.feed.capacity))
+            arguments = jax.tree.leaves(run), steps, part.feed, empty, np.int32(0), self._placement
+            compiled = executable(advance, *arguments, tuned=self._placement.is_one_cpu())
+            self._calls[key] = _Call(compiled, jax.tree.leaves(steps), empty)
+        return self._calls[key]
 
     def _trace(self, run: TrainState, batch: Form) -> Program:
         return snapshot(functools.partial(checked_step, self.objective, self._placement), run, batch.example())
@@ -163,34 +203,30 @@ def stays_finite(old: jax.Array, new: jax.Array) -> jax.Array:
     return (jnp.isfinite(new) | ~jnp.isfinite(old)).all()
 
 
-class _Carry(NamedTuple):
-    run: list[Any]
-    index: jax.Array  # type: ignore[assignment]
-    is_healthy: jax.Array
-    loss: Any
-    aux: dict[str, Any]
+_Carry: TypeAlias = tuple[list[Any], Record]
 
 
 def advance(
-    run: list[Any], steps: list[Program], feed: Feed, span: jax.Array, placement: Placement
-) -> tuple[list[Any], Record]:
-    """Make a step for each batch of the feed from `span[0]` to `span[1]`, or stop after the first that is not healthy.
+    run: list[Any], steps: list[Program], feed: Feed, record: Record, stop: Any, placement: Placement
+) -> _Carry:
+    """Make a step for each of the feed's next batches up to `stop`, or end after the first that is not healthy.
 
-    `run` is the leaves of a train state, and `steps` has `checked_step` for each form of batch. The span is data, so
+    `run` is the leaves of a train state, and `steps` has `checked_step` for each form of batch. The count is data, so
     one compiled function serves every length, and how a run is cut into calls cannot change its bits.
     """
 
     def one_step(form: int, carry: _Carry) -> _Carry:
-        batch = feed.pick(form, carry.index, carry.run[-1])  # a train state's last leaf is its `step`
-        run, loss, aux, is_healthy = steps[form](carry.run, batch)
-        kept = {name: _write(rows, carry.index, aux.get(name)) for name, rows in carry.aux.items()}
-        return _Carry(run, carry.index + 1, is_healthy, _write(carry.loss, carry.index, loss), kept)
+        run, record = carry
+        batch = feed.pick(form, record.used, run[-1])  # a train state's last leaf is its `step`
+        run, loss, aux, is_healthy = steps[form](run, batch)
+        kept = {name: _write(rows, record.used, aux.get(name)) for name, rows in record.aux.items()}
+        return run, Record(record.used + 1, is_healthy, _write(record.loss, record.used, loss), kept)
 
     def goes_on(carry: _Carry) -> jax.Array:
-        return (carry.index < span[1]) & carry.is_healthy
+        return (carry[1].used < stop) & carry[1].is_healthy
 
     def goes_on_with(form: int, carry: _Carry) -> jax.Array:
-        return goes_on(carry) & (feed.form_at(carry.index) == form)
+        return goes_on(carry) & (feed.form_at(carry[1].used) == form)
 
     def each_form_in_turn(carry: _Carry) -> _Carry:
         # A loop for each form, where a `cond` in one loop would copy the whole run at every step.
@@ -198,16 +234,19 @@ def advance(
             carry = jax.lax.while_loop(functools.partial(goes_on_with, form), functools.partial(one_step, form), carry)
         return carry
 
+    body = functools.partial(one_step, 0) if len(steps) == 1 else each_form_in_turn
+    run, record = jax.lax.while_loop(goes_on, body, (run, record))
+    return placement.pin(run), placement.gather(record)
+
+
+def empty_record(steps: list[Program], rows: int) -> Record:
+    """Return the record before the first step, with room for the results of `rows` steps."""
     _, losses, auxes, _ = zip(*(step.code.outputs for step in steps), strict=True)
-    names = sorted(set().union(*auxes))
-    rooms = {name: _room_for([aux.get(name) for aux in auxes], feed.capacity) for name in names}
-    first = _Carry(run, span[0], jnp.ones((), bool), _room_for(list(losses), feed.capacity), rooms)
-    last = jax.lax.while_loop(goes_on, functools.partial(one_step, 0) if len(steps) == 1 else each_form_in_turn, first)
-    record = Record(jnp.where(last.is_healthy, -1, last.index - 1), last.loss, last.aux)
-    return placement.pin(last.run), placement.gather(record)
+    rooms = {name: _room_for([aux.get(name) for aux in auxes], rows) for name in set().union(*auxes)}
+    return Record(np.int32(0), np.True_, _room_for(list(losses), rows), rooms)
 
 
-def _room_for(values: list[jax.ShapeDtypeStruct | None], rows: int) -> jax.Array | None:
+def _room_for(values: list[jax.ShapeDtypeStruct | None], rows: int) -> np.ndarray | None:
     """Make room for a value of every step, if it is small and has one shape for all batches."""
     first = values[0]
     if first is None or any(value is None or value.shape != first.shape for value in values):
@@ -215,7 +254,7 @@ def _room_for(values: list[jax.ShapeDtypeStruct | None], rows: int) -> jax.Array
     is_number = jnp.issubdtype(first.dtype, jnp.number) or first.dtype == bool
     if not is_number or math.prod(first.shape) > MAX_AUX_SIZE:
         return None
-    return jnp.zeros((rows, *first.shape), first.dtype)
+    return np.zeros((rows, *first.shape), first.dtype)
 
 
 def _write(rows: jax.Array | None, index: jax.Array, value: Any) -> jax.Array | None:

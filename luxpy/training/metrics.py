@@ -26,8 +26,8 @@ def measured(metrics: Mapping[str, Any], pairs: list[Tree], placement: Placement
         return {}
     whole = pairs[0] if len(pairs) == 1 else joined(pairs)
     if whole is not None:
-        whole = placement.put(whole)
-        return {name: value_of(metric, whole) for name, metric in metrics.items()}
+        whole = placement.put(unshare(whole))
+        return {name: np.asarray(metric(*whole), np.float64) for name, metric in metrics.items()}
 
     # Sequences or grids of unequal size make no single array. They do as a list of steps, and that gives a metric's
     # value if the metric gives the same for each batch in both forms. Otherwise it is taken as a mean over samples.

@@ -80,6 +80,14 @@ class Placement:
         # Between hosts device_put would first send all the data around, to compare it.
         return jax.tree.map(lambda leaf: _from_own_copy(leaf, self.whole), data)
 
+    def as_argument(self, data: Tree) -> Tree:
+        """Return data for one compiled call. On one device the call itself takes a NumPy array faster than `put`."""
+        if self.mesh is not None:
+            return self.put(data)
+        return jax.tree.map(
+            lambda x: x if not isinstance(x, jax.Array) or _lies_on(x, self.whole) else self.put(x), data
+        )
+
     def room(self) -> int:
         """Return how many bytes of data may stay on a device: a third of what is free, or on a CPU 1 GiB."""
         statistics = next(iter(self.whole.addressable_devices)).memory_stats() or {}

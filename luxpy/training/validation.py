@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.checks import numbers_of
+from luxpy.core.checks import is_key, numbers_of
 from luxpy.core.errors import ArgumentError, StructureError
 from luxpy.core.inputs import unshare
 from luxpy.core.modes import testmode
@@ -66,7 +66,7 @@ class Validation:
             return
         if (first := next(self._open(), no_batches)) is no_batches:
             raise no_batches("validation")
-        prediction = self._on_batch.program(_to_test(run), self._placement.put(first)).code.outputs[1]
+        prediction = self._on_batch.program(_to_test(run), self._placement.as_argument(first)).code.outputs[1]
         if self._is_loss:
             target = unshare(split_batch(first)[1])
             trace(lambda *pair: check_scalar(self._metrics["loss"](*pair)), prediction, target)
@@ -78,19 +78,19 @@ class Validation:
             """Return the loss of batches that were joined. Those of a model that carries a state cannot be."""
             with contextlib.suppress(Exception):  # an objective need not accept a larger batch
                 if run is first:
-                    return float(self._on_batch(first, self._placement.put(batch))[0])
+                    return float(self._on_batch(first, self._placement.as_argument(batch))[0])
             return math.nan
 
         losses, pairs = None, []
         for batch in self._open():
-            loss, prediction, changes = self._on_batch(run, self._placement.put(batch))
+            loss, prediction, changes = self._on_batch(run, self._placement.as_argument(batch))
             run = _with_changes(run, changes)
             if losses:
                 losses.add(loss, batch)
             elif not self._is_loss:
                 losses = Losses(loss_of, loss, batch)
             if self._metrics:
-                pairs.append(jax.device_get((prediction, split_batch(batch)[1])))
+                pairs.append(jax.tree.map(_on_host, (prediction, split_batch(batch)[1])))
         if not (losses or pairs):
             raise _empty_again() if self._evaluations else no_batches("validation")
         self._evaluations += 1
@@ -125,6 +125,11 @@ def _opener(data: Any, key: jax.Array, placement: Placement) -> Callable[[], Ite
     if size_in_bytes(kept) <= placement.room():
         kept = jax.tree.map(lambda leaf: placement.put(leaf) if np.ndim(leaf) else leaf, kept)
     return lambda: iter(kept)
+
+
+def _on_host(leaf: Any) -> Any:
+    """Return an array in NumPy. A plain number stays as it is, since a loss takes only that as the target of all."""
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_key(leaf) and not leaf.weak_type else leaf
 
 
 def _to_test(run: TrainState) -> TrainState:
