@@ -152,9 +152,8 @@ class Trainer:
 
     def _after_callbacks(self, run: TrainState) -> TrainState:
         """Call every callback, and return the run with what they wrote into it, such as a learning rate."""
-        run = jax.tree.map(
-            lambda leaf: leaf, run
-        )  # new dicts, so that the settled run and the best one stay as they are
+        # The callbacks get new dicts to write in, so that the settled run and the best one stay as they are.
+        run = jax.tree.map(lambda leaf: leaf, run)
         stops = [asks_to_stop(callback, callback(run, self.history)) for callback in self.callbacks]
         if any(self.placement.from_every_host(any(stops))):
             self.history.stop_reason = "callbacks"
