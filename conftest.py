@@ -19,6 +19,8 @@ _OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version__.starts
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
 os.environ.setdefault("MPLBACKEND", "Agg")
 
+collect_ignore = ["luxpy/interop/from_nnx.py"]  # it has no examples, and NNX does not import on every JAX
+
 hypothesis.settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
 
