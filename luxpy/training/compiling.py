@@ -70,6 +70,11 @@ def differs(a: Program, b: Program) -> bool:
     return any(x is not y and numbers_of(x).tobytes() != numbers_of(y).tobytes() for x, y in pairs)
 
 
+def is_debugging() -> bool:
+    """Tell whether `jax.disable_jit`, `jax.debug_nans` or `jax.debug_infs` is on."""
+    return is_jit_disabled() or jax.debug_nans.value or jax.debug_infs.value
+
+
 def executable(
     f: Callable[..., Tree], donated: list[Any], *arguments: Tree, tuned: bool = False
 ) -> Callable[..., Tree]:
@@ -88,7 +93,7 @@ def executable(
     def on_leaves(donated: list[Any], leaves: list[Any]) -> Tree:
         return f(donated, *jax.tree.unflatten(structure, leaves))
 
-    if is_jit_disabled() or jax.debug_nans.value or jax.debug_infs.value:
+    if is_debugging():
         return jax.jit(on_leaves)  # JAX's aids to debugging do not work on an executable
 
     nodes, outline = jax.tree.flatten((donated, arguments), is_leaf=lambda node: isinstance(node, Program))
@@ -122,13 +127,17 @@ class Compiled:
             program = self._programs[form] = placed(snapshot(self._f, *arguments), self._placement)
         return program
 
-    def __call__(self, *arguments: Tree) -> Tree:
+    def compile(self, *arguments: Tree) -> Callable[[], Tree]:
+        """Compile `f` if need be, and return the function that calls it on these arguments."""
         leaves, form = flatten(arguments)
         program = self._program(form, arguments)
         key = program, tuple(getattr(leaf, "sharding", None) for leaf in leaves)
         if key not in self._executables:
             self._executables[key] = executable(_run, [], program, leaves)
-        return self._executables[key]([], program.constants + leaves)
+        return functools.partial(self._executables[key], [], program.constants + leaves)
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        return self.compile(*arguments)()
 
 
 def _run(_: list[Any], program: Program, leaves: list[Any]) -> Tree:

@@ -9,7 +9,8 @@ import numpy as np
 
 from luxpy.core.errors import DivergenceError, LuxError
 from luxpy.core.trees import Tree, named_leaves
-from luxpy.training.loop import Loop, stays_finite
+from luxpy.training.advance import stays_finite
+from luxpy.training.loop import Loop
 from luxpy.training.objective import evaluate
 from luxpy.training.optimizers import all_finite
 from luxpy.training.sources import Chunk

@@ -1,13 +1,14 @@
 """Training on batches that come from Python: a list, a generator, or another library's loader.
 
-It is read as by `for epoch in ...: for batch in data: ...`. So it is opened once an epoch and read to its end, its
-`len` decides nothing, and no batch is read before an evaluation that comes ahead of its step.
+It is read as by `for epoch in ...: for batch in data: ...`. So it is opened once an epoch and read to its end, and its
+`len` decides nothing. Batches are read ahead, but never past the end of an epoch, an evaluation or the last step.
 """
 
 import collections
 import contextlib
 import itertools
 import math
+import time
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
@@ -27,6 +28,7 @@ from luxpy.training.sources import STREAMED_BYTES_A_CALL, Chunk, Part, Source, s
 
 _END = object()
 _ALIGNMENT = 64
+_SECONDS_A_READ = 0.01  # the device is idle during an epoch's first read, so a slow loader gets small chunks
 
 
 class _Stack:
@@ -52,6 +54,7 @@ class FromIterable(Source):
         self._has_read, self._pass_has_read = False, False
         self._recent: collections.deque[tuple[int, list[Tree]]] = collections.deque(maxlen=2)
         self._counts_epochs = counts_epochs
+        self._is_list = type(data) is list  # opening it has no effects, so its epochs may run into each other
         self._bookmark = bookmark_of(data) if is_saved and isinstance(data, Iterator) else Bookmark()
 
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
@@ -60,6 +63,8 @@ class FromIterable(Source):
         stacks: dict[Form, _Stack] = {}
         order: list[_Stack] = []
         most, bytes_left, is_full = min(most, MAX_STEPS), 2 * STREAMED_BYTES_A_CALL, False
+        most_epochs = most_epochs if self._is_list else 1
+        deadline = time.perf_counter() + (_SECONDS_A_READ if self._placement.is_one_host() else math.inf)
         try:
             while len(order) < most and len(chunk.epoch_ends) < most_epochs and not is_full:
                 if (batch := self._next(step + len(order))) is _END:
@@ -71,11 +76,14 @@ class FromIterable(Source):
                 stack.batches.append(leaves)
                 order.append(stack)
                 bytes_left -= stack.batch_bytes
-                is_full = bytes_left <= 0 or len(stack.batches) == stack.height
+                is_full = bytes_left <= 0 or len(stack.batches) == stack.height or time.perf_counter() > deadline
         except BaseException as error:  # the steps before it are made first
             chunk.error = error
         chunk.parts = self._parts(order)
         return chunk
+
+    def reads_ahead(self) -> bool:
+        return self._is_list or self._pass is not None
 
     def _next(self, step: int) -> Tree:
         """Return the batch for `step`, or `_END` once at the end of each pass."""
@@ -96,7 +104,7 @@ class FromIterable(Source):
         return batch
 
     def _parts(self, order: list[_Stack]) -> list[Part]:
-        """Return one compiled call for each run of neighbours with one form."""
+        """Return one part for each run of neighbours with one form."""
         parts, used = [], dict.fromkeys(order, 0)
         feeds = {stack: self._placement.put(stack.feed()) for stack in used}
         for stack, neighbours in itertools.groupby(order):

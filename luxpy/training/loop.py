@@ -1,8 +1,7 @@
-"""Many steps of training in one compiled call."""
+"""The compiled calls of `fit`: compiling them, starting them, and reading their results."""
 
 import functools
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.core.programs import Program
-from luxpy.core.trees import Tree, named_leaves
+from luxpy.core.value import Static
 from luxpy.training import optimizers
+from luxpy.training.advance import Record, advance, advance_by, checked_step, empty_record
+from luxpy.training.blocks import BLOCK, block_length, call_lengths
 from luxpy.training.compiling import Form, differs, executable, flatten, placed, snapshot
-from luxpy.training.feeds import Feed
-from luxpy.training.history import MAX_AUX_SIZE
 from luxpy.training.placement import Placement
 from luxpy.training.sources import Chunk, Part
-from luxpy.training.step import TrainState, step_with
+from luxpy.training.step import TrainState
 
 _SECONDS_A_CALL = 0.25  # long enough to hide the cost of a call, and short enough for the bar and for Ctrl-C
 
@@ -26,21 +25,6 @@ _SECONDS_A_CALL = 0.25  # long enough to hide the cost of a call, and short enou
 def steps_for_next_call(steps: int, seconds: float) -> int:
     """Return how many steps a compiled call should make, given how long the last one took."""
     return max(1, int(steps * _SECONDS_A_CALL / max(seconds, 1e-6)))
-
-
-class Record(NamedTuple):
-    """What the steps on one feed have done. Each fills its batch's row of `loss` and of each `aux`.
-
-    Attributes:
-        used: The number of the feed's batches that have had their step.
-        is_healthy: False if the last of those steps was not. No step follows it.
-        aux: An aux that cannot be kept is None.
-    """
-
-    used: Any
-    is_healthy: Any
-    loss: Any
-    aux: dict[str, Any]
 
 
 Piece: TypeAlias = tuple[np.ndarray, dict[str, np.ndarray | None]]
@@ -54,24 +38,23 @@ class Attempt(NamedTuple):
         parts: The parts that were started.
         records: The record of each of their feeds, by its id.
         params_are_finite: For `run`. An update only adds to the params, so they never become finite again.
-        error: What tracing the part after these raised.
     """
 
     run: TrainState
     parts: list[Part]
     records: dict[int, Record]
     params_are_finite: jax.Array
-    error: Exception | None
 
     def results(self) -> "Results":
         """Wait for the steps, and return what they measured, up to the first that was not healthy."""
         records = jax.tree.map(np.asarray, self.records)
         aux_shapes = {feed: jax.tree.map(lambda rows: rows.shape[1:], record.aux) for feed, record in records.items()}
+        failures = {feed: np.flatnonzero(record.has_failed(slice(None))) for feed, record in records.items()}
         slices, is_healthy = [], bool(self.params_are_finite)
         for part in self.parts:
-            record = records[id(part.feed)]
-            has_failed = not record.is_healthy and record.used <= part.stop
-            slices.append((id(part.feed), slice(part.start, record.used if has_failed else part.stop)))
+            failed = failures[id(part.feed)]
+            has_failed = len(failed) > 0 and failed[0] < part.stop
+            slices.append((id(part.feed), slice(part.start, failed[0] + 1 if has_failed else part.stop)))
             if has_failed:
                 is_healthy = False
                 break
@@ -113,12 +96,45 @@ class Results(NamedTuple):
         return pieces
 
 
-class _Call(NamedTuple):
-    """`advance`, compiled, with the constants of its steps and the record that a new feed starts with."""
+class _AnyLength:
+    """One compiled loop, which is told where to stop. It makes a part's steps in one call."""
 
-    advance: Callable[..., Any]
-    constants: list[Any]
-    empty: Record
+    def __init__(self, run: list[Any], steps: list[Program], part: Part, placement: Placement) -> None:
+        self.empty = placement.put(empty_record(steps, part.feed.capacity))
+        self._constants = jax.tree.leaves(steps)
+        arguments = run, steps, part.feed, self.empty, np.int32(0), placement
+        self._advance = executable(advance, *arguments, tuned=placement.is_one_cpu())
+
+    def __call__(self, run: list[Any], feed: list[Any], record: Record, part: Part) -> tuple[list[Any], Record]:
+        return self._advance(run, [*self._constants, *feed, *jax.tree.leaves(record), np.int32(part.stop)])
+
+
+class _FixedLengths:
+    """For a GPU: a loop of one step for each form of batch and, with `has_blocks`, a longer one for the first form."""
+
+    def __init__(
+        self, run: list[Any], steps: list[Program], part: Part, placement: Placement, *, has_blocks: bool
+    ) -> None:
+        self.empty = placement.put(empty_record(steps, part.feed.capacity))
+        self._constants = [step.constants for step in steps]
+        self._blocks = [block_length(step) if has_blocks and form == 0 else 1 for form, step in enumerate(steps)]
+        self._advance = {
+            (form, length): executable(
+                advance_by, run, step, part.feed, self.empty, Static(form), Static(length), placement
+            )
+            for form, step in enumerate(steps)
+            for length in {1, self._blocks[form]}
+        }
+
+    def __call__(self, run: list[Any], feed: list[Any], record: Record, part: Part) -> tuple[list[Any], Record]:
+        for form, steps in part.stretches():
+            for length in call_lengths(steps, self._blocks[form]):
+                inputs = [*self._constants[form], *feed, *jax.tree.leaves(record)]
+                run, record = self._advance[form, length](run, inputs)
+        return run, record
+
+
+_Call: TypeAlias = _AnyLength | _FixedLengths
 
 
 class Loop:
@@ -131,7 +147,15 @@ class Loop:
         self._calls: dict[Any, _Call] = {}
 
     def start(self, run: TrainState, chunk: Chunk, steps: int) -> Attempt:
-        """Start the first `steps` steps of a chunk, without waiting for them."""
+        """Start the first `steps` steps of a chunk."""
+        dispatch, _ = self.prepare(run, chunk, steps)
+        return dispatch()
+
+    def prepare(self, run: TrainState, chunk: Chunk, steps: int) -> tuple[Callable[[], Attempt], Exception | None]:
+        """Trace and compile what `start` needs, and return a function that only calls compiled code.
+
+        If a batch cannot be traced, its error is returned too, and the function makes the steps before it.
+        """
         leaves, form = flatten(run)
         if form not in self._helpers:
             self._helpers[form] = (
@@ -141,26 +165,26 @@ class Loop:
         copy, all_finite = self._helpers[form]
         leaves = copy([], leaves)  # from here on each call reuses the memory of the one before
         parts, error = [], None
-        records: dict[int, Record] = {}
-        ready: dict[int, tuple[Callable[..., Any], list[Any]]] = {}
-        for part in chunk.parts:  # where shapes alternate, this runs at every step
-            if steps == 0:
-                break
-            if part.steps > steps:
-                part = part._replace(stop=part.start + steps)
-            steps, feed = steps - part.steps, id(part.feed)
-            if feed not in ready:
+        ready: dict[int, tuple[_Call, list[Any]]] = {}
+        for part in chunk.first_parts(steps):  # where shapes alternate, this runs at every step
+            if id(part.feed) not in ready:
                 try:
-                    call = self._call(run, form, part)
-                except Exception as caught:  # a batch that does not fit must not undo the steps before it
+                    ready[id(part.feed)] = self._call(run, form, part), jax.tree.leaves(part.feed)
+                except Exception as caught:
                     error = caught
                     break
-                ready[feed], records[feed] = (call.advance, call.constants + jax.tree.leaves(part.feed)), call.empty
-            compiled, inputs = ready[feed]
-            leaves, records[feed] = compiled(leaves, inputs + jax.tree.leaves(records[feed]) + [np.int32(part.stop)])
             parts.append(part)
-        after = form.structure.unflatten(leaves)
-        return Attempt(after, parts, records, all_finite([], jax.tree.leaves(after.params)), error)
+
+        def dispatch(leaves: list[Any]) -> Attempt:
+            records = {feed: call.empty for feed, (call, _) in ready.items()}
+            for part in parts:
+                feed = id(part.feed)
+                call, arrays = ready[feed]
+                leaves, records[feed] = call(leaves, arrays, records[feed], part)
+            after = form.structure.unflatten(leaves)
+            return Attempt(after, parts, records, all_finite([], jax.tree.leaves(after.params)))
+
+        return functools.partial(dispatch, leaves), error
 
     def is_outdated(self, run: TrainState) -> bool:
         """Tell whether the step would now trace to another program than the one that was trained with."""
@@ -175,93 +199,19 @@ class Loop:
                 if (form, batch) not in self._steps:
                     self._steps[form, batch] = self._trace(run, batch)
             steps = [placed(self._steps[form, batch], self._placement) for batch in part.forms]
-            empty = self._placement.put(empty_record(steps, part.feed.capacity))
-            arguments = jax.tree.leaves(run), steps, part.feed, empty, np.int32(0), self._placement
-            compiled = executable(advance, *arguments, tuned=self._placement.is_one_cpu())
-            self._calls[key] = _Call(compiled, jax.tree.leaves(steps), empty)
+            arguments = jax.tree.leaves(run), steps, part, self._placement
+            if self._placement.is_gpu():
+                # Blocks cost a second compilation, which the rarer shapes of an iterable would not repay. On a mesh
+                # XLA rearranges a longer loop around its transfers, so its bits might differ from a single step's.
+                is_usual = part.forms[0] == next(iter(self._steps))[1]
+                has_blocks = is_usual and part.feed.capacity >= BLOCK and self._placement.mesh is None
+                self._calls[key] = _FixedLengths(*arguments, has_blocks=has_blocks)
+            else:
+                self._calls[key] = _AnyLength(*arguments)
         return self._calls[key]
 
     def _trace(self, run: TrainState, batch: Form) -> Program:
         return snapshot(functools.partial(checked_step, self.objective, self._placement), run, batch.example())
-
-
-def checked_step(objective: Any, placement: Placement, run: TrainState, batch: Tree) -> tuple[Any, ...]:
-    """Make a step. Return the leaves of the new run, the loss, the aux by name, and whether the step was healthy."""
-    after, loss, aux = step_with(run, objective, placement.split(batch))
-    # An optimizer that skips bad batches is left to do so. If it gives up, the params show that.
-    checks = [] if optimizers.skips_bad_gradients(run.opt_state) else [jnp.isfinite(loss)]
-    for old, new in zip(jax.tree.leaves(run.state), jax.tree.leaves(after.state), strict=True):
-        if new is not old and jnp.issubdtype(new.dtype, jnp.inexact):
-            checks.append(stays_finite(old, new))
-    is_healthy = functools.reduce(jnp.logical_and, checks) if checks else jnp.ones((), bool)
-    named = {name or "aux": leaf for name, leaf in named_leaves(aux).items()}
-    return jax.tree.leaves(placement.pin(after)), loss, named, is_healthy
-
-
-def stays_finite(old: jax.Array, new: jax.Array) -> jax.Array:
-    """Tell whether every entry that was finite still is. A mask of -inf in the state is no divergence."""
-    return (jnp.isfinite(new) | ~jnp.isfinite(old)).all()
-
-
-_Carry: TypeAlias = tuple[list[Any], Record]
-
-
-def advance(
-    run: list[Any], steps: list[Program], feed: Feed, record: Record, stop: Any, placement: Placement
-) -> _Carry:
-    """Make a step for each of the feed's next batches up to `stop`, or end after the first that is not healthy.
-
-    `run` is the leaves of a train state, and `steps` has `checked_step` for each form of batch. The count is data, so
-    one compiled function serves every length, and how a run is cut into calls cannot change its bits.
-    """
-
-    def one_step(form: int, carry: _Carry) -> _Carry:
-        run, record = carry
-        batch = feed.pick(form, record.used, run[-1])  # a train state's last leaf is its `step`
-        run, loss, aux, is_healthy = steps[form](run, batch)
-        kept = {name: _write(rows, record.used, aux.get(name)) for name, rows in record.aux.items()}
-        return run, Record(record.used + 1, is_healthy, _write(record.loss, record.used, loss), kept)
-
-    def goes_on(carry: _Carry) -> jax.Array:
-        return (carry[1].used < stop) & carry[1].is_healthy
-
-    def goes_on_with(form: int, carry: _Carry) -> jax.Array:
-        return goes_on(carry) & (feed.form_at(carry[1].used) == form)
-
-    def each_form_in_turn(carry: _Carry) -> _Carry:
-        # A loop for each form, where a `cond` in one loop would copy the whole run at every step.
-        for form in range(len(steps)):
-            carry = jax.lax.while_loop(functools.partial(goes_on_with, form), functools.partial(one_step, form), carry)
-        return carry
-
-    body = functools.partial(one_step, 0) if len(steps) == 1 else each_form_in_turn
-    run, record = jax.lax.while_loop(goes_on, body, (run, record))
-    return placement.pin(run), placement.gather(record)
-
-
-def empty_record(steps: list[Program], rows: int) -> Record:
-    """Return the record before the first step, with room for the results of `rows` steps."""
-    _, losses, auxes, _ = zip(*(step.code.outputs for step in steps), strict=True)
-    rooms = {name: _room_for([aux.get(name) for aux in auxes], rows) for name in set().union(*auxes)}
-    return Record(np.int32(0), np.True_, _room_for(list(losses), rows), rooms)
-
-
-def _room_for(values: list[jax.ShapeDtypeStruct | None], rows: int) -> np.ndarray | None:
-    """Make room for a value of every step, if it is small and has one shape for all batches."""
-    first = values[0]
-    if first is None or any(value is None or value.shape != first.shape for value in values):
-        return None
-    is_number = jnp.issubdtype(first.dtype, jnp.number) or first.dtype == bool
-    if not is_number or math.prod(first.shape) > MAX_AUX_SIZE:
-        return None
-    return np.zeros((rows, *first.shape), first.dtype)
-
-
-def _write(rows: jax.Array | None, index: jax.Array, value: Any) -> jax.Array | None:
-    if rows is None:
-        return None
-    value = jnp.asarray(value, rows.dtype)
-    return jax.lax.dynamic_update_index_in_dim(rows, value, index, 0, allow_negative_indices=False)
 
 
 def _copy(_: list[Any], leaves: list[Any], placement: Placement) -> list[Any]:

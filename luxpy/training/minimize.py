@@ -1,10 +1,11 @@
 """Minimising a function of params, with no model and no batches."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +15,18 @@ from luxpy.core.arrays import widened
 from luxpy.core.checks import check_number, check_size
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import DivergenceError, StructureError, naming
-from luxpy.core.programs import trace
+from luxpy.core.programs import Program, trace
 from luxpy.core.trees import Tree, describe
 from luxpy.training import optimizers
+from luxpy.training.blocks import block_length, call_lengths, repeat
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.compiling import Compiled
 from luxpy.training.loop import steps_for_next_call
 from luxpy.training.objective import check_scalar
+from luxpy.training.placement import Placement
 
 _STALL = 3  # after one failed line search L-BFGS often recovers
+_MOST_WASTED_STEPS = 64  # on a GPU, after the tolerance is reached
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,8 @@ class MinimizeResult:
 
 
 class _Point(NamedTuple):
+    """Params with their loss and gradient. While `iterations` is -1, those are not yet computed."""
+
     params: Tree
     opt_state: Tree
     loss: jax.Array
@@ -54,6 +60,9 @@ class _Point(NamedTuple):
     iterations: jax.Array
     unmoved: jax.Array
     update_failed: jax.Array
+
+
+_Advance: TypeAlias = Callable[[_Point, int, int], _Point]
 
 
 @naming("minimize")
@@ -93,41 +102,78 @@ def minimize(
     params, opt_state = optimizers.start(optimizer, params)
     loss_of = _traced_once(loss, params)
 
-    def begin(params: Tree, opt_state: Tree) -> _Point:
-        value, grads = jax.value_and_grad(loss_of)(params)
-        return _Point(params, opt_state, value, grads, _norm(grads), jnp.int32(0), jnp.int32(0), jnp.bool_(False))
+    point = Compiled(functools.partial(_begin, loss_of))(params, opt_state)
+    iterate = trace(functools.partial(_iterate, optimizer, loss_of), point)
+    # A line search waits for the host anyway, and it would be costly to make one that is not needed.
+    if Placement.of(params, None).is_gpu() and not optimizers.has_line_search(opt_state):
+        advance = _in_fixed_lengths(iterate, point, tolerance, has_blocks=callback is None)
+    else:
+        advance = _in_one_loop(iterate, tolerance)
+    if point.iterations < 0:
+        point = advance(point, -1, 0)
 
-    @Compiled
-    def advance(point: _Point, until: int, tolerance: float) -> _Point:
-        def goes_on(point: _Point) -> jax.Array:
-            has_ended = point.update_failed | (point.grad_norm < tolerance) | (point.unmoved >= _STALL)
-            return (point.iterations < until) & jnp.isfinite(point.loss) & ~has_ended
-
-        return jax.lax.while_loop(goes_on, lambda point: _iterate(point, optimizer, loss_of), point)
-
-    point = Compiled(begin)(params, opt_state)
     steps, done, asked_to_stop = 1, 0, False
     while True:
-        value, grad_norm = float(point.loss), float(point.grad_norm)
-        if point.update_failed or not math.isfinite(value):
+        seen = jax.device_get(point._replace(params=None, opt_state=None, grads=None))
+        value, grad_norm = float(seen.loss), float(seen.grad_norm)
+        if seen.update_failed or not math.isfinite(value):
             raise _diverged(point)
-        if callback is not None and int(point.iterations) > done:
+        if callback is not None and seen.iterations > done:
             asked_to_stop = asks_to_stop(callback, callback(point.params, value))
-        done = int(point.iterations)
+        done = int(seen.iterations)
         reasons = {
-            "tolerance": bool(point.grad_norm < tolerance),
+            "tolerance": bool(seen.grad_norm < tolerance),
             "callback": asked_to_stop,
             "maxiters": done >= maxiters,
-            "stalled": int(point.unmoved) >= _STALL,
+            "stalled": seen.unmoved >= _STALL,
         }
         if reason := next((name for name, holds in reasons.items() if holds), None):
             return MinimizeResult(point.params, value, done, grad_norm, reason)
         began = time.perf_counter()
-        point = jax.block_until_ready(advance(point, min(done + steps, maxiters), tolerance))
-        steps = 1 if callback else steps_for_next_call(steps, time.perf_counter() - began)
+        point = advance(point, done, min(done + steps, maxiters))
+        made = int(point.iterations) - done  # this waits for the device
+        steps = 1 if callback else steps_for_next_call(made, time.perf_counter() - began)
 
 
-def _traced_once(loss: Callable[[Tree], Any], params: Tree) -> Callable[[Tree], jax.Array]:
+def _in_one_loop(iterate: Program, tolerance: float) -> _Advance:
+    """Return a function that takes a point from one count of iterations to another, or until the search has ended."""
+
+    @Compiled
+    def loop(point: _Point, until: int, tolerance: float) -> _Point:
+        return jax.lax.while_loop(lambda point: (point.iterations < until) & _goes_on(point, tolerance), iterate, point)
+
+    return lambda point, _, until: loop(point, until, tolerance)
+
+
+def _in_fixed_lengths(iterate: Program, first: _Point, tolerance: float, *, has_blocks: bool) -> _Advance:
+    """The same for a GPU, by the method in `blocks`. After the search has ended, an iteration changes nothing."""
+
+    def loop(length: int, point: _Point, tolerance: float) -> _Point:
+        return repeat(lambda point: _choose(_goes_on(point, tolerance), iterate(point), point), point, length)
+
+    block, bound = block_length(iterate) if has_blocks else 1, jax.device_put(tolerance)
+    loops = {length: Compiled(functools.partial(loop, length)) for length in {1, block}}
+
+    def advance(point: _Point, done: int, until: int) -> _Point:
+        steps = min(until - done, _MOST_WASTED_STEPS) if tolerance else until - done
+        for length in call_lengths(steps, block):
+            point = loops[length](point, bound)
+        return point
+
+    loops[block].compile(first, bound)  # now, so that the number of iterations never causes a compilation
+    return advance
+
+
+def _goes_on(point: _Point, tolerance: float) -> jax.Array:
+    has_ended = point.update_failed | (point.grad_norm < tolerance) | (point.unmoved >= _STALL)
+    return jnp.isfinite(point.loss) & ~has_ended
+
+
+def _choose(condition: jax.Array, new: Tree, old: Tree) -> Tree:
+    return jax.tree.map(functools.partial(jnp.where, condition), new, old)
+
+
+def _traced_once(loss: Callable[[Tree], Any], params: Tree) -> Program:
     """Return the checked loss. An optimizer may evaluate it in several places, and they all share one trace."""
 
     def checked(params: Tree) -> jax.Array:
@@ -145,8 +191,23 @@ def _norm(grads: Tree) -> jax.Array:
     return unit * jnp.sqrt(sum(((size / unit) ** 2).sum() for size in sizes))
 
 
-def _iterate(point: _Point, optimizer: optax.GradientTransformation, loss_of: Any) -> _Point:
+def _begin(loss_of: Program, params: Tree, opt_state: Tree) -> _Point:
+    """Return the first point. Where it can, it leaves the loss to the loop, so that the loss is compiled only once."""
+    if optimizers.has_line_search(opt_state):
+        loss, grads = jax.value_and_grad(loss_of)(params)
+        grad_norm, iterations = _norm(grads), 0
+    else:
+        loss, grads = jax.tree.map(jnp.zeros_like, (loss_of.code.outputs, params))
+        grad_norm, iterations = jnp.full_like(_norm(grads), jnp.inf), -1
+    return _Point(params, opt_state, loss, grads, grad_norm, jnp.int32(iterations), jnp.int32(0), jnp.bool_(False))
+
+
+def _iterate(optimizer: optax.GradientTransformation, loss_of: Program, point: _Point) -> _Point:
+    """Update the params, and compute the loss and the gradient there."""
     params, opt_state = optimizers.update(optimizer, point.opt_state, point.params, point.grads, point.loss, loss_of)
+    has_gradient = point.iterations >= 0
+    if not optimizers.has_line_search(opt_state):
+        params, opt_state = _choose(has_gradient, (params, opt_state), (point.params, point.opt_state))
     last = opt_state
     while type(last) is tuple and last:
         last = last[-1]
@@ -158,8 +219,8 @@ def _iterate(point: _Point, optimizer: optax.GradientTransformation, loss_of: An
     if optimizers.searches_a_line(opt_state):
         same = jax.tree.leaves(jax.tree.map(lambda new, old: (new == old).all(), params, point.params))
         unmoved = jnp.where(jnp.array(same).all(), unmoved + 1, 0)
-    failed = ~optimizers.all_finite(params)
-    params = jax.tree.map(lambda new, old: jnp.where(failed, old, new), params, point.params)
+    failed = has_gradient & ~optimizers.all_finite(params)
+    params = _choose(failed, point.params, params)
     return _Point(params, opt_state, loss, grads, _norm(grads), point.iterations + ~failed, unmoved, failed)
 
 

@@ -71,9 +71,14 @@ def _states_of(opt_state: Tree, kind: Any) -> list[Any]:
     return found
 
 
+def has_line_search(opt_state: Tree) -> bool:
+    """Tell whether any part of an optimizer is a line search."""
+    return bool(_states_of(opt_state, _LINE_SEARCHES))
+
+
 def searches_a_line(opt_state: Tree) -> bool:
     """Tell whether an optimizer has a line search, and makes it at every step."""
-    return bool(_states_of(opt_state, _LINE_SEARCHES)) and not _states_of(opt_state, _WITH_PAUSES)
+    return has_line_search(opt_state) and not _states_of(opt_state, _WITH_PAUSES)
 
 
 def skips_bad_gradients(opt_state: Tree) -> bool:
@@ -140,7 +145,7 @@ def _extra_arguments(optimizer: Any, opt_state: Tree, grads: Tree, loss: Any, lo
     A wrapper such as `optax.chain` hands all its keywords on, so no signature tells which ones its parts take.
     """
     if loss_of is None:
-        if _states_of(opt_state, _LINE_SEARCHES):
+        if has_line_search(opt_state):
             raise StructureError(
                 "expects an optimizer that needs only gradients, but got one with a line search, which must evaluate "
                 "the loss. Use train_step, fit or minimize."

@@ -54,6 +54,14 @@ class Placement:
         """Tell whether the run is on a single CPU device."""
         return [device.platform for device in self.whole.device_set] == ["cpu"]
 
+    def is_gpu(self) -> bool:
+        """Tell whether the run is on one GPU or several."""
+        return next(iter(self.whole.device_set)).platform == "gpu"
+
+    def is_one_host(self) -> bool:
+        """Tell whether this process has all the devices, so that no other must act in step with it."""
+        return self.whole.is_fully_addressable
+
     def active(self) -> contextlib.AbstractContextManager[Any]:
         """Make this mesh the current one, in place of any that the caller has set."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)

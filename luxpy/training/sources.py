@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,16 +24,28 @@ _ROWS_A_CALL = 2**16
 
 
 class Part(NamedTuple):
-    """The steps of one compiled call: they take the batches from `start` to `stop` of a feed."""
+    """Steps that take the batches from `start` to `stop` of a feed.
+
+    Attributes:
+        form_numbers: If there are several `forms`, the number of each batch's. The feed has the same on the device.
+    """
 
     feed: Feed
     forms: tuple[Form, ...]
     start: int
     stop: int
+    form_numbers: np.ndarray | None = None
 
     @property
     def steps(self) -> int:
         return self.stop - self.start
+
+    def stretches(self) -> list[tuple[int, int]]:
+        """Return the number of the form and the count of steps, for each run of neighbours with one form."""
+        if self.form_numbers is None:
+            return [(0, self.steps)]
+        numbers = self.form_numbers[self.start : self.stop].tolist()
+        return [(form, len(list(neighbours))) for form, neighbours in itertools.groupby(numbers)]
 
 
 @dataclasses.dataclass
@@ -40,7 +53,7 @@ class Chunk:
     """The data for the steps that run before the host next looks at their results.
 
     Attributes:
-        parts: The compiled calls, in order.
+        parts: The steps, in order.
         epoch_ends: For an iterable, after how many of these steps each pass over it ended.
         batches: For an iterable, the batches as they were read.
         error: What the data raised after the last of these steps.
@@ -54,6 +67,13 @@ class Chunk:
     @property
     def steps(self) -> int:
         return sum(part.steps for part in self.parts)
+
+    def first_parts(self, steps: int) -> Iterator[Part]:
+        """Yield the parts of the first `steps` steps."""
+        for part in self.parts:
+            if steps > 0:
+                yield part if part.steps <= steps else part._replace(stop=part.start + steps)
+            steps -= part.steps
 
     def batch(self, index: int, step: jax.Array) -> Tree:
         """Return the batch of one of these steps, which is `step` of the run."""
@@ -81,6 +101,10 @@ class Source:
         An iterable stops earlier if `most_epochs` passes over it have ended.
         """
         raise NotImplementedError
+
+    def reads_ahead(self) -> bool:
+        """Tell whether the next chunk should be made ready while the steps on the last one run."""
+        return False
 
     def catch_up(self, history: History, given_step: int) -> None:
         """Pass over the batches that a resumed run has had since `given_step`, the step of the run passed in."""
@@ -156,6 +180,9 @@ class FromLoader(Source):
 
         return flatten(map_samples(batch_of, self._arrays))[1]
 
+    def reads_ahead(self) -> bool:
+        return True
+
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
         loader, steps, arrays = self._loader, min(most, self._capacity), self._arrays
         rows = np.zeros((self._capacity, loader.batch_size), np.int64 if self._streams else np.int32)
@@ -166,7 +193,7 @@ class FromLoader(Source):
         is_last = np.arange(step + 1, step + 1 + self._capacity) % len(loader) == 0
         is_short = is_last & bool(loader._short_size)
         table = Table(jax.tree.leaves(arrays), rows, is_short, self._is_shared, loader._short_size)
-        return Chunk([Part(self._placement.put(table), self._forms, 0, steps)])
+        return Chunk([Part(self._placement.put(table), self._forms, 0, steps, is_short.astype(int))])
 
 
 def streamed_capacity(batch_bytes: int) -> int:

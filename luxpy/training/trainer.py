@@ -13,6 +13,7 @@ from luxpy.training import divergence
 from luxpy.training.callbacks import Callback, asks_to_stop
 from luxpy.training.history import History
 from luxpy.training.loop import Loop, Results, steps_for_next_call
+from luxpy.training.overlap import Overlap
 from luxpy.training.placement import Placement
 from luxpy.training.progress import Progress
 from luxpy.training.resume import Checkpoint, Standing, ready_to_train
@@ -37,7 +38,9 @@ class Trainer:
     checkpoint: Checkpoint | None
 
     def __post_init__(self) -> None:
-        self._steps_a_call, self._calls_grow = 1, True
+        self._steps_a_call = 1
+        # Hosts must start their shared work in one order, and a user's loader may start some too.
+        self._overlap = Overlap(is_allowed=self.placement.is_one_host())
         self._following: Chunk | None = None
         self._steps_before = len(self.history.loss)
         self._evaluations, self._checked_at = 0, 0  # with callbacks
@@ -64,6 +67,8 @@ class Trainer:
         except BaseException as error:  # also from a callback, a metric, the data or the disk
             self._hand_over(error)
             raise
+        finally:
+            self._overlap.close()
         return self.standing.best or self.standing.run
 
     def _settle(self, standing: Standing) -> None:
@@ -76,7 +81,8 @@ class Trainer:
         epochs_left = schedule.epochs_left(history)
         chunk = self._following or self._take(len(history.loss), epochs_left)
         began = time.perf_counter()
-        attempt = self.loop.start(self.standing.run, chunk, chunk.steps)
+        dispatch, tracing_error = self.loop.prepare(self.standing.run, chunk, chunk.steps)
+        error = tracing_error or chunk.error
         steps, epochs_left = len(history.loss) + chunk.steps, epochs_left - len(chunk.epoch_ends)
         is_due = (
             steps % schedule.evaluate_every == 0
@@ -84,10 +90,10 @@ class Trainer:
             or steps >= schedule.steps
             or epochs_left == 0
         )
-        error = attempt.error or chunk.error
-        # The next data is made ready while the device works, unless an evaluation comes first, or this call's time is
-        # still needed to size the next.
-        self._following = None if is_due or error or self._calls_grow else self._take(steps, epochs_left)
+        if is_due or error or not self.source.reads_ahead():
+            attempt, self._following = dispatch(), None
+        else:
+            attempt, self._following = self._overlap(dispatch, lambda: self._take(steps, epochs_left))
         results = attempt.results()
         if chunk.steps and not results.is_healthy:
             raise self._diverged(chunk, results)
@@ -96,13 +102,15 @@ class Trainer:
             raise error
         if chunk.steps:
             seconds = time.perf_counter() - began
-            wanted = min(self.placement.from_every_host(steps_for_next_call(chunk.steps, seconds)))
-            self._steps_a_call, self._calls_grow = wanted, wanted > 4 * self._steps_a_call
+            self._steps_a_call = min(self.placement.from_every_host(steps_for_next_call(chunk.steps, seconds)))
 
     def _take(self, steps: int, epochs_left: int) -> Chunk:
         most = min(self._steps_a_call, self.schedule.until_next_event(steps))
         most_epochs = 1 if self.schedule.evaluates_epochs else epochs_left
-        return self.source.take(self.history.first_step + steps, most, most_epochs)
+        try:
+            return self.source.take(self.history.first_step + steps, most, most_epochs)
+        except BaseException as error:  # it is raised when its turn comes, after the steps that are under way
+            return Chunk(error=error)
 
     def _record(self, run: TrainState, chunk: Chunk, results: Results, steps: int, *, is_due: bool) -> None:
         """Add the first `steps` steps of a chunk to the history. They lead to `run`."""

@@ -1,6 +1,6 @@
-"""The options that `fit` gives XLA's CPU compiler, for its own loop alone.
+"""Choices that follow from the size of a step: the options for XLA's CPU compiler, and blocks of steps on a GPU.
 
-They choose threads and libraries, never fast-math. They follow from the program's shapes, not from timings, so a
+The options choose threads and libraries, never fast-math. They follow from the program's shapes, not from timings, so a
 resumed run gets the same ones. docs/performance.md has the measurements.
 """
 
@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from luxpy.core.jaxprs import body_of
+from luxpy.core.jaxprs import all_equations, body_of
 
 Option: TypeAlias = tuple[str, Any]
 
@@ -22,6 +22,7 @@ _PRODUCTS_BY_EIGEN = "xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYP
 _EIGEN_WINS_WHEN_SMALL = jax.__version_info__ < (0, 11)
 _WORK_FOR_TWO_THREADS = 2**18  # in multiply-adds; below it, waking a thread takes longer than the operation
 _WORK_AN_ENTRY = 8
+_WORK_OF_A_LIGHT_STEP = 2**32  # in multiply-adds; an H100 needs at least 0.13 ms for it in float32
 
 
 def cpu_options(program: Any) -> dict[str, Any]:
@@ -35,6 +36,13 @@ def cpu_options(program: Any) -> dict[str, Any]:
     if is_small and _EIGEN_WINS_WHEN_SMALL and not is_recurrent:
         options.append(_PRODUCTS_BY_EIGEN)
     return dict(filter(_is_known, options))
+
+
+def is_light(program: Any) -> bool:
+    """Tell whether a GPU might finish a traced step in about the time that a call from Python takes."""
+    if any(eqn.primitive.name in ("scan", "while") for eqn in all_equations(program)):
+        return False
+    return sum(_work(eqn) for eqn, _ in _operations(body_of(program), in_scan=False)) < _WORK_OF_A_LIGHT_STEP
 
 
 @functools.cache

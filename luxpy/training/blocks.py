@@ -1,0 +1,44 @@
+"""Steps on a GPU, in loops whose length the compiler knows.
+
+On a GPU the host drives every loop. If the length is data, as in `fit`'s loop on a CPU, the host waits for the device
+after each step to read the loop's condition. So on a GPU the host counts the steps itself, and asks for them in blocks
+of a fixed length, and for the rest one at a time. It then never waits. docs/gpu.md has the counts.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from luxpy.core.programs import Program
+from luxpy.training.tuning import is_light
+
+T = TypeVar("T")
+
+BLOCK = 8  # shares the cost of a call from Python, and leaves few single steps at the end of a short epoch
+_KEEP_THE_LOOP = {"skip-simplify-while-loops_trip-count-one": "true"}
+
+
+def block_length(step: Program) -> int:
+    """Return how many steps to make in a call. A heavy step hides the cost of a call, so it is compiled only once."""
+    return BLOCK if is_light(step.code.jaxpr) else 1
+
+
+def call_lengths(steps: int, block: int) -> list[int]:
+    """Return the lengths of the calls that make exactly `steps` steps."""
+    blocks, rest = divmod(steps, block)
+    return [block] * blocks + [1] * rest
+
+
+def repeat(step: Callable[[T], T], carry: T, length: int) -> T:
+    """Apply `step` to `carry`, `length` times.
+
+    A single step stays a loop too. It then compiles to the same kernels as a step within a block, so the bits of a
+    result do not depend on how the steps were divided into calls.
+    """
+    _, carry = jax.lax.while_loop(
+        lambda loop: loop[0] < length, lambda loop: (loop[0] + 1, step(loop[1])), (np.int32(0), carry)
+    )
+    return set_xla_metadata(carry, **_KEEP_THE_LOOP)  # this marks the operation that made the arrays
