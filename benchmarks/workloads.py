@@ -48,6 +48,32 @@ class LSTM(NamedTuple):
         return _normal(self.sequences, self.length, self.features), (_normal(self.sequences, 1) > 0).astype(np.float32)
 
 
+class FNO(NamedTuple):
+    """A 2-D Fourier neural operator with GELU, from three fields on a square grid to one.
+
+    It keeps the frequencies from 1 - `modes` to `modes` - 1. A spectral weight has its real and imaginary part first.
+    """
+
+    width: int
+    modes: int
+    layers: int
+    functions: int
+    grid: int
+    steps: int
+
+    def weights(self):
+        shape = (self.layers, 2, 2 * self.modes - 1, self.modes, self.width, self.width)
+        return {
+            "lift": _dense_stack((3, self.width))[0],
+            "spectral": list(_normal(*shape) / self.width**0.5),
+            "pointwise": _dense_stack([self.width] * (self.layers + 1)),
+            "project": _dense_stack((self.width, 2 * self.width, 1)),
+        }
+
+    def batch(self):
+        return _normal(self.functions, self.grid, self.grid, 3), _normal(self.functions, self.grid, self.grid, 1)
+
+
 # `steps` is the difference between the lengths of two timed runs.
 WORKLOADS = {
     "small-deeponet": DeepONet((32, 8, 8, 8), (1, 4, 8), "sigmoid", 64, 10, steps=6000),
@@ -55,6 +81,11 @@ WORKLOADS = {
     "small-lstm": LSTM(2, 8, 128, 50, steps=450),
     "large-lstm": LSTM(32, 128, 64, 100, steps=9),
     "physics": DeepONet((100, 128, 128, 128), (2, 128, 128, 128), "tanh", 50, 200, steps=300, physics=True),
+}
+# These are large enough to fill a GPU. On a CPU they run only when they are asked for by name.
+GPU_WORKLOADS = {
+    "deep-deeponet": DeepONet((100, *[100] * 7), (2, *[100] * 7), "tanh", 100, 50_000, steps=6),
+    "fno": FNO(width=32, modes=12, layers=4, functions=16, grid=128, steps=3),
 }
 
 

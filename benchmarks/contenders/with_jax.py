@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import optax
-from workloads import DIFFUSION, LSTM, RATE, REACTION
+from workloads import DIFFUSION, FNO, LSTM, RATE, REACTION
 
 OPTIMIZER = optax.adam(RATE)
 
@@ -28,6 +28,28 @@ def lstm(params, x):
     zeros = jnp.zeros((len(x), len(weight)))
     (h, _), _ = jax.lax.scan(step, (zeros, zeros), x.swapaxes(0, 1))
     return jax.nn.sigmoid(h @ weight + bias)
+
+
+def spectral(weight, x):
+    """Multiply the low Fourier modes of `x (batch, rows, columns, features)` by a matrix each, through an FFT."""
+    modes, (rows, columns) = weight.shape[2], x.shape[1:3]
+    z = jnp.fft.rfft2(x, axes=(1, 2))
+    z = jnp.concatenate([z[:, 1 - modes :, :modes], z[:, :modes, :modes]], axis=1)
+    z = jnp.einsum("bxyi,xyio->bxyo", z, jax.lax.complex(weight[0], weight[1]))
+    # The first column is made Hermitian. For any other spectrum, an inverse real FFT depends on the device.
+    z = z.at[:, :, 0].set((z[:, :, 0] + z[:, ::-1, 0].conj()) / 2)
+    dropped = jnp.zeros((len(z), rows - z.shape[1], *z.shape[2:]), z.dtype)
+    z = jnp.concatenate([z[:, modes - 1 :], dropped, z[:, : modes - 1]], axis=1)
+    return jnp.fft.irfft2(z, (rows, columns), axes=(1, 2))
+
+
+def fno(params, x):
+    x = mlp("gelu", [params["lift"]], x)
+    for number, (weight, pointwise) in enumerate(zip(params["spectral"], params["pointwise"], strict=True), 1):
+        x = spectral(weight, x) + mlp("gelu", [pointwise], x)
+        if number < len(params["spectral"]):
+            x = jax.nn.gelu(x)
+    return mlp("gelu", params["project"], x)
 
 
 def source_by_jvp(net, params, u, y):
@@ -59,6 +81,8 @@ def source_pointwise(net, params, u, y):
 def forward(workload, params, x, source=source_by_jvp):
     if isinstance(workload, LSTM):
         return lstm(params, x)
+    if isinstance(workload, FNO):
+        return fno(params, x)
     net = functools.partial(mlp, workload.activation)
     return source(net, params, *x) if workload.physics else net(params["branch"], x[0]) @ net(params["trunk"], x[1]).T
 

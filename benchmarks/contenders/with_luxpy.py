@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
-from workloads import DIFFUSION, LSTM, RATE, REACTION
+from workloads import DIFFUSION, FNO, LSTM, RATE, REACTION
 
 import luxpy as lux
 
@@ -17,17 +17,25 @@ def build(workload, store=dict):
     def dense(pair):
         return {"weight": pair[0], "bias": pair[1]}
 
+    def mlp(pairs):
+        return {f"layer_{i}": dense(pair) for i, pair in enumerate(pairs, 1)}
+
     weights = workload.weights()
     if isinstance(workload, LSTM):
         cell = lux.LSTMCell(workload.features, workload.hidden)
         model = lux.Chain(cell=lux.Recurrence(cell), head=lux.Dense(workload.hidden, 1, lux.sigmoid))
         bias = weights["cell"].pop("bias")
         params = {"cell": weights["cell"] | {"bias_ih": bias, "bias_hh": 0 * bias}, "head": dense(weights["head"])}
+    elif isinstance(workload, FNO):
+        model = lux.FourierNeuralOperator(3, 1, workload.width, (workload.modes,) * 2, layers=workload.layers)
+        params = {"lift": dense(weights["lift"]), "project": mlp(weights["project"])}
+        for i, (weight, pair) in enumerate(zip(weights["spectral"], weights["pointwise"], strict=True), 1):
+            params[f"block_{i}"] = {"spectral": {"weight": weight}, "pointwise": dense(pair)}
     else:
         model = lux.DeepONet(
             lux.MLP(workload.branch, workload.activation), lux.MLP(workload.trunk, workload.activation)
         )
-        params = {name: {f"layer_{i}": dense(pair) for i, pair in enumerate(net, 1)} for name, net in weights.items()}
+        params = {name: mlp(net) for name, net in weights.items()}
     _, state = lux.setup(0, model)
     objective = residual if getattr(workload, "physics", False) else lux.MSELoss()
     run = lux.TrainState.create(model, store(params), state, optax.adam(RATE))
