@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The exact versions to install. Users get the wide ranges of pyproject.toml.
 PINS ?= --constraint constraints.txt
 
-.PHONY: example test test-newest lock lint docs bench
+.PHONY: example test test-newest lock lint docs bench gpu-compile
 
 example: $(VENV)/.plot
 	$(BIN)/python examples/simple_rnn.py
@@ -39,11 +39,14 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/diffeq.py
 
+gpu-compile:
+	scripts/gpu-compile
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "luxpy needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp file an extra, so that the example does not wait for the test tools.
-$(VENV)/.plot $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.plot $(VENV)/.dev $(VENV)/.docs $(VENV)/.diffeq: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[$*]"
 	touch $@

@@ -24,3 +24,8 @@ def all_equations(program: Any) -> Iterator[JaxprEqn]:
             for eqn in jaxpr.eqns:
                 yield eqn
                 waiting.extend(jaxprs_in_params(eqn.params))
+
+
+def has_loop(program: Any) -> bool:
+    """Tell whether a program holds a `scan` or a `while_loop`, at any depth."""
+    return any(eqn.primitive.name in ("scan", "while") for eqn in all_equations(program))

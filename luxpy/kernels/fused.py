@@ -33,6 +33,10 @@ _TANGENTS: dict[Activation, Callable[[jax.Array, jax.Array], jax.Array]] = {
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))  # custom_vjp would rule out forward mode
 def _from_output(activation: Activation, x: jax.Array) -> jax.Array:
+    if activation is act.sigmoid and not jnp.iscomplexobj(x):
+        # On a GPU, XLA puts an activation into the kernel of the product before it only if the formula reads each value
+        # once. JAX's formula does not. Where this exponential overflows, the result is 0, as it should be.
+        return (1 / (1 + jnp.exp(-widened(x)))).astype(x.dtype)
     return activation(x)
 
 

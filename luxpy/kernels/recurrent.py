@@ -1,7 +1,7 @@
 """The arithmetic of the recurrent cells.
 
 A cell is a function from its params to its step, `step(x, carry) -> carry`, so that a scan prepares the weights once.
-The step takes the features on `axis`: last for a single call, and first within `scan_cell`.
+The step takes the features on `axis`, which is the last or the first.
 """
 
 import functools
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from luxpy.core.dtypes import full_precision
 from luxpy.kernels.activations import ActivationLike, tanh
 from luxpy.kernels.fused import activate, bias_activation
+from luxpy.kernels.scanning import scan_in_time
 
 Carry: TypeAlias = tuple[jax.Array, ...]
 Weights: TypeAlias = Mapping[str, jax.Array]
@@ -119,28 +120,31 @@ def gated_step(cell: Gated, x: jax.Array, carry: Carry, weights: Weights) -> Car
         return cell(weights, -1)(x, carry)
 
 
-def suits_scan_cell(batch: Any, hidden: int) -> bool:
-    """Tell whether `scan_cell` is faster than a scan of `gated_step`: the longer axis should be the last."""
-    return isinstance(batch, int) and batch >= hidden  # the batch of an export is a symbol
-
-
 @functools.partial(jax.jit, static_argnames=("cell", "reverse", "return_sequence"))
 def scan_cell(
     cell: Gated, x: jax.Array, mask: Any, carry: Carry, weights: Weights, *, reverse: bool, return_sequence: bool
 ) -> tuple[jax.Array, Carry]:
     """Return the last h, or every step's, and the last carry, for `x (batch, time, features)`.
 
-    Inside, the batch is the last axis. Each gate is then one block of memory, which vectorises at any hidden size.
+    Inside, the batch is the last axis if it is at least the hidden size. Each gate is then one block of memory, so a
+    small cell vectorises too.
     """
-    step = cell(weights, 0)
+    batch, hidden = carry[0].shape
+    is_batch_last = isinstance(batch, int) and batch >= hidden  # the batch of an export is a symbol
+    step = cell(weights, 0 if is_batch_last else -1)
+
+    def turned(array: jax.Array) -> jax.Array:
+        return array.mT if is_batch_last else array
 
     def masked_step(old: Carry, inputs: tuple[jax.Array, Any]) -> tuple[Carry, Any]:
         x, real = inputs
         new = tuple(part.astype(like.dtype) for part, like in zip(step(x, old), old, strict=True))
-        new = new if real is None else tuple(jnp.where(real[None], *pair) for pair in zip(new, old, strict=True))
+        if real is not None:
+            new = tuple(jnp.where(turned(real[:, None]), *pair) for pair in zip(new, old, strict=True))
         return new, new[0] if return_sequence else None
 
-    steps = x.transpose(1, 2, 0), None if mask is None else mask.T
+    steps = turned(x.swapaxes(0, 1)), None if mask is None else mask.T
     with full_precision():
-        carry, outputs = jax.lax.scan(masked_step, tuple(part.T for part in carry), steps, reverse=reverse)
-    return outputs.transpose(2, 0, 1) if return_sequence else carry[0].T, tuple(part.T for part in carry)
+        carry, outputs = scan_in_time(masked_step, tuple(map(turned, carry)), steps, reverse=reverse)
+    carry = tuple(map(turned, carry))
+    return turned(outputs).swapaxes(0, 1) if return_sequence else carry[0], carry

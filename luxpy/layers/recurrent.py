@@ -16,7 +16,8 @@ from luxpy.core.inputs import as_array
 from luxpy.core.layer import Layer, Wrapper, check_layer_given
 from luxpy.core.padded import Padded, where, with_mask, zero_padding
 from luxpy.core.trees import Path, Tree
-from luxpy.kernels.recurrent import scan_cell, suits_scan_cell
+from luxpy.kernels.recurrent import scan_cell
+from luxpy.kernels.scanning import scan_in_time
 from luxpy.layers.cells import KERNELS, check_carry, check_step, computes_in_float32, warn_if_carry_can_stall
 from luxpy.layers.connections import Connected, Connection, check_connection, concatenate
 from luxpy.layers.dropout import VariationalHiddenDropout
@@ -95,8 +96,7 @@ class Recurrence(Wrapper):
                 params = without_halves(params)
         warn_if_carry_can_stall(carry, "Have the cell's `initial_carry` return float32.")
 
-        has_kernel = type(self.cell) in KERNELS and values.ndim == 3
-        if has_kernel and suits_scan_cell(*carry[0].shape) and not is_watched():
+        if type(self.cell) in KERNELS and values.ndim == 3 and not is_watched():
             options = {"reverse": self.reverse, "return_sequence": self.return_sequence}
             y, carry = scan_cell(KERNELS[type(self.cell)], values, mask, carry, params, **options)
         else:
@@ -121,7 +121,7 @@ class Recurrence(Wrapper):
             return (*new, state), y if self.return_sequence else None
 
         steps = jax.tree.map(_swap_batch_and_time, (values, mask))
-        (last, carry, state), outputs = jax.lax.scan(step, first, steps, reverse=self.reverse)
+        (last, carry, state), outputs = scan_in_time(step, first, steps, reverse=self.reverse)
         y = jax.tree.map(_swap_batch_and_time, outputs) if self.return_sequence else last
         return y, carry, VariationalHiddenDropout.renew(state)
 

@@ -16,11 +16,15 @@ from luxpy.core.checks import check_flag, check_size
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.inputs import as_array, as_tuple
 from luxpy.core.layer import Layer
+from luxpy.core.platforms import is_for_gpu
 from luxpy.core.trees import Tree, describe
 from luxpy.core.vector import as_tree
 from luxpy.layers.basic import Child, as_layer
 from luxpy.layers.containers import MLP, Chain, call_each, name_layers
 from luxpy.layers.linear import Dense
+
+# In multiply-adds. Folding the trunk's last layer adds two kernels to a step, each of which takes a GPU microseconds.
+_LEAST_SAVING_ON_A_GPU = 2**25
 
 
 class DeepONet(Layer):
@@ -234,7 +238,9 @@ def _can_fold(net: DeepONet | MIONet, coefficients: jax.Array, y: jax.Array) -> 
     if coefficients.shape[1] != outputs * p or not all(isinstance(n, int) for n in (coefficients.shape[0], *y.shape)):
         return False  # a basis for each output, a width that is wrong, or the free sizes of an export
     rows = len(coefficients) * outputs
-    return rows * h * (p + y.shape[-2]) < p * (math.prod(y.shape[:-1]) * h + rows * y.shape[-2])
+    folded = rows * h * (p + y.shape[-2])
+    plain = p * (math.prod(y.shape[:-1]) * h + rows * y.shape[-2])
+    return plain - folded > (_LEAST_SAVING_ON_A_GPU if is_for_gpu() else 0)
 
 
 def _fold(coefficients: jax.Array, dense: Tree, outputs: int | None) -> tuple[jax.Array, jax.Array | None]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.core.platforms import tracing_for
 from luxpy.core.programs import Program
 from luxpy.core.trees import Tree, named_leaves
 from luxpy.core.value import Static
@@ -46,7 +47,8 @@ _Carry: TypeAlias = tuple[list[Any], Record]
 
 def checked_step(objective: Any, placement: Placement, run: TrainState, batch: Tree) -> tuple[Any, ...]:
     """Make a step. Return the leaves of the new run, the loss, the aux by name, and whether the step was healthy."""
-    after, loss, aux = step_with(run, objective, placement.split(batch))
+    with tracing_for(gpu=placement.is_gpu()):
+        after, loss, aux = step_with(run, objective, placement.split(batch))
     # An optimizer that skips bad batches is left to do so. If it gives up, the params show that.
     checks = [] if optimizers.skips_bad_gradients(run.opt_state) else [jnp.isfinite(loss)]
     for old, new in zip(jax.tree.leaves(run.state), jax.tree.leaves(after.state), strict=True):

@@ -15,6 +15,7 @@ from luxpy.core.arrays import widened
 from luxpy.core.checks import check_number, check_size
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import DivergenceError, StructureError, naming
+from luxpy.core.platforms import tracing_for
 from luxpy.core.programs import Program, trace
 from luxpy.core.trees import Tree, describe
 from luxpy.training import optimizers
@@ -100,12 +101,14 @@ def minimize(
     tolerance = 0.0 if tolerance is None else check_number("tolerance", tolerance, "[0, inf)")
 
     params, opt_state = optimizers.start(optimizer, params)
-    loss_of = _traced_once(loss, params)
+    is_gpu = Placement.of(params, None).is_gpu()
+    with tracing_for(gpu=is_gpu):
+        loss_of = _traced_once(loss, params)
 
     point = Compiled(functools.partial(_begin, loss_of))(params, opt_state)
     iterate = trace(functools.partial(_iterate, optimizer, loss_of), point)
     # A line search waits for the host anyway, and it would be costly to make one that is not needed.
-    if Placement.of(params, None).is_gpu() and not optimizers.has_line_search(opt_state):
+    if is_gpu and not optimizers.has_line_search(opt_state):
         advance = _in_fixed_lengths(iterate, point, tolerance, has_blocks=callback is None)
     else:
         advance = _in_one_loop(iterate, tolerance)
@@ -149,7 +152,12 @@ def _in_fixed_lengths(iterate: Program, first: _Point, tolerance: float, *, has_
     """The same for a GPU, by the method in `blocks`. After the search has ended, an iteration changes nothing."""
 
     def loop(length: int, point: _Point, tolerance: float) -> _Point:
-        return repeat(lambda point: _choose(_goes_on(point, tolerance), iterate(point), point), point, length)
+        def unless_ended(old: _Point) -> _Point:
+            new = iterate(old)
+            old = old._replace(opt_state=new.opt_state, grads=new.grads)  # nothing reads these after the end
+            return _choose(_goes_on(old, tolerance), new, old)
+
+        return repeat(unless_ended, point, length)
 
     block, bound = block_length(iterate) if has_blocks else 1, jax.device_put(tolerance)
     loops = {length: Compiled(functools.partial(loop, length)) for length in {1, block}}

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from luxpy.core.jaxprs import all_equations, body_of
+from luxpy.core.jaxprs import body_of, has_loop
 
 Option: TypeAlias = tuple[str, Any]
 
@@ -40,7 +40,7 @@ def cpu_options(program: Any) -> dict[str, Any]:
 
 def is_light(program: Any) -> bool:
     """Tell whether a GPU might finish a traced step in about the time that a call from Python takes."""
-    if any(eqn.primitive.name in ("scan", "while") for eqn in all_equations(program)):
+    if has_loop(program):
         return False
     return sum(_work(eqn) for eqn, _ in _operations(body_of(program), in_scan=False)) < _WORK_OF_A_LIGHT_STEP
 
