@@ -5,6 +5,7 @@ import functools
 import statistics
 import subprocess
 import sys
+import time
 from unittest import mock
 
 import jax
@@ -101,6 +102,37 @@ def alternating():
         )
 
 
+def slow_loaders():
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # a call then blocks, as one with a loop does on a GPU
+    run, objective, batch = with_luxpy.build(WORKLOADS["large-deeponet"]._replace(functions=64))
+    batch = jax.device_get(batch)
+
+    def from_memory(steps):
+        return lux.fit(run, objective, batch, steps=steps)[0]
+
+    def from_loader(steps):
+        return lux.fit(run, objective, loader(steps), steps=steps)[0]
+
+    def only_reading(steps):
+        return sum(1 for _ in loader(steps))
+
+    def loader(steps):
+        for _ in range(steps):
+            time.sleep(delay)  # as for a disk or a database
+            yield batch
+
+    (delay,) = race_steps(from_memory, steps=300, rounds=3)
+    print(*race_steps(from_memory, only_reading, from_loader, steps=300, rounds=7))
+
+
+def overlap():
+    step, read, both = in_new_process("import overheads; overheads.slow_loaders()")
+    print(
+        f"with synchronous dispatch, a step of {1e3 * step:.1f} ms and a read of {1e3 * read:.1f} ms take "
+        f"{1e3 * both:.1f} ms in fit, which is {both / (step + read):.2f} of their sum"
+    )
+
+
 def growth():
     def measure(workload, samples=None):
         run, objective, data = with_luxpy.build(workload)
@@ -178,7 +210,7 @@ def memory():
     )
 
 
-PARTS = {part.__name__: part for part in (calls, kernels, options, alternating, growth, memory)}
+PARTS = {part.__name__: part for part in (calls, kernels, options, alternating, overlap, growth, memory)}
 
 
 def main():

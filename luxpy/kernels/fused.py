@@ -30,6 +30,9 @@ _TANGENTS: dict[Activation, Callable[[jax.Array, jax.Array], jax.Array]] = {
     act.softplus: lambda y, t: t * -jnp.expm1(-y),
 }
 
+# For these, automatic differentiation would keep several arrays. Computing them again from the input costs less.
+_FROM_INPUT = act.gelu, act.gelu_erf, act.swish, act.mish, act.lisht, act.logcosh
+
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))  # custom_vjp would rule out forward mode
 def _from_output(activation: Activation, x: jax.Array) -> jax.Array:
@@ -50,11 +53,13 @@ def _from_output_jvp(activation: Activation, primals: Any, tangents: Any) -> tup
 
 
 def activate(activation: Activation | None, x: jax.Array) -> jax.Array:
-    """Apply a resolved activation, keeping only its output for the backward pass where that is enough."""
+    """Apply a resolved activation, keeping only its output or its input for the backward pass where it can."""
     if activation is None:
         return x
     if any(activation is known for known in _TANGENTS) and jnp.issubdtype(x.dtype, jnp.inexact):
         return _from_output(activation, x)
+    if any(activation is known for known in _FROM_INPUT):
+        return jax.checkpoint(activation)(x)
     return activation(x)
 
 
@@ -102,7 +107,8 @@ def bias_activation(activation: ActivationLike, x: Any, bias: Any) -> jax.Array:
     """Return `activation(x + bias)`, for `x (..., features)` and `bias (features,)` or None.
 
     The identity keeps nothing for the backward pass. An activation whose derivative follows from its output (relu,
-    sigmoid, tanh, ...) keeps only that output. Any other function goes through ordinary autodiff.
+    sigmoid, tanh, ...) keeps only that output, and gelu, swish and their like only their input. Any other function goes
+    through ordinary autodiff.
     """
     x = as_array(x)
     return fuse(activation, act.identity, (x,), check_bias(bias, x.shape))

@@ -4,6 +4,7 @@ The transforms are real matrix products that give only the modes kept. Unlike an
 and they never hand a spectrum that is not Hermitian to an inverse real FFT, whose answer to one depends on the device.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -13,6 +14,24 @@ import numpy as np
 
 def spectral_conv(x: jax.Array, weight: jax.Array) -> jax.Array:
     """Multiply the low modes of `x (batch, *space, in)` by `weight (2, *frequencies, in, out)`, and drop the others."""
+    if x.ndim == 3:
+        return _on_any_grid(x, weight)
+    # A grid with one point for each kept frequency holds those modes exactly. Moving to it along the first axis is a
+    # plain product that needs no transposed copy of x, and it leaves a much smaller array for the other steps.
+    size, count = x.shape[1], weight.shape[1]
+    refine = (_waves(size, count, False) @ _waves(count, count, False).conj().T).real / count
+    coarse = _along_first(x.astype(jnp.result_type(x, weight)), refine.T * count / size)
+    return _along_first(_on_any_grid(coarse, weight), refine)
+
+
+def _along_first(x: jax.Array, matrix: np.ndarray) -> jax.Array:
+    """Apply `matrix (size out, size in)` along the first spatial axis."""
+    batch, size, *rest = x.shape
+    for_each_sample = jnp.broadcast_to(matrix.astype(x.dtype), (batch, *matrix.shape))
+    return (for_each_sample @ x.reshape(batch, size, math.prod(rest))).reshape(batch, len(matrix), *rest)
+
+
+def _on_any_grid(x: jax.Array, weight: jax.Array) -> jax.Array:
     dtype, rank = jnp.result_type(x, weight), x.ndim - 2
     waves = [_waves(x.shape[1 + axis], weight.shape[1 + axis], axis == rank - 1) for axis in range(rank)]
 

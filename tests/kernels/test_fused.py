@@ -136,6 +136,21 @@ def test_these_keep_only_their_output(activation):
     assert_close(arrays, [y], 0)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "gelu_erf", "swish", "mish", "lisht", "logcosh"])
+def test_these_keep_only_their_input(activation):
+    x, bias = normal(5, 3), normal(3)
+    assert_close(kept(functools.partial(bias_activation, activation), x, bias)[1], [x + bias], 0)
+
+
+def test_sigmoid_keeps_its_relative_accuracy_far_below_zero():
+    x = np.linspace(-87, 20, 50, dtype=np.float32)
+    np.testing.assert_allclose(bias_activation("sigmoid", x, None), sigmoid(x.astype(float)), rtol=1e-6)
+
+
+def test_hard_tanh_has_slope_one_up_to_its_corners():
+    assert reverse(lux.hard_tanh)(jnp.array([-1.5, -1, 0, 1, 1.5])).tolist() == [0, 1, 1, 1, 0]
+
+
 def test_a_stack_keeps_one_array_a_layer():
     model = lux.MLP((2, 3, 4, 5), lux.tanh, final_activation=lux.relu)
     params, state = lux.setup(0, model)
