@@ -12,6 +12,7 @@ from luxpy.core.checks import as_key, check_flag, check_number
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import ArgumentError, DTypeError, ShapeError, naming, warn
 from luxpy.core.inputs import as_array, with_axes
+from luxpy.kernels import cudnn as with_cudnn
 from luxpy.kernels.masks import check_rate, drop
 
 Causal: TypeAlias = bool | Literal["end"]
@@ -84,6 +85,14 @@ def _causal_mask(queries: int, keys: int, causal: Causal) -> jax.Array:
     return (jnp.arange(keys)[None, :] <= last_seen[:, None])[None, None]
 
 
+def _allowed(mask: Any, queries: int, keys: int, causal: Causal) -> Any:
+    """Return the mask and the causal mask as one, or None if there is neither."""
+    if not causal:
+        return mask
+    in_order = _causal_mask(queries, keys, causal)
+    return in_order if mask is None else mask & in_order
+
+
 def _logits(q: jax.Array, k: jax.Array, scale: float) -> jax.Array:
     """Return `scale * q @ k.T` as `(batch, heads, q, kv)`, in float32 at least."""
     wide = jnp.promote_types(q.dtype, jnp.float32)
@@ -128,9 +137,7 @@ def _attend(
 ) -> tuple[jax.Array, Any]:
     dtype = jnp.result_type(q, k, v)
     q, k, v = q.astype(dtype), k.astype(dtype), v.astype(dtype)
-    allowed = _causal_mask(q.shape[1], k.shape[1], causal) if causal else None
-    if mask is not None:
-        allowed = mask if allowed is None else mask & allowed
+    allowed = _allowed(mask, q.shape[1], k.shape[1], causal)
     sighted = None
     if allowed is not None and (mask is not None or causal == "end"):
         # A query that may see no key sees them all here, which keeps NaN out of the gradient, and is zeroed below.
@@ -149,6 +156,27 @@ def _attend(
     return y.astype(dtype), scores.astype(dtype) if return_scores else None
 
 
+@functools.partial(jax.jit, static_argnames=("causal", "scale"))
+def _attend_with_cudnn(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, *, causal: Causal, scale: float
+) -> jax.Array:
+    dtype = jnp.result_type(q, k, v)
+    q, k, v = q.astype(dtype), k.astype(dtype), v.astype(dtype)
+    queries, keys = q.shape[1], k.shape[1]
+
+    def fused() -> jax.Array:
+        # With as many queries as keys, both kinds of causal mask are cuDNN's own, which skips the hidden blocks.
+        needs_mask = mask is not None or (causal and queries != keys)
+        if not needs_mask and with_cudnn.takes_lengths(queries, keys):
+            return with_cudnn.attend(q, k, v, causal=bool(causal), scale=scale)
+        return with_cudnn.attend_masked(q, k, v, _allowed(mask, queries, keys, causal), scale=scale)
+
+    def plain() -> jax.Array:
+        return _attend(q, k, v, mask, None, causal=causal, scale=scale, rate=0.0, return_scores=False)[0]
+
+    return with_cudnn.on_cuda(fused, plain)
+
+
 @naming("scaled_dot_product_attention")
 def scaled_dot_product_attention(
     q: Any,
@@ -161,6 +189,7 @@ def scaled_dot_product_attention(
     dropout: float = 0.0,
     key: Any = None,
     return_scores: bool = False,
+    cudnn: bool = False,
 ) -> Any:
     """Return `softmax(scale * q @ k.T) @ v` for each sample and head (Vaswani et al., 2017).
 
@@ -179,6 +208,10 @@ def scaled_dot_product_attention(
         scale: By default `1 / sqrt(features)`.
         dropout: The probability of dropping each score. It needs the random `key`.
         return_scores: Give `(y, scores)`, with the weights `(batch, heads, q, kv)` that were applied, after dropout.
+        cudnn: On an NVIDIA GPU, use cuDNN's fused kernel, which has a first-order reverse gradient only. It needs
+            float16 or bfloat16, a multiple of 8 features up to 128 in q, k and v alike, a positive `scale`, and
+            neither `dropout` nor `return_scores`. With a mask or an odd length, a query whose logits could pass 1.6e4
+            in float16, or 1e12 in bfloat16, gives NaN. Other devices use the plain formula.
 
     Examples:
         >>> q = k = jnp.zeros((1, 2, 1, 4))
@@ -197,15 +230,13 @@ def scaled_dot_product_attention(
         raise ArgumentError("expects a random `key` for dropout, but got None. Pass one, or dropout=0 in test mode.")
     if (causal := check_causal(causal)) is True:
         _warn_if_keys_are_hidden(q.shape[1], k.shape[1])
-    y, scores = _attend(
-        q,
-        k,
-        v,
-        check_mask(mask, (q.shape[0], q.shape[2], q.shape[1], k.shape[1])),
-        as_key(key) if rate else None,
-        causal=causal,
-        scale=q.shape[-1] ** -0.5 if scale is None else check_number("scale", scale),
-        rate=rate,
-        return_scores=check_flag("return_scores", return_scores),
-    )
+    mask = check_mask(mask, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
+    scale = q.shape[-1] ** -0.5 if scale is None else check_number("scale", scale)
+    return_scores = check_flag("return_scores", return_scores)
+    if check_flag("cudnn", cudnn):
+        with_cudnn.check_options(rate, return_scores)
+        with_cudnn.check_inputs(q, k, v, scale)
+        return _attend_with_cudnn(q, k, v, mask, causal=causal, scale=scale)
+    key = as_key(key) if rate else None
+    y, scores = _attend(q, k, v, mask, key, causal=causal, scale=scale, rate=rate, return_scores=return_scores)
     return (y, scores) if return_scores else y

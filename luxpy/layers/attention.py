@@ -13,6 +13,7 @@ from luxpy.core.inputs import UNPACK_FIRST, is_layer_result, with_axes, with_fea
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, describe
 from luxpy.kernels.attention import Causal, check_causal, check_mask, check_sequences, scaled_dot_product_attention
+from luxpy.kernels.cudnn import check_head_size, check_options
 from luxpy.kernels.masks import check_rate
 from luxpy.layers.dropout import next_key, random_state
 from luxpy.layers.linear import Dense
@@ -35,6 +36,9 @@ class MultiHeadAttention(Layer):
         use_bias: Whether the projections have a bias.
         dropout: The probability of dropping each score in train mode.
         return_scores: Give `(y, scores)`, with the weights `(batch, heads, q, kv)` that were applied, after dropout.
+        cudnn: On an NVIDIA GPU, use cuDNN's fused kernel, which has a first-order reverse gradient only. It needs
+            float16 or bfloat16, a multiple of 8 features up to 128 in each head, and neither `dropout` nor
+            `return_scores`. Other devices use the plain formula. Params and state are the same either way.
 
     Params: `q_proj`, `k_proj`, `v_proj` and `out_proj`, each those of a `Dense(features, features)`.
 
@@ -54,6 +58,7 @@ class MultiHeadAttention(Layer):
     use_bias: bool = False
     dropout: float = 0.0
     return_scores: bool = False
+    cudnn: bool = False
 
     def __post_init__(self) -> None:
         self.features, self.heads = check_size("features", self.features), check_size("heads", self.heads)
@@ -63,9 +68,12 @@ class MultiHeadAttention(Layer):
                 "Give a number that does: `features` counts all heads together."
             )
         self.causal = check_causal(self.causal)
-        for name in ("use_bias", "return_scores"):
+        for name in ("use_bias", "return_scores", "cudnn"):
             setattr(self, name, check_flag(name, getattr(self, name)))
         self.dropout = check_rate(self.dropout, "dropout")
+        if self.cudnn:
+            check_options(self.dropout, self.return_scores)
+            check_head_size(self.features // self.heads)
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
             Dense(self.features, self.features, use_bias=self.use_bias) for _ in range(4)
         )
@@ -100,6 +108,7 @@ class MultiHeadAttention(Layer):
             dropout=0.0 if key is None else self.dropout,
             key=key,
             return_scores=self.return_scores,
+            cudnn=self.cudnn,
         )
         y = project("out_proj", (result[0] if self.return_scores else result).reshape(q.shape))
         return ((y, result[1]) if self.return_scores else y), state
