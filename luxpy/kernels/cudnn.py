@@ -97,11 +97,11 @@ def attend_masked(q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array |
 
     # The added keys are hidden. The added queries see every key, and are cut off again.
     allowed = _lengthen(_lengthen(allowed, 3, False), 2, True)
-    padded = (_lengthen(x, 1, 0) for x in (q, k, v))
-    y = jax.nn.dot_product_attention(*padded, mask=allowed, scale=scale, implementation="cudnn")[:, :queries]
+    q, k, v = (_lengthen(x, 1, 0) for x in (q, k, v))
+    y = jax.nn.dot_product_attention(q, k, v, mask=allowed, scale=scale, implementation="cudnn")[:, :queries]
 
     # A masked key could get weight among very large logits. A query whose logits can be that large gives NaN.
-    largest_logit = scale * _lengths(q) * _lengths(k).max(axis=1, keepdims=True)
+    largest_logit = scale * _norms(q[:, :queries]) * _norms(k).max(axis=1, keepdims=True)
     sighted = sighted.transpose(0, 2, 1, 3)
     is_safe = (largest_logit < _LARGEST_MASKED_LOGIT[q.dtype.name]) | ~sighted
     return jnp.where(sighted, poison(y, is_safe), 0)
@@ -113,6 +113,6 @@ def _lengthen(x: jax.Array, axis: int, value: int) -> jax.Array:
     return jnp.pad(x, widths, constant_values=value)
 
 
-def _lengths(x: jax.Array) -> jax.Array:
-    """Return the Euclidean length of each vector of features, in float32."""
+def _norms(x: jax.Array) -> jax.Array:
+    """Return the Euclidean norm of each vector of features, in float32."""
     return jnp.linalg.norm(jax.lax.stop_gradient(x).astype(jnp.float32), axis=-1, keepdims=True)
