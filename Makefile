@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The exact versions to install. Users get the wide ranges of pyproject.toml.
 PINS ?= --constraint constraints.txt
 
-.PHONY: example test test-newest lock lint docs bench gpu-compile
+.PHONY: example test test-newest lock lint docs bench gpu-compile gpu
 
 example: $(VENV)/.plot
 	$(BIN)/python examples/simple_rnn.py
@@ -41,6 +41,10 @@ bench: $(VENV)/.dev
 
 gpu-compile:
 	scripts/gpu-compile
+
+# This installs nothing: it runs in your own Python, whose JAX sees the GPU. `make gpu ARGS=--help` lists the options.
+gpu:
+	PYTHONPATH="benchmarks$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu_run $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "luxpy needs Python 3.11 or later: make PYTHON=python3.11")'

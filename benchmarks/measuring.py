@@ -32,6 +32,19 @@ def race_steps(*trainers, steps, rounds=15):
     return [(long - short) / steps for short, long in zip(seconds[::2], seconds[1::2], strict=True)]
 
 
+def step_and_call(train, steps):
+    """Return the seconds a step, from two runs that differ by `steps`, and the fixed seconds of a repeated call."""
+
+    def seconds_for(steps):
+        began = time.perf_counter()
+        train(steps)
+        return time.perf_counter() - began
+
+    short = max(2, steps // 3)
+    step = (seconds_for(short + steps) - seconds_for(short)) / steps
+    return step, seconds_for(1) - step
+
+
 def host_peak_megabytes():
     """Return this process's peak memory. On Linux, `getrusage` would count that of its parent too."""
     if sys.platform == "linux":

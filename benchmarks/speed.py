@@ -16,8 +16,8 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
-from measuring import host_peak_megabytes
-from workloads import LSTM, WORKLOADS
+from measuring import host_peak_megabytes, step_and_call
+from workloads import GPU_WORKLOADS, LSTM, WORKLOADS
 
 OURS = {"luxpy fit": "with_luxpy.fit", "luxpy train_step": "with_luxpy.train_step"}
 BY_HAND = {"JAX loop": "with_jax.loop", "JAX scan": "with_jax.scan"}
@@ -40,17 +40,8 @@ def start(contender, workload):
     return seconds, [*losses, [worker["train"](1) for _ in range(4)][-1]]
 
 
-def seconds_for(steps):
-    began = time.perf_counter()
-    worker["train"](steps)
-    return time.perf_counter() - began
-
-
-def step_and_call(steps):
-    """Return the seconds a step, from two runs that differ by `steps`, and the fixed seconds of a repeated call."""
-    short = max(2, steps // 3)
-    step = (seconds_for(short + steps) - seconds_for(short)) / steps
-    return step, seconds_for(1) - step
+def time_round(steps):
+    return step_and_call(worker["train"], steps)
 
 
 def peak_megabytes():
@@ -75,7 +66,7 @@ def measure(workload, contenders, rounds):
         times = {name: [] for name in contenders}
         for _ in range(1 + rounds):
             for name, pool in pools.items():
-                times[name].append(pool.submit(step_and_call, 4 if name in POINTWISE else workload.steps).result())
+                times[name].append(pool.submit(time_round, 4 if name in POINTWISE else workload.steps).result())
                 time.sleep(0.02)  # for its threads to stop spinning
         results = {}
         for name, pool in pools.items():
@@ -117,12 +108,14 @@ def draw(everything, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"by default all of {', '.join(WORKLOADS)}")
+    known = WORKLOADS | GPU_WORKLOADS
+    choices = f"by default all of {', '.join(WORKLOADS)}; for a GPU there are also {', '.join(GPU_WORKLOADS)}"
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=choices)
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--no-peers", action="store_true", help="compare with hand-written JAX alone")
     parser.add_argument("--plot", default="speed.png", metavar="FILE", help="where to save the chart")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
+    if unknown := set(args.workloads) - set(known):
         parser.error(f"there is no workload {unknown.pop()}")
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the contenders share one GPU
@@ -131,7 +124,7 @@ def main():
     everything = {}
     for title in args.workloads or WORKLOADS:
         others = {} if args.no_peers else POINTWISE if title == "physics" else PEERS
-        everything[title] = measure(WORKLOADS[title], OURS | BY_HAND | others, args.rounds)
+        everything[title] = measure(known[title], OURS | BY_HAND | others, args.rounds)
         report(title, everything[title])
     draw(everything, args.plot)
 

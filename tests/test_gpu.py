@@ -74,6 +74,23 @@ def test_training_on_the_gpu_equals_that_on_the_cpu(job):
 
 
 @needs_gpu
+@pytest.mark.parametrize(
+    ("length", "options"),
+    [(64, {"causal": True}), (37, {}), (64, {"mask": np.arange(64) < np.array([40, 0])[:, None, None, None]})],
+    ids=["causal", "odd", "padding"],
+)
+def test_attention_through_cudnn_equals_the_plain_one(length, options):
+    q, k, v, cotangent = lux.f16([normal(2, length, 4, 32, seed=seed) for seed in range(4)])
+
+    def value_and_gradients(cudnn):
+        attend = functools.partial(lux.kernels.scaled_dot_product_attention, cudnn=cudnn, **options)
+        y, pull_back = jax.vjp(attend, q, k, v)
+        return y, pull_back(cotangent)
+
+    assert_close(value_and_gradients(True), value_and_gradients(False), 1e-2)
+
+
+@needs_gpu
 def test_a_product_on_the_gpu_is_more_exact_than_tf32():
     x, weight = normal(256, 256), normal(256, 256, seed=1)
     got = lux.kernels.fused_dense_bias_activation(None, *lux.gpu_device(required=True)((x, weight)), None)

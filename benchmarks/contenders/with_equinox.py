@@ -3,9 +3,9 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from workloads import LSTM
+from workloads import FNO, LSTM
 
-from contenders.with_jax import adam_step, first_carry, python_loop
+from contenders.with_jax import adam_step, first_carry, python_loop, spectral
 
 
 def with_weights(linear, pair):
@@ -50,8 +50,34 @@ class Classifier(eqx.Module):
         return jax.vmap(classify)(x)
 
 
+class FourierOperator(eqx.Module):
+    lift: eqx.nn.Linear
+    spectral: list
+    pointwise: list
+    project: list
+
+    def __init__(self, workload, key):
+        def linear(pair):
+            return with_weights(eqx.nn.Linear(*pair[0].shape, key=key), pair)
+
+        weights = workload.weights()
+        self.lift, self.spectral = linear(weights["lift"]), weights["spectral"]
+        self.pointwise, self.project = ([linear(pair) for pair in weights[name]] for name in ("pointwise", "project"))
+
+    def __call__(self, x):
+        def at_each_point(layer, x):
+            return jax.vmap(jax.vmap(jax.vmap(layer)))(x)
+
+        x = at_each_point(self.lift, x)
+        for weight, layer in zip(self.spectral, self.pointwise, strict=True):
+            x = spectral(weight, x) + at_each_point(layer, x)
+            if layer is not self.pointwise[-1]:
+                x = jax.nn.gelu(x)
+        return at_each_point(self.project[1], jax.nn.gelu(at_each_point(self.project[0], x)))
+
+
 def equinox(workload):
-    model = (Classifier if isinstance(workload, LSTM) else DeepONet)(workload, jax.random.key(0))
+    model = {LSTM: Classifier, FNO: FourierOperator}.get(type(workload), DeepONet)(workload, jax.random.key(0))
     params, rest = eqx.partition(model, eqx.is_array)
     leaves, structure = jax.tree.flatten(params)
     step = adam_step(lambda leaves, x: eqx.combine(structure.unflatten(leaves), rest)(x))

@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from workloads import LSTM
+from workloads import FNO, LSTM
 
-from contenders.with_jax import adam_step, first_carry, python_loop
+from contenders.with_jax import adam_step, first_carry, python_loop, spectral
 
 
 class LinenMLP(nn.Module):
@@ -19,6 +19,22 @@ class LinenMLP(nn.Module):
         for width in self.widths[1:-1]:
             x = getattr(nn, self.activation)(nn.Dense(width)(x))
         return nn.Dense(self.widths[-1])(x)
+
+
+class LinenFNO(nn.Module):
+    workload: tuple
+
+    @nn.compact
+    def __call__(self, x):
+        w = self.workload
+        shape = (2, 2 * w.modes - 1, w.modes, w.width, w.width)
+        x = nn.Dense(w.width, name="lift")(x)
+        for i in range(w.layers):
+            weight = self.param(f"spectral_{i}", nn.initializers.normal(), shape)
+            x = spectral(weight, x) + nn.Dense(w.width, name=f"pointwise_{i}")(x)
+            if i < w.layers - 1:
+                x = nn.gelu(x)
+        return LinenMLP((w.width, 2 * w.width, 1), "gelu", name="project")(x)
 
 
 class LinenModel(nn.Module):
@@ -40,16 +56,24 @@ def dense(pair):
     return {"kernel": pair[0], "bias": pair[1]}
 
 
+def linen_mlp(pairs):
+    return {f"Dense_{i}": dense(pair) for i, pair in enumerate(pairs)}
+
+
 def linen(workload):
-    model, weights = LinenModel(workload), workload.weights()
+    model, weights = (LinenFNO if isinstance(workload, FNO) else LinenModel)(workload), workload.weights()
     own = jax.jit(model.init)(jax.random.key(0), workload.batch()[0])["params"]
     if isinstance(workload, LSTM):
         cell, gates = {}, (np.split(weights["cell"][name], 4, axis=-1) for name in ("weight_ih", "weight_hh", "bias"))
         for gate, from_x, from_h, bias in zip("ifgo", *gates, strict=True):
             cell |= {f"i{gate}": {"kernel": from_x}, f"h{gate}": dense((from_h, bias))}
         params = {"cell": cell, "head": dense(weights["head"])}
+    elif isinstance(workload, FNO):
+        params = {"lift": dense(weights["lift"]), "project": linen_mlp(weights["project"])}
+        for i, (weight, pair) in enumerate(zip(weights["spectral"], weights["pointwise"], strict=True)):
+            params |= {f"spectral_{i}": weight, f"pointwise_{i}": dense(pair)}
     else:
-        params = {name: {f"Dense_{i}": dense(pair) for i, pair in enumerate(net)} for name, net in weights.items()}
+        params = {name: linen_mlp(net) for name, net in weights.items()}
     assert jax.tree.map(np.shape, params) == jax.tree.map(np.shape, own)
     step = adam_step(lambda params, x: model.apply({"params": params}, x))
     return python_loop(jax.jit(step, donate_argnums=0), first_carry(params), workload)
@@ -88,8 +112,24 @@ class NNXClassifier(nnx.Module):
         return nnx.sigmoid(self.head(h))
 
 
+class NNXFourierBlock(nnx.Module):
+    def __init__(self, weight, pair, rngs):
+        self.weight, self.pointwise = nnx.Param(jnp.array(weight)), nnx_linear(pair, rngs)
+
+    def __call__(self, x):
+        return spectral(self.weight[...], x) + self.pointwise(x)
+
+
+def nnx_fno(workload, rngs):
+    weights = workload.weights()
+    blocks = [NNXFourierBlock(*own, rngs) for own in zip(weights["spectral"], weights["pointwise"], strict=True)]
+    middle = [part for block in blocks for part in (block, nnx.gelu)][:-1]
+    hidden, last = (nnx_linear(pair, rngs) for pair in weights["project"])
+    return nnx.Sequential(nnx_linear(weights["lift"], rngs), *middle, hidden, nnx.gelu, last)
+
+
 def with_nnx(workload):
-    model = (NNXClassifier if isinstance(workload, LSTM) else NNXDeepONet)(workload, nnx.Rngs(0))
+    model = {LSTM: NNXClassifier, FNO: nnx_fno}.get(type(workload), NNXDeepONet)(workload, nnx.Rngs(0))
     graph, params, rest = nnx.split(model, nnx.Param, ...)
     leaves, structure = jax.tree.flatten(params)
     step = adam_step(lambda leaves, x: nnx.merge(graph, structure.unflatten(leaves), rest)(x))
