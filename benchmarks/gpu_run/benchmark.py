@@ -21,10 +21,12 @@ GOALS = {
 
 
 def against_peers(workload):
-    contenders = {FIT: "with_luxpy.fit", **BY_HAND, "luxpy train_step": "with_luxpy.train_step"}
+    has_libraries = workload != "physics"  # which is written only for luxpy and by hand
+    # They compile in this order, so the last ones are left out if the time runs short.
+    contenders = {FIT: "with_luxpy.fit", **BY_HAND, **(ON_JAX if has_libraries else {})}
+    contenders["luxpy train_step"] = "with_luxpy.train_step"
     entries = [Entry(workload, name, contender) for name, contender in contenders.items()]
-    if workload != "physics":  # which only luxpy and hand-written JAX are written for
-        entries += [Entry(workload, name, contender) for name, contender in ON_JAX.items()]
+    if has_libraries:
         # A capture that fails can spoil its process, so each of these has its own.
         entries += [Entry(workload, name, contender, Process(name)) for name, contender in PYTORCH.items()]
 
