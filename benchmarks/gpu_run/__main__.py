@@ -9,7 +9,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpu_run import plan, runner
+CANNOT_RUN = f"{sys.executable} cannot run luxpy. Choose a Python that has JAX and optax with `make gpu PYTHON=...`."
+
+try:
+    from gpu_run import plan, runner
+except ImportError as error:
+    sys.exit(f"{error}. {CANNOT_RUN}")
 
 REHEARSAL = (
     "**This is a rehearsal on a CPU. Nothing in it ran on a GPU.** The sizes are small, a second CPU device stands for "
@@ -37,7 +42,7 @@ def run_parts(args, report, folder):
     runner.run([plan.machine(facts_file, args.patience)], 1, folder, outcomes.append)
     if not facts_file.exists():
         report.add_outcome(outcomes[0])
-        sys.exit(f"{outcomes[0].text}\n\n{sys.executable} cannot run luxpy. Choose another with `make gpu PYTHON=...`.")
+        sys.exit(f"{outcomes[0].text}\n\n{CANNOT_RUN}")
     facts = json.loads(facts_file.read_text())
     if facts["is_rehearsal"]:
         report.add(REHEARSAL)

@@ -43,6 +43,8 @@ def verdict(results, whom, names, goal):
     if not ratios:
         return f"The goal against {whom} is not judged, since there are no times to compare."
     fastest = min(ratios, key=ratios.get)
+    if not ratios[fastest] > 0:  # a long run took less time than a short one
+        return f"The goal against {whom} is not judged, since the times are too noisy."
     absent = [name for name in names if name not in ratios]
     if is_rehearsal():
         word = "not judged in a rehearsal"

@@ -48,6 +48,7 @@ def parts(names, is_rehearsal, patience):
     if is_rehearsal:
         # A second CPU device stands for the GPU, and PyTorch must not use a GPU that JAX does not see.
         environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "CUDA_VISIBLE_DEVICES": ""}
+        environment["OMP_NUM_THREADS"] = "1"  # on a busy CPU, PyTorch's threads mostly wait for each other
     else:
         # A process that cannot start the GPU then raises, where it would fall back to the CPU.
         environment |= {"JAX_PLATFORMS": "cuda,cpu"}

@@ -19,19 +19,23 @@ from workloads import FNO, GPU_WORKLOADS, LSTM, WORKLOADS
 from gpu_run import part
 from gpu_run.workers import new_process
 
-# The difference in steps between the two runs. It is meant to last about 0.1 s in a compiled loop on an H100.
+# The difference in steps between the two runs. It is a guess at 0.1 to 0.2 s of a compiled loop on an H100.
 STEPS = {
-    "small-deeponet": 3000,
-    "large-deeponet": 600,
+    "small-deeponet": 6000,
+    "large-deeponet": 1200,
     "small-lstm": 150,
     "large-lstm": 45,
-    "physics": 300,
+    "physics": 600,
     "deep-deeponet": 60,
     "fno": 18,
 }
 COMPILED_LOOPS = ("with_luxpy.fit", "with_jax.scan")
 MOST_STEPS_FROM_PYTHON = 300  # a loop in Python has no fixed cost to hide, and its steps can be far slower
-FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_OF_ROUNDS = 3, 9, 8
+
+# Rounds go on for the usual seconds, or to the fewest number. On a slow machine they end early, to fit in the turn.
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 9
+USUAL_SECONDS, MOST_SECONDS = 8, 25
+
 OPTIONAL = {"with_flax": "flax.nnx", "with_equinox": "equinox", "with_torch": "torch"}
 
 _trainers = {}  # in a worker's process
@@ -125,7 +129,7 @@ def race(entries):
         part.wait_for_turn()
         began = time.perf_counter()
         for done in range(FEWEST_ROUNDS if part.is_rehearsal() else MOST_ROUNDS):
-            if done >= FEWEST_ROUNDS and time.perf_counter() - began > SECONDS_OF_ROUNDS:
+            if time.perf_counter() - began > (MOST_SECONDS if done < FEWEST_ROUNDS else USUAL_SECONDS):
                 break
             for entry, result in results.items():
                 with _reporting(entry):
@@ -147,7 +151,7 @@ def time_over(result, base):
 
 def write_table(workload, results, tolerance=1e-4):
     """Write a workload's times, and fail if the contenders did not train the same thing."""
-    part.table(workload, "a step, µs", "quartiles", "over the first row", "a call, ms", "loss differs by")
+    part.table(workload, "a step, µs", "quartiles (rounds)", "over the first row", "a call, ms", "loss differs by")
     if not results:
         return
     base = next(iter(results.values()))
@@ -157,7 +161,8 @@ def write_table(workload, results, tolerance=1e-4):
     for name, result in results.items():
         low, median, high = 1e6 * np.percentile(result.steps, [25, 50, 75])
         differences[name] = np.abs(np.divide(result.losses, base.losses)[:compared] - 1).max()
-        times = f"{median:,.1f}", f"{low:,.1f} to {high:,.1f}", f"{time_over(result, base):.2f}"
+        spread = f"{low:,.1f} to {high:,.1f} ({len(result.steps)})"
+        times = f"{median:,.1f}", spread, f"{time_over(result, base):.2f}"
         part.row(name, *times, f"{1e3 * np.median(result.calls):.1f}", f"{differences[name]:.0e}")
     if wrong := [name for name, difference in differences.items() if not difference <= tolerance]:
         part.fail(f"on {workload}, the loss of {', '.join(wrong)} differs by more than {tolerance:g}.")
