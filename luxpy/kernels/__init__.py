@@ -4,6 +4,7 @@ from luxpy.kernels.attention import scaled_dot_product_attention
 from luxpy.kernels.conv import fused_conv_bias_activation
 from luxpy.kernels.fused import bias_activation, fused_dense_bias_activation
 from luxpy.kernels.masks import alpha_dropout, dropout
+from luxpy.kernels.native.library import native_status
 from luxpy.kernels.normalization import batch_norm, group_norm, instance_norm, layer_norm
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "native_status",
     "scaled_dot_product_attention",
 ]

@@ -12,6 +12,8 @@ from luxpy.core.errors import ShapeError, naming
 from luxpy.core.inputs import as_array
 from luxpy.kernels.activations import ActivationLike
 from luxpy.kernels.fused import check_bias, fuse
+from luxpy.kernels.native import library, operations
+from luxpy.kernels.native.conv import ConvKernel
 from luxpy.kernels.windows import (
     Padding,
     Pairs,
@@ -83,7 +85,11 @@ def _correlate(
     if wrap:
         x, padding = jnp.pad(x, ((0, 0), *padding, (0, 0)), "wrap"), ((0, 0),) * len(padding)
     settings = stride, padding, spread, dilation, groups, jax.default_matmul_precision.value
-    return _product(settings, x.astype(dtype), weight.astype(dtype))
+    x, weight = x.astype(dtype), weight.astype(dtype)
+    if groups == 1 and spread is None and operations.can_be_native(x, weight):
+        (y,) = operations.call(ConvKernel(_product, settings, stride, padding, dilation, library.lanes()), x, weight)
+        return y
+    return _product(settings, x, weight)
 
 
 def _correlate_back(x: jax.Array, weight: jax.Array, *, stride: Sizes, groups: int, **options: Any) -> jax.Array:

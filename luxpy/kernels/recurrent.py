@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from luxpy.core.dtypes import full_precision
 from luxpy.kernels.activations import ActivationLike, tanh
 from luxpy.kernels.fused import activate, bias_activation
+from luxpy.kernels.native import library, operations
+from luxpy.kernels.native.cell import WEIGHTS, CellKernel
 from luxpy.kernels.scanning import scan_in_time
 
 Carry: TypeAlias = tuple[jax.Array, ...]
@@ -124,7 +126,22 @@ def gated_step(cell: Gated, x: jax.Array, carry: Carry, weights: Weights) -> Car
 def scan_cell(
     cell: Gated, x: jax.Array, mask: Any, carry: Carry, weights: Weights, *, reverse: bool, return_sequence: bool
 ) -> tuple[jax.Array, Carry]:
-    """Return the last h, or every step's, and the last carry, for `x (batch, time, features)`.
+    """Return the last h, or every step's, and the last carry, for `x (batch, time, features)`."""
+    given = {name: weights[name] for name in WEIGHTS if name in weights}
+    if not operations.can_be_native(x, *carry, *given.values()):
+        y, carry = _scanned(cell, x, mask, carry, given, reverse=reverse, return_sequence=return_sequence)
+        return y if return_sequence else carry[0], carry
+    kernel = CellKernel(_SCANS[cell], len(carry), reverse, return_sequence, library.lanes())
+    no_bias = jnp.zeros(given["weight_hh"].shape[1], x.dtype)
+    inputs = [x, *carry, *(given.get(name, no_bias) for name in WEIGHTS), *([] if mask is None else [mask])]
+    outputs = operations.call(kernel, *inputs)
+    return outputs[0], tuple(outputs[-len(carry) :])
+
+
+def _scanned(
+    cell: Gated, x: jax.Array, mask: Any, carry: Carry, weights: Weights, *, reverse: bool, return_sequence: bool
+) -> tuple[Any, Carry]:
+    """Return every step's h or None, and the last carry, by a scan in JAX.
 
     Inside, the batch is the last axis if it is at least the hidden size. Each gate is then one block of memory, so a
     small cell vectorises too.
@@ -146,5 +163,7 @@ def scan_cell(
     steps = turned(x.swapaxes(0, 1)), None if mask is None else mask.T
     with full_precision():
         carry, outputs = scan_in_time(masked_step, tuple(map(turned, carry)), steps, reverse=reverse)
-    carry = tuple(map(turned, carry))
-    return turned(outputs).swapaxes(0, 1) if return_sequence else carry[0], carry
+    return turned(outputs).swapaxes(0, 1) if return_sequence else None, tuple(map(turned, carry))
+
+
+_SCANS = {cell: functools.partial(_scanned, cell) for cell in (lstm, gru)}

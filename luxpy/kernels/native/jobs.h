@@ -1,0 +1,92 @@
+// What the binding hands to the kernels: checked sizes, pointers to arrays in row-major order, and threads.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <new>
+#include <vector>
+
+namespace luxpy {
+
+using Index = std::int64_t;
+
+// The most floats that any instruction set has in a vector. It is also one cache line.
+constexpr Index kWidest = 16;
+
+inline Index round_up(Index size, Index step) { return (size + step - 1) / step * step; }
+
+// Calls task(0) to task(count - 1), perhaps on several threads. `work` is the number of multiply-adds in them all.
+using ForEach = std::function<void(Index count, double work, const std::function<void(Index)>& task)>;
+
+// Each task takes a group of samples. A weight's gradient is summed within each group, and then over the groups in
+// order. The groups follow from the sizes alone, so the number of threads cannot change a result's bits.
+struct Groups {
+  Index samples, count = 1;
+
+  Groups(Index samples, Index least_samples, Index weights) : samples(samples) {
+    constexpr Index kMostGroups = 32, kMostSums = Index{1} << 24;  // each group has its own sum for each weight
+    while (count < kMostGroups && samples >= 2 * count * least_samples && weights <= kMostSums / (2 * count)) {
+      count *= 2;
+    }
+  }
+  Index first(Index group) const { return samples * group / count; }
+  Index size(Index group) const { return first(group + 1) - first(group); }
+};
+
+// A recurrent cell on whole sequences. The same struct holds the arrays, or their gradients.
+struct CellArrays {
+  float* x;                       // (batch, steps, features)
+  std::array<float*, 2> carry;    // h and, for an LSTM, c: (batch, hidden)
+  std::array<float*, 2> weight;   // for x, (features, gates * hidden), and for h, (hidden, gates * hidden)
+  std::array<float*, 2> bias;     // for x and for h: (gates * hidden)
+  float* y;                       // every step's h, (batch, steps, hidden), or null
+  std::array<float*, 2> last;     // the carry after the last step
+};
+
+struct CellJob {
+  bool is_lstm, reverse;
+  Index batch, steps, features, hidden;
+  const bool* mask;  // (batch, steps), or null. A step whose entry is false leaves the carry as it is
+  CellArrays values;
+  CellArrays gradients;  // only for the backward pass, which reads `y` and `last`, and writes the others. `x` may be null
+  float* kept;           // what the forward pass keeps for the backward pass, or null
+};
+
+// A convolution along one spatial axis. Output `o` reads the input at o * stride + k * dilation - padding, for each k.
+struct ConvAxis {
+  Index input, output, kernel, stride, dilation, padding;
+};
+
+struct ConvArrays {
+  float* x;       // (batch, *space, in_features)
+  float* weight;  // (*kernel, in_features, out_features)
+  float* y;       // (batch, *space, out_features)
+};
+
+struct ConvJob {
+  Index batch, in_features, out_features;
+  std::array<ConvAxis, 3> axes;  // with fewer than three, the first ones have length 1
+  ConvArrays values;
+  ConvArrays gradients;  // only for the backward pass, which reads `y`, and writes those of the others that are not null
+};
+
+// The kernels, compiled for one instruction set.
+struct Kernels {
+  Index (*cell_kept_size)(const CellJob&);
+  void (*cell_forward)(const CellJob&, const ForEach&);
+  void (*cell_backward)(const CellJob&, const ForEach&);
+  void (*conv_forward)(const ConvJob&, const ForEach&);
+  void (*conv_backward)(const ConvJob&, const ForEach&);
+};
+
+// The number of floats in a vector of the best instruction set that this processor has: 16, 8 or 4.
+Index most_lanes();
+
+// Returns the kernels that suit rows of `width` floats, with no more than `lanes` floats in a vector.
+const Kernels& kernels_for(Index lanes, Index width);
+
+}  // namespace luxpy
