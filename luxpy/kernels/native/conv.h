@@ -5,10 +5,9 @@ class Convolution {
  public:
   explicit Convolution(const ConvJob& job)
       : job_(job),
-        inputs_(job.axes[0].input * job.axes[1].input * job.axes[2].input),
         outputs_(job.axes[0].output * job.axes[1].output * job.axes[2].output),
-        taps_(job.axes[0].kernel * job.axes[1].kernel * job.axes[2].kernel),
-        patch_(taps_ * job.in_features),
+        image_(job.axes[0].input * job.axes[1].input * job.axes[2].input * job.in_features),
+        patch_(job.axes[0].kernel * job.axes[1].kernel * job.axes[2].kernel * job.in_features),
         groups_(job.batch, (4 * kPixels + outputs_ - 1) / outputs_, patch_ * job.out_features) {}
 
   void forward(const ForEach& for_each) const {
@@ -17,11 +16,9 @@ class Convolution {
     for (Index row = 0; row < patch_; ++row) copy(job_.values.weight + row * width, width, weight[row]);
     for_each(groups_.count, work(), [&](Index group) {
       const Matrix patches(kPixels, patch_), y(kPixels, width);
-      std::vector<Index> sources(kPixels * taps_);
       for (Index first = first_pixel(group); first < first_pixel(group + 1); first += kPixels) {
         const Index count = std::min(kPixels, first_pixel(group + 1) - first);
-        find_sources(first, count, sources.data());
-        gather(sources.data(), count, patches);
+        gather(first, count, patches);
         multiply(plain(patches), weight, y, count, patch_, width, Result::kReplaces);
         for (Index row = 0; row < count; ++row) copy(y[row], width, job_.values.y + (first + row) * width);
       }
@@ -46,28 +43,34 @@ class Convolution {
   static constexpr Index kPixels = 96, kPadding = -1;
 
   const ConvJob& job_;
-  const Index inputs_, outputs_, taps_, patch_;  // pixels in an image before and after, and in a patch; a patch's floats
+  const Index outputs_, image_, patch_;  // the pixels of an output image, and the floats of an input image and a patch
   const Groups groups_;
 
   double work() const { return double(job_.batch) * outputs_ * patch_ * round_up(job_.out_features, 2 * kLanes); }
   Index first_pixel(Index group) const { return groups_.first(group) * outputs_; }
 
-  // For `count` output pixels, writes where in x each tap of the kernel reads, or kPadding.
-  void find_sources(Index first, Index count, Index* sources) const {
+  // Calls visit(pixel, place in its patch, place in x or kPadding, length) for each piece of `count` pixels' patches.
+  template <class Visit>
+  void for_each_piece(Index first, Index count, Visit visit) const {
     const ConvAxis deep = job_.axes[0], down = job_.axes[1], across = job_.axes[2];
     const Index features = job_.in_features;
     Index image = first / outputs_, layer = first / across.output / down.output % deep.output;
     Index line = first / across.output % down.output, column = first % across.output;
     for (Index pixel = 0; pixel < count; ++pixel) {
+      const Index left = column * across.stride - across.padding;
+      const bool is_one_piece = across.dilation == 1 && 0 <= left && left + across.kernel <= across.input;
+      const Index length = is_one_piece ? across.kernel * features : features, pieces = is_one_piece ? 1 : across.kernel;
+      Index place = 0;
       for (Index i = 0; i < deep.kernel; ++i) {
         const Index z = layer * deep.stride + i * deep.dilation - deep.padding;
         for (Index j = 0; j < down.kernel; ++j) {
           const Index y = line * down.stride + j * down.dilation - down.padding;
           const bool line_is_inside = 0 <= z && z < deep.input && 0 <= y && y < down.input;
-          const Index start = ((image * deep.input + z) * down.input + y) * across.input;
-          for (Index k = 0; k < across.kernel; ++k) {
-            const Index x = column * across.stride + k * across.dilation - across.padding;
-            *sources++ = line_is_inside && 0 <= x && x < across.input ? (start + x) * features : kPadding;
+          for (Index k = 0; k < pieces; ++k, place += length) {
+            const Index x = left + k * across.dilation;
+            const bool is_inside = line_is_inside && 0 <= x && x < across.input;
+            const Index source = is_inside ? ((image * deep.input + z) * down.input + y) * across.input + x : 0;
+            visit(pixel, place, is_inside ? source * features : kPadding, length);
           }
         }
       }
@@ -77,49 +80,35 @@ class Convolution {
     }
   }
 
-  void gather(const Index* sources, Index count, Rows patches) const {
-    const Index features = job_.in_features, taps = taps_;
-    const float* x = job_.values.x;
-    for (Index pixel = 0; pixel < count; ++pixel) {
-      float* to = patches[pixel];
-      for (Index tap = 0; tap < taps; ++tap, to += features) {
-        const Index source = *sources++;
-        if (source != kPadding) {
-          copy(x + source, features, to);
-        } else {  // the last vector may reach into the next tap, which is written later
-          for (Index at = 0; at < features; at += kLanes) store(to + at, Vector{});
-        }
-      }
-    }
+  void gather(Index first, Index count, Rows patches) const {
+    for_each_piece(first, count, [patches, x = job_.values.x](Index pixel, Index place, Index source, Index length) {
+      float* to = patches[pixel] + place;
+      if (source != kPadding) return copy(x + source, length, to);
+      for (Index at = 0; at < length; at += kLanes) store(to + at, Vector{});  // what reaches too far is written again
+    });
   }
 
   // The opposite of `gather`: it adds the gradient of each patch to that of x.
-  void scatter(const Index* sources, Index count, Rows patches) const {
-    const Index features = job_.in_features, taps = taps_;
-    for (Index pixel = 0; pixel < count; ++pixel) {
-      for (Index tap = 0; tap < taps; ++tap) {
-        const Index source = *sources++;
-        if (source != kPadding) add(patches[pixel] + tap * features, features, job_.gradients.x + source);
-      }
-    }
+  void scatter(Index first, Index count, Rows patches) const {
+    for_each_piece(first, count, [patches, d_x = job_.gradients.x](Index pixel, Index place, Index source, Index length) {
+      if (source != kPadding) add(patches[pixel] + place, length, d_x + source);
+    });
   }
 
   void backward_group(Index group, const Matrix& back, const Matrix& sum) const {
-    const Index width = job_.out_features, image = inputs_ * job_.in_features;
+    const Index width = job_.out_features;
     const Matrix patches(kPixels, patch_), d_y(kPixels, width);
-    std::vector<Index> sources(kPixels * taps_);
-    if (job_.gradients.x) std::fill_n(job_.gradients.x + groups_.first(group) * image, groups_.size(group) * image, 0.0f);
+    if (job_.gradients.x) std::fill_n(job_.gradients.x + groups_.first(group) * image_, groups_.size(group) * image_, 0.0f);
     for (Index first = first_pixel(group); first < first_pixel(group + 1); first += kPixels) {
       const Index count = std::min(kPixels, first_pixel(group + 1) - first);
-      find_sources(first, count, sources.data());
       for (Index row = 0; row < count; ++row) copy(job_.gradients.y + (first + row) * width, width, d_y[row]);
       if (job_.gradients.weight) {
-        gather(sources.data(), count, patches);
+        gather(first, count, patches);
         multiply(transposed(patches), d_y, sum, patch_, count, width, Result::kIsAdded);
       }
       if (job_.gradients.x) {
         multiply(plain(d_y), back, patches, count, width, patch_, Result::kReplaces);
-        scatter(sources.data(), count, patches);
+        scatter(first, count, patches);
       }
     }
   }

@@ -13,16 +13,17 @@ inline void store(float* to, Vector vector) { __builtin_memcpy(to, &vector, size
 
 inline Vector filled(float value) { return value - Vector{}; }
 
-// Copies exactly `count` floats. For short rows this is much faster than a call of memcpy.
-inline void copy(const float* from, Index count, float* to) {
-  if (count < kLanes) {
-    for (Index at = 0; at < kLanes; ++at) {
-      if (at < count) to[at] = from[at];
-    }
-    return;
+// Copies exactly `count` floats, at least one, in pieces that may overlap. For short rows that beats a call of memcpy.
+[[gnu::always_inline]] inline void copy(const float* from, Index count, float* to) {
+  if (count >= kLanes) {
+    for (Index at = 0; at + kLanes < count; at += kLanes) store(to + at, load(from + at));
+    store(to + count - kLanes, load(from + count - kLanes));
+  } else if (count >= 4) {
+    for (Index at = 0; at + 4 < count; at += 4) __builtin_memcpy(to + at, from + at, 4 * sizeof(float));
+    __builtin_memcpy(to + count - 4, from + count - 4, 4 * sizeof(float));
+  } else {
+    to[0] = from[0], to[count / 2] = from[count / 2], to[count - 1] = from[count - 1];
   }
-  for (Index at = 0; at + kLanes < count; at += kLanes) store(to + at, load(from + at));
-  store(to + count - kLanes, load(from + count - kLanes));
 }
 
 // Adds exactly `count` floats to others.
