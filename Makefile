@@ -37,6 +37,7 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/diffeq.py
 
 gpu-compile:
