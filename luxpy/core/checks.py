@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.core import keys
 from luxpy.core.errors import ArgumentError, RangeError, suggestion
 from luxpy.core.trees import describe
 
@@ -133,7 +134,7 @@ def as_key(seed: Any) -> jax.Array:
         if seed.ndim == 0 and jnp.issubdtype(seed.dtype, jnp.integer):
             return jax.random.key(seed)
     if isinstance(seed, int | np.integer) and not isinstance(seed, bool) and -(2**63) <= seed < 2**63:
-        key = jax.random.key(seed)
+        key = keys.from_seed(seed)
         # With x64 off JAX drops a seed's high bits, so that seeds 2**32 apart would give the same weights.
         return key if 0 <= seed < 2**32 else jax.random.fold_in(jax.random.key(seed % 2**32), (seed >> 32) % 2**32)
     raise ArgumentError(f"expects an integer seed or a JAX key first, but got {describe(seed)}. Give one such as 0.")

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from luxpy.core.errors import DTypeError, naming
+from luxpy.core.host import to_jax
 from luxpy.core.trees import Tree
 
 ENABLE_X64 = 'call `jax.config.update("jax_enable_x64", True)` at the start of the program'
@@ -69,7 +70,7 @@ def f64(tree: Tree) -> Tree:
 
 def with_firm_dtypes(tree: Tree) -> Tree:
     """Make every leaf a JAX array that is not weakly typed. A Python float takes the dtype of the arrays beside it."""
-    arrays, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
+    arrays, structure = jax.tree.flatten(jax.tree.map(to_jax, tree))
     floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating) and not array.weak_type]
 
     def firm(array: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.core.errors import DTypeError, ShapeError, StructureError
+from luxpy.core.host import to_jax
 from luxpy.core.trees import Tree, describe
 
 UNPACK_FIRST = (
@@ -92,7 +93,7 @@ def as_input(x: Any) -> Any:
     if isinstance(x, jax.Array):
         return x
     tree = unshare(as_host_tree(x))
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
+    return jax.tree.map(lambda leaf: to_jax(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def is_layer_result(x: Any) -> bool:
@@ -105,7 +106,7 @@ def as_array(x: Any, what: str = "one array") -> jax.Array:
     if isinstance(x, jax.Array):
         return x
     if isinstance(x, list) or hasattr(x, "__array__"):
-        return jnp.asarray(as_host_array(x))
+        return to_jax(as_host_array(x))
     if isinstance(x, int | float | complex):
         return jnp.asarray(x)
     if is_layer_result(x):

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeAlias
 import jax
 from jax.typing import DTypeLike
 
+from luxpy.core import keys
 from luxpy.core.calls import guarded
 from luxpy.core.display import tree_text
 from luxpy.core.errors import StructureError
@@ -76,7 +77,7 @@ class Layer(Value):
         if () in self._lux_children:  # wrapping a layer does not change its initial weights
             return make(self._lux_children[()], key)
         children = enumerate(self._lux_children.items())
-        return nest({path: make(child, jax.random.fold_in(key, index)) for index, (path, child) in children})
+        return nest({path: make(child, keys.fold_in(key, index)) for index, (path, child) in children})
 
     def _lux_map_children(self, f: Callable[[Path, "Layer"], "Layer"]) -> Self:
         """Return a copy with `f(path, child)` in place of each child."""

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from luxpy.core import keys
 from luxpy.core.checks import as_key, check_size
 from luxpy.core.dtypes import check_dtype
 from luxpy.core.errors import StructureError, naming
@@ -28,7 +29,7 @@ def setup(seed_or_key: Any, model: Layer, *, dtype: DTypeLike = jnp.float32) -> 
         model: Any layer.
         dtype: The dtype of params, state and recurrent carries. float64 needs JAX's x64 mode.
     """
-    params_key, state_key = jax.random.split(as_key(seed_or_key))
+    params_key, state_key = keys.split(as_key(seed_or_key))
     model, dtype = check_layer_given(model), check_dtype(dtype)
     trees = model.init_params(params_key, dtype), model.init_state(state_key, dtype)
     for name, tree in zip(("init_params", "init_state"), trees, strict=True):

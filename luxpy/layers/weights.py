@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from luxpy.core import keys
 from luxpy.core.checks import is_concrete
 from luxpy.core.errors import ArgumentError, ShapeError
+from luxpy.core.host import to_jax
 from luxpy.core.layer import Initializer
 from luxpy.core.trees import describe
 from luxpy.kernels import activations
@@ -30,7 +32,7 @@ def uniform(bound: float) -> Initializer:
         flat: Any = jax.random.uniform(key, (max(size, _SMALL),), jnp.promote_types(dtype, jnp.float32), -bound, bound)
         if size < _SMALL and is_concrete(flat):
             flat = np.asarray(flat)
-        return jnp.asarray(flat[:size].astype(dtype).reshape(shape))
+        return to_jax(flat[:size].astype(dtype).reshape(shape))
 
     return init
 
@@ -56,7 +58,7 @@ def draw(
 ) -> dict[str, jax.Array]:
     """Draw an array for each `name=(initializer, shape)`, and skip each `name=None`."""
     arrays = {}
-    for (name, entry), own_key in zip(entries.items(), jax.random.split(key, len(entries)), strict=True):
+    for (name, entry), own_key in zip(entries.items(), keys.split(key, len(entries)), strict=True):
         if entry is None:
             continue
         init, shape = entry

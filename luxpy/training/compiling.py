@@ -15,7 +15,7 @@ from luxpy.core.checks import numbers_of
 from luxpy.core.programs import Program, is_jit_disabled, trace
 from luxpy.core.trees import Tree
 from luxpy.training.placement import Placement
-from luxpy.training.tuning import cpu_options
+from luxpy.training.tuning import compile_tuned
 
 MAX_PROGRAMS = 32
 
@@ -100,7 +100,7 @@ def executable(
     slot = _slot((f, tuned, outline, tuple(map(describe, nodes))))
     if not slot:
         traced = jax.jit(on_leaves, donate_argnums=0).trace(donated, leaves)
-        slot.append(traced.lower().compile(cpu_options(traced.jaxpr) if tuned else None))
+        slot.append(compile_tuned(traced) if tuned else traced.lower().compile())
     return slot[0]
 
 

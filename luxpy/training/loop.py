@@ -37,20 +37,20 @@ class Attempt(NamedTuple):
         run: The run after them.
         parts: The parts that were started.
         records: The record of each of their feeds, by its id.
-        params_are_finite: For `run`. An update only adds to the params, so they never become finite again.
+        params_are_finite: Tells that of `run`. An update only adds to the params, so they never become finite again.
     """
 
     run: TrainState
     parts: list[Part]
     records: dict[int, Record]
-    params_are_finite: jax.Array
+    params_are_finite: Callable[[], Any]
 
     def results(self) -> "Results":
         """Wait for the steps, and return what they measured, up to the first that was not healthy."""
         records = jax.tree.map(np.asarray, self.records)
         aux_shapes = {feed: jax.tree.map(lambda rows: rows.shape[1:], record.aux) for feed, record in records.items()}
         failures = {feed: np.flatnonzero(record.has_failed(slice(None))) for feed, record in records.items()}
-        slices, is_healthy = [], bool(self.params_are_finite)
+        slices, is_healthy = [], bool(self.params_are_finite())
         for part in self.parts:
             failed = failures[id(part.feed)]
             has_failed = len(failed) > 0 and failed[0] < part.stop
@@ -160,7 +160,7 @@ class Loop:
         if form not in self._helpers:
             self._helpers[form] = (
                 executable(_copy, [], leaves, self._placement),
-                executable(_all_finite, [], jax.tree.leaves(run.params), self._placement),
+                _finite_check(jax.tree.leaves(run.params), self._placement),
             )
         copy, all_finite = self._helpers[form]
         leaves = copy([], leaves)  # from here on each call reuses the memory of the one before
@@ -182,7 +182,7 @@ class Loop:
                 call, arrays = ready[feed]
                 leaves, records[feed] = call(leaves, arrays, records[feed], part)
             after = form.structure.unflatten(leaves)
-            return Attempt(after, parts, records, all_finite([], jax.tree.leaves(after.params)))
+            return Attempt(after, parts, records, functools.partial(all_finite, jax.tree.leaves(after.params)))
 
         return functools.partial(dispatch, leaves), error
 
@@ -216,6 +216,13 @@ class Loop:
 
 def _copy(_: list[Any], leaves: list[Any], placement: Placement) -> list[Any]:
     return placement.pin([jnp.copy(leaf) for leaf in leaves])
+
+
+def _finite_check(params: list[Any], placement: Placement) -> Callable[[list[Any]], Any]:
+    """Return the function that tells whether params like these are all finite."""
+    if placement.is_one_cpu():  # NumPy reads them where they lie, so nothing has to be compiled
+        return lambda leaves: all(np.isfinite(leaf).all() for leaf in leaves)
+    return functools.partial(executable(_all_finite, [], params, placement), [])
 
 
 def _all_finite(_: list[Any], leaves: list[Any], placement: Placement) -> jax.Array:

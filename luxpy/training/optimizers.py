@@ -10,6 +10,7 @@ import optax
 
 from luxpy.core.dtypes import full_precision, with_firm_dtypes
 from luxpy.core.errors import DTypeError, LuxError, StructureError
+from luxpy.core.host import with_fills_from_host
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.trees import Tree, describe, dotted, named_leaves
 
@@ -41,7 +42,7 @@ def start(optimizer: Any, params: Tree) -> tuple[Tree, Tree]:
                 f"expects floating params, but `{name or 'params'}` is {leaf.dtype}. Write 1.0 for 1, keep what does "
                 "not train in the state, and check that params come before state."
             )
-    opt_state = with_firm_dtypes(optimizer.init(params))
+    opt_state = with_firm_dtypes(with_fills_from_host(optimizer.init, params))
     for kind, name in _REFUSED.items():
         if _states_of(opt_state, kind):
             raise StructureError(

@@ -5,11 +5,12 @@ import functools
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 
 from luxpy.core.dtypes import with_firm_dtypes
 from luxpy.core.errors import ShapeError, StructureError, naming
+from luxpy.core.host import to_jax
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import check_layer_given
 from luxpy.core.layout import count
@@ -51,7 +52,7 @@ class TrainState:
         for layer in jax.tree.leaves(model):  # layers have no leaves, and several may come in a tuple or dict
             check_layer_given(layer)
         params, opt_state = optimizers.start(optimizer, params)
-        return cls(model, params, with_firm_dtypes(state), optimizer, opt_state, jnp.zeros((), jnp.int32))
+        return cls(model, params, with_firm_dtypes(state), optimizer, opt_state, to_jax(np.int32(0)))
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some attributes changed. For another optimizer, use `create`."""

@@ -6,7 +6,7 @@ resumed run gets the same ones. docs/performance.md has the measurements.
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -25,6 +25,18 @@ _WORK_AN_ENTRY = 8
 _WORK_OF_A_LIGHT_STEP = 2**32  # in multiply-adds; an H100 needs at least 0.13 ms for it in float32
 
 
+def compile_tuned(traced: Any) -> Callable[..., Any]:
+    """Compile a traced function for the CPU, with those of the options that this version of XLA knows."""
+    lowered, options = traced.lower(), cpu_options(traced.jaxpr)
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError:  # asking about each option compiles a program, so that waits for a refusal
+        known = dict(filter(_is_known, options.items()))
+        if known == options:
+            raise
+    return lowered.compile(known)
+
+
 def cpu_options(program: Any) -> dict[str, Any]:
     """Return the compiler options that suit a traced program."""
     operations = list(_operations(body_of(program), in_scan=False))
@@ -35,7 +47,7 @@ def cpu_options(program: Any) -> dict[str, Any]:
         options.append(_ONE_THREAD)
     if is_small and _EIGEN_WINS_WHEN_SMALL and not is_recurrent:
         options.append(_PRODUCTS_BY_EIGEN)
-    return dict(filter(_is_known, options))
+    return dict(options)
 
 
 def is_light(program: Any) -> bool:

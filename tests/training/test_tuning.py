@@ -35,4 +35,4 @@ def test_the_options_follow_the_shapes_and_keep_the_result(f, size, one_thread, 
 def test_an_option_that_this_jax_lacks_is_left_out(monkeypatch):
     monkeypatch.setattr(tuning, "_ONE_THREAD", ("xla_cpu_no_such_option", True))
     traced = jax.jit(product).trace(jnp.eye(2))
-    assert traced.lower().compile(tuning.cpu_options(traced.jaxpr))(jnp.eye(2)).trace() == 2
+    assert tuning.compile_tuned(traced)(jnp.eye(2)).trace() == 2

@@ -14,6 +14,7 @@ import numpy as np
 from luxpy.core.arrays import gain_for, is_half
 from luxpy.core.checks import check_choice, check_flag, check_number, is_concrete
 from luxpy.core.errors import ShapeError, StructureError, naming
+from luxpy.core.host import converted
 from luxpy.core.inputs import as_array, as_input
 from luxpy.core.padded import Padded, where
 from luxpy.core.trees import describe
@@ -121,7 +122,7 @@ class Formula(Loss):
 
     def _checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
         """Return the two in the prediction's shape and dtype. They were given with the rounding errors of `dtype`."""
-        return p, _shaped_like(p, t).astype(p.dtype)
+        return p, converted(_shaped_like(p, t), p.dtype)
 
     def _result(self, operands: Operands) -> jax.Array:
         return _reduced(self._terms(operands.p, operands.t), operands.mask, self.reduction)
