@@ -15,8 +15,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test 
 # Nearly all of the tests' time goes to compiling code that runs once, so LLVM is told not to polish it. XLA's own
 # rewrites still run. The reference cases and the examples are run as a user's would be, and `XLA_FLAGS= make test`
 # runs everything so.
-_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version__.startswith("0.10.") else ""
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
+_FLAGS = ["--xla_backend_optimization_level=0"]
+if jax.__version__.startswith("0.10."):
+    # The older emitters are quicker, and so is compiling a program in one piece when every core has a test to run.
+    _FLAGS += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 collect_ignore = ["luxpy/interop/from_nnx.py"]  # it has no examples, and NNX does not import on every JAX
