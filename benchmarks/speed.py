@@ -16,32 +16,50 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
-from measuring import host_peak_megabytes, step_and_call
-from workloads import GPU_WORKLOADS, LSTM, WORKLOADS
+from measuring import host_peak_megabytes, peak_flops, step_and_call, steps_that_take
+from workloads import CNN, GPU_WORKLOADS, WORKLOADS, Recurrent
 
-OURS = {"luxpy fit": "with_luxpy.fit", "luxpy train_step": "with_luxpy.train_step"}
+FIT = "luxpy fit"
+OURS = {FIT: "with_luxpy.fit", "luxpy train_step": "with_luxpy.train_step"}
+NOT_NATIVE = {"luxpy fit, no native kernels": "with_luxpy.fit_without_native"}
 BY_HAND = {"JAX loop": "with_jax.loop", "JAX scan": "with_jax.scan"}
 PEERS = {"Flax linen": "with_flax.linen", "Flax NNX": "with_flax.with_nnx", "Equinox": "with_equinox.equinox"}
 if importlib.util.find_spec("torch"):
     PEERS["PyTorch"] = "with_torch.eager"
 POINTWISE = {"JAX pointwise": "with_jax.pointwise"}
 
+SECONDS = 0.35  # about how much longer a contender's long run is than its short one
+
 worker = {}
 
 
-def start(contender, workload):
-    """In a fresh process: return the seconds from after the imports to the end of the first step, and two losses."""
+def load(contender):
     module, name = contender.split(".")
-    build = getattr(importlib.import_module(f"contenders.{module}"), name)
+    worker["build"] = getattr(importlib.import_module(f"contenders.{module}"), name)
+
+
+def start(workload):
+    """In a fresh process: return the seconds from after the imports to the end of the first step, and two losses."""
     began = time.perf_counter()
-    worker["train"] = build(workload)
+    worker["train"] = worker["build"](workload)
     losses = [worker["train"](1)]
     seconds = time.perf_counter() - began
     return seconds, [*losses, [worker["train"](1) for _ in range(4)][-1]]
 
 
-def time_round(steps):
-    return step_and_call(worker["train"], steps)
+def choose_steps(guess):
+    worker["steps"] = steps_that_take(SECONDS, worker["train"], guess)
+
+
+def time_round():
+    return step_and_call(worker["train"], worker["steps"])
+
+
+def native_status():
+    import luxpy as lux
+
+    status = lux.kernels.native_status()
+    return f"luxpy's native kernels: {status.instructions or 'none'}. {status.reason}"
 
 
 def peak_megabytes():
@@ -53,20 +71,33 @@ def peak_megabytes():
     return host_peak_megabytes()
 
 
+def new_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def contenders_for(workload, with_peers):
+    ours = OURS | NOT_NATIVE if isinstance(workload, Recurrent | CNN) else OURS
+    peers = POINTWISE if getattr(workload, "physics", False) else PEERS
+    return ours | BY_HAND | (peers if with_peers else {})
+
+
 def measure(workload, contenders, rounds):
     """Return for each contender its time to the first step, times a step, peak memory and fixed cost of a call."""
     with ExitStack() as stack:
-        context = multiprocessing.get_context("spawn")
-        pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in contenders}
-        starts = {name: pool.submit(start, contenders[name], workload).result() for name, pool in pools.items()}
-        # Some LSTMs train two biases and some their sum, so those agree only before the first update.
-        losses = np.array([losses[: 1 if isinstance(workload, LSTM) else 2] for _, losses in starts.values()])
+        pools = {name: stack.enter_context(new_process()) for name in contenders}
+        for loading in [pool.submit(load, contenders[name]) for name, pool in pools.items()]:
+            loading.result()  # the imports are not timed, so they run together
+        starts = {name: pool.submit(start, workload).result() for name, pool in pools.items()}
+        # Recurrent cells differ in which biases they train, so those agree only before the first update.
+        losses = np.array([losses[: 1 if isinstance(workload, Recurrent) else 2] for _, losses in starts.values()])
         if not np.allclose(losses, losses[0], rtol=1e-4):
             sys.exit(f"The contenders disagree on the loss: {dict(zip(contenders, losses.tolist(), strict=True))}")
+        for name, pool in pools.items():
+            pool.submit(choose_steps, 4 if name in POINTWISE else workload.steps).result()
         times = {name: [] for name in contenders}
         for _ in range(1 + rounds):
             for name, pool in pools.items():
-                times[name].append(pool.submit(time_round, 4 if name in POINTWISE else workload.steps).result())
+                times[name].append(pool.submit(time_round).result())
                 time.sleep(0.02)  # for its threads to stop spinning
         results = {}
         for name, pool in pools.items():
@@ -77,7 +108,7 @@ def measure(workload, contenders, rounds):
 
 def ratios(results, name):
     """Return each round's time over that of luxpy's `fit` in the same round."""
-    return np.divide(results[name][1], results["luxpy fit"][1])
+    return np.divide(results[name][1], results[FIT][1])
 
 
 def report(title, results):
@@ -90,17 +121,40 @@ def report(title, results):
         print(f"| {name} | {step} | {1e3 * call:.0f} | {first:.2f} | {peak:.0f} |", flush=True)
 
 
+def names_in(everything):
+    """Return the contenders that ran on any workload, in one order."""
+    names = OURS | NOT_NATIVE | BY_HAND | PEERS | POINTWISE
+    return [name for name in names if any(name in results for results in everything.values())]
+
+
+def summarize(everything, flops, peak):
+    """Print one table, with a row for each workload."""
+    others = [name for name in names_in(everything) if name != FIT]
+    print("\nA step of `fit`, its matrix products as a share of the peak, and each contender's time over `fit`'s.")
+    print(f"The peak is {peak / 1e9:,.0f} GFLOP/s, the best of a large float32 matrix product in this run.\n")
+    print(f"| workload | `fit`, µs | of the peak | {' | '.join(name.removeprefix('luxpy ') for name in others)} |")
+    print("|---|" + "--:|" * (2 + len(others)))
+    for title, results in everything.items():
+        step = statistics.median(results[FIT][1])
+        cells = [f"{np.median(ratios(results, name)):.2f}" if name in results else "" for name in others]
+        print(f"| {title} | {1e6 * step:,.0f} | {flops[title] / step / peak:.0%} | {' | '.join(cells)} |", flush=True)
+
+
 def draw(everything, path):
+    """Draw a panel for each workload. A contender has the same row in all, so only the first column names them."""
     import matplotlib.pyplot as plt
 
-    rows = -(-len(everything) // 3)
-    figure = plt.figure(figsize=(9, 0.4 + 2.3 * rows), layout="constrained")
-    for place, (title, results) in enumerate(everything.items(), 1):
-        ax = figure.add_subplot(rows, 3, place)
+    names, columns = names_in(everything), min(4, len(everything))
+    rows = -(-len(everything) // columns)
+    figure = plt.figure(figsize=(max(6, 2 + 2 * columns), 0.4 + (0.5 + 0.22 * len(names)) * rows), layout="constrained")
+    for place, (title, results) in enumerate(everything.items()):
+        ax = figure.add_subplot(rows, columns, place + 1)
         medians = [np.median(ratios(results, name)) for name in results]
-        colors = ["C1" if name in OURS else "silver" for name in results]
-        ax.bar_label(ax.barh(list(results), medians, color=colors), fmt=" %.2f", fontsize=9)
-        ax.set(title=title, xticks=[], xlim=(0, 1.35 * max(medians)), ylim=(7.6, -0.6))
+        colors = ["C1" if name in OURS else "navajowhite" if name in NOT_NATIVE else "silver" for name in results]
+        ax.bar_label(ax.barh([names.index(name) for name in results], medians, color=colors), fmt=" %.2f", fontsize=9)
+        ax.set_yticks(range(len(names)), names)
+        ax.tick_params(labelleft=place % columns == 0)
+        ax.set(title=title, xticks=[], xlim=(0, 1.35 * max(medians)), ylim=(len(names) - 0.4, -0.6))
         ax.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel("time of a training step, over that of luxpy's fit (shorter is faster)", fontsize=10)
     figure.savefig(path, dpi=110)
@@ -111,7 +165,7 @@ def main():
     known = WORKLOADS | GPU_WORKLOADS
     choices = f"by default all of {', '.join(WORKLOADS)}; for a GPU there are also {', '.join(GPU_WORKLOADS)}"
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=choices)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--no-peers", action="store_true", help="compare with hand-written JAX alone")
     parser.add_argument("--plot", default="speed.png", metavar="FILE", help="where to save the chart")
     args = parser.parse_args()
@@ -121,11 +175,14 @@ def main():
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the contenders share one GPU
     os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # and all compute in full float32 there
     print(f"jax {importlib.metadata.version('jax')}, {os.cpu_count()} cores, {args.rounds} rounds")
-    everything = {}
-    for title in args.workloads or WORKLOADS:
-        others = {} if args.no_peers else POINTWISE if title == "physics" else PEERS
-        everything[title] = measure(known[title], OURS | BY_HAND | others, args.rounds)
-        report(title, everything[title])
+    everything, peak = {}, 0
+    with new_process() as machine:
+        print(machine.submit(native_status).result())
+        for title in args.workloads or WORKLOADS:
+            everything[title] = measure(known[title], contenders_for(known[title], not args.no_peers), args.rounds)
+            report(title, everything[title])
+            peak = max(peak, machine.submit(peak_flops).result())
+    summarize(everything, {title: known[title].flops() for title in everything}, peak)
     draw(everything, args.plot)
 
 

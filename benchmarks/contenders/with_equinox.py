@@ -3,7 +3,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from workloads import FNO, LSTM
+from workloads import CNN, FNO, GRU, LSTM
 
 from contenders.with_jax import adam_step, first_carry, python_loop, spectral
 
@@ -28,7 +28,7 @@ class DeepONet(eqx.Module):
         return jax.vmap(self.branch)(x[0]) @ jax.vmap(self.trunk)(x[1]).T
 
 
-class Classifier(eqx.Module):
+class LSTMClassifier(eqx.Module):
     cell: eqx.nn.LSTMCell
     head: eqx.nn.Linear
 
@@ -48,6 +48,55 @@ class Classifier(eqx.Module):
             return jax.nn.sigmoid(self.head(h))
 
         return jax.vmap(classify)(x)
+
+
+class GRUClassifier(eqx.Module):
+    cell: eqx.nn.GRUCell
+    head: eqx.nn.Linear
+
+    def __init__(self, workload, key):
+        weights = workload.weights()
+        self.cell = eqx.tree_at(
+            lambda cell: [cell.weight_ih, cell.weight_hh, cell.bias, cell.bias_n],
+            eqx.nn.GRUCell(workload.features, workload.hidden, key=key),
+            [*(array.T for array in weights["cell"].values()), jnp.zeros(workload.hidden)],
+        )
+        self.head = with_weights(eqx.nn.Linear(workload.hidden, 1, key=key), weights["head"])
+
+    def __call__(self, x):
+        def classify(sequence):
+            h, _ = jax.lax.scan(lambda h, x: (self.cell(x, h), None), jnp.zeros(self.cell.hidden_size), sequence)
+            return jax.nn.sigmoid(self.head(h))
+
+        return jax.vmap(classify)(x)
+
+
+class ConvNet(eqx.Module):
+    """Equinox's layers take one image, with its channels first."""
+
+    convolutions: list
+    pool: eqx.nn.MaxPool2d
+    head: eqx.nn.Linear
+
+    def __init__(self, workload, key):
+        def convolution(kernel, bias):
+            layer = eqx.nn.Conv2d(*kernel.shape[2:], kernel_size=3, padding=1, key=key)
+            own = kernel.transpose(3, 2, 0, 1), bias[:, None, None]
+            return eqx.tree_at(lambda layer: (layer.weight, layer.bias), layer, own)
+
+        weights = workload.weights()
+        self.convolutions = [convolution(*pair) for pair in weights["convolutions"]]
+        self.pool = eqx.nn.MaxPool2d(kernel_size=2, stride=2)
+        self.head = with_weights(eqx.nn.Linear(workload.head_inputs, workload.outputs, key=key), weights["head"])
+
+    def __call__(self, x):
+        def predict(image):
+            image = jnp.moveaxis(image, -1, 0)
+            for convolution in self.convolutions:
+                image = self.pool(jax.nn.relu(convolution(image)))
+            return self.head(jnp.moveaxis(image, 0, -1).ravel())
+
+        return jax.vmap(predict)(x)
 
 
 class FourierOperator(eqx.Module):
@@ -77,7 +126,8 @@ class FourierOperator(eqx.Module):
 
 
 def equinox(workload):
-    model = {LSTM: Classifier, FNO: FourierOperator}.get(type(workload), DeepONet)(workload, jax.random.key(0))
+    models = {LSTM: LSTMClassifier, GRU: GRUClassifier, CNN: ConvNet, FNO: FourierOperator}
+    model = models.get(type(workload), DeepONet)(workload, jax.random.key(0))
     params, rest = eqx.partition(model, eqx.is_array)
     leaves, structure = jax.tree.flatten(params)
     step = adam_step(lambda leaves, x: eqx.combine(structure.unflatten(leaves), rest)(x))

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from workloads import FNO, LSTM
+from workloads import CNN, FNO, GRU, LSTM
 
 from contenders.with_jax import adam_step, first_carry, python_loop, spectral
 
@@ -37,6 +37,16 @@ class LinenFNO(nn.Module):
         return LinenMLP((w.width, 2 * w.width, 1), "gelu", name="project")(x)
 
 
+class LinenCNN(nn.Module):
+    workload: tuple
+
+    @nn.compact
+    def __call__(self, x):
+        for channels in self.workload.channels[1:]:
+            x = nn.max_pool(nn.relu(nn.Conv(channels, (3, 3), padding=1)(x)), (2, 2), strides=(2, 2))
+        return nn.Dense(self.workload.outputs, name="head")(x.reshape(len(x), -1))
+
+
 class LinenModel(nn.Module):
     workload: tuple
 
@@ -45,6 +55,9 @@ class LinenModel(nn.Module):
         w = self.workload
         if isinstance(w, LSTM):
             (_, h), _ = nn.RNN(nn.OptimizedLSTMCell(w.hidden, name="cell"), return_carry=True)(x)
+            return nn.sigmoid(nn.Dense(1, name="head")(h))
+        if isinstance(w, GRU):
+            h, _ = nn.RNN(nn.GRUCell(w.hidden, name="cell"), return_carry=True)(x)
             return nn.sigmoid(nn.Dense(1, name="head")(h))
         return (
             LinenMLP(w.branch, w.activation, name="branch")(x[0])
@@ -61,13 +74,22 @@ def linen_mlp(pairs):
 
 
 def linen(workload):
-    model, weights = (LinenFNO if isinstance(workload, FNO) else LinenModel)(workload), workload.weights()
+    model, weights = {CNN: LinenCNN, FNO: LinenFNO}.get(type(workload), LinenModel)(workload), workload.weights()
     own = jax.jit(model.init)(jax.random.key(0), workload.batch()[0])["params"]
     if isinstance(workload, LSTM):
         cell, gates = {}, (np.split(weights["cell"][name], 4, axis=-1) for name in ("weight_ih", "weight_hh", "bias"))
         for gate, from_x, from_h, bias in zip("ifgo", *gates, strict=True):
             cell |= {f"i{gate}": {"kernel": from_x}, f"h{gate}": dense((from_h, bias))}
         params = {"cell": cell, "head": dense(weights["head"])}
+    elif isinstance(workload, GRU):
+        cell, gates = {}, (np.split(weights["cell"][name], 3, axis=-1) for name in ("weight_ih", "weight_hh", "bias"))
+        for gate, from_x, from_h, bias in zip("rzn", *gates, strict=True):
+            cell |= {f"i{gate}": dense((from_x, bias)), f"h{gate}": {"kernel": from_h}}
+        cell["hn"]["bias"] = np.zeros(workload.hidden, np.float32)
+        params = {"cell": cell, "head": dense(weights["head"])}
+    elif isinstance(workload, CNN):
+        params = {f"Conv_{i}": dense(pair) for i, pair in enumerate(weights["convolutions"])}
+        params["head"] = dense(weights["head"])
     elif isinstance(workload, FNO):
         params = {"lift": dense(weights["lift"]), "project": linen_mlp(weights["project"])}
         for i, (weight, pair) in enumerate(zip(weights["spectral"], weights["pointwise"], strict=True)):
@@ -97,7 +119,7 @@ class NNXDeepONet(nnx.Module):
         return self.branch(x[0]) @ self.trunk(x[1]).T
 
 
-class NNXClassifier(nnx.Module):
+class NNXLSTMClassifier(nnx.Module):
     def __init__(self, workload, rngs):
         weights = workload.weights()
         self.cell = nnx.OptimizedLSTMCell(workload.features, workload.hidden, rngs=rngs)
@@ -110,6 +132,30 @@ class NNXClassifier(nnx.Module):
         zeros = jnp.zeros((len(x), self.cell.hidden_features))
         (_, h), _ = jax.lax.scan(lambda carry, x: (self.cell(carry, x)[0], None), (zeros, zeros), x.swapaxes(0, 1))
         return nnx.sigmoid(self.head(h))
+
+
+class NNXGRUClassifier(nnx.Module):
+    def __init__(self, workload, rngs):
+        weights = workload.weights()
+        self.cell = nnx.GRUCell(workload.features, workload.hidden, rngs=rngs)
+        self.cell.dense_i.kernel[...] = weights["cell"]["weight_ih"]
+        self.cell.dense_i.bias[...] = weights["cell"]["bias"]
+        self.cell.dense_h.kernel[...] = weights["cell"]["weight_hh"]
+        self.head = nnx_linear(weights["head"], rngs)
+
+    def __call__(self, x):
+        zeros = jnp.zeros((len(x), self.cell.hidden_features))
+        h, _ = jax.lax.scan(lambda h, x: (self.cell(h, x)[0], None), zeros, x.swapaxes(0, 1))
+        return nnx.sigmoid(self.head(h))
+
+
+def nnx_cnn(workload, rngs):
+    weights, layers = workload.weights(), []
+    for kernel, bias in weights["convolutions"]:
+        layer = nnx.Conv(*kernel.shape[2:], (3, 3), padding=1, rngs=rngs)
+        layer.kernel[...], layer.bias[...] = kernel, bias
+        layers += [layer, nnx.relu, lambda x: nnx.max_pool(x, (2, 2), strides=(2, 2))]
+    return nnx.Sequential(*layers, lambda x: x.reshape(len(x), -1), nnx_linear(weights["head"], rngs))
 
 
 class NNXFourierBlock(nnx.Module):
@@ -129,7 +175,8 @@ def nnx_fno(workload, rngs):
 
 
 def with_nnx(workload):
-    model = {LSTM: NNXClassifier, FNO: nnx_fno}.get(type(workload), NNXDeepONet)(workload, nnx.Rngs(0))
+    models = {LSTM: NNXLSTMClassifier, GRU: NNXGRUClassifier, CNN: nnx_cnn, FNO: nnx_fno}
+    model = models.get(type(workload), NNXDeepONet)(workload, nnx.Rngs(0))
     graph, params, rest = nnx.split(model, nnx.Param, ...)
     leaves, structure = jax.tree.flatten(params)
     step = adam_step(lambda leaves, x: nnx.merge(graph, structure.unflatten(leaves), rest)(x))

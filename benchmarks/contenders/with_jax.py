@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import optax
-from workloads import DIFFUSION, FNO, LSTM, RATE, REACTION
+from workloads import CNN, DIFFUSION, FNO, GRU, LSTM, RATE, REACTION
 
 OPTIMIZER = optax.adam(RATE)
 
@@ -28,6 +28,33 @@ def lstm(params, x):
     zeros = jnp.zeros((len(x), len(weight)))
     (h, _), _ = jax.lax.scan(step, (zeros, zeros), x.swapaxes(0, 1))
     return jax.nn.sigmoid(h @ weight + bias)
+
+
+def gru(params, x):
+    cell, (weight, bias) = params["cell"], params["head"]
+
+    def step(h, x):
+        x_r, x_z, x_n = jnp.split(x @ cell["weight_ih"] + cell["bias"], 3, axis=-1)
+        h_r, h_z, h_n = jnp.split(h @ cell["weight_hh"], 3, axis=-1)
+        n = jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n)
+        return n + jax.nn.sigmoid(x_z + h_z) * (h - n), None
+
+    h, _ = jax.lax.scan(step, jnp.zeros((len(x), len(weight))), x.swapaxes(0, 1))
+    return jax.nn.sigmoid(h @ weight + bias)
+
+
+def max_pool(x):
+    """On a CPU, a reshape trains faster than `lax.reduce_window`."""
+    images, rows, columns, channels = x.shape
+    return x.reshape(images, rows // 2, 2, columns // 2, 2, channels).max(axis=(2, 4))
+
+
+def cnn(params, x):
+    for kernel, bias in params["convolutions"]:
+        x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        x = max_pool(jax.nn.relu(x + bias))
+    weight, bias = params["head"]
+    return x.reshape(len(x), -1) @ weight + bias
 
 
 def spectral(weight, x):
@@ -79,10 +106,8 @@ def source_pointwise(net, params, u, y):
 
 
 def forward(workload, params, x, source=source_by_jvp):
-    if isinstance(workload, LSTM):
-        return lstm(params, x)
-    if isinstance(workload, FNO):
-        return fno(params, x)
+    if model := {LSTM: lstm, GRU: gru, CNN: cnn, FNO: fno}.get(type(workload)):
+        return model(params, x)
     net = functools.partial(mlp, workload.activation)
     return source(net, params, *x) if workload.physics else net(params["branch"], x[0]) @ net(params["trunk"], x[1]).T
 

@@ -1,9 +1,11 @@
 """luxpy, through `fit` and through a loop of `train_step`."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import optax
-from workloads import DIFFUSION, FNO, LSTM, RATE, REACTION
+from workloads import CNN, DIFFUSION, FNO, LSTM, RATE, REACTION, Recurrent
 
 import luxpy as lux
 
@@ -21,11 +23,18 @@ def build(workload, store=dict):
         return {f"layer_{i}": dense(pair) for i, pair in enumerate(pairs, 1)}
 
     weights = workload.weights()
-    if isinstance(workload, LSTM):
-        cell = lux.LSTMCell(workload.features, workload.hidden)
+    if isinstance(workload, Recurrent):
+        cell = (lux.LSTMCell if isinstance(workload, LSTM) else lux.GRUCell)(workload.features, workload.hidden)
         model = lux.Chain(cell=lux.Recurrence(cell), head=lux.Dense(workload.hidden, 1, lux.sigmoid))
         bias = weights["cell"].pop("bias")
         params = {"cell": weights["cell"] | {"bias_ih": bias, "bias_hh": 0 * bias}, "head": dense(weights["head"])}
+    elif isinstance(workload, CNN):
+        layers, params = {}, {"flatten": {}, "head": dense(weights["head"])}
+        for i, pair in enumerate(weights["convolutions"], 1):
+            layers[f"conv_{i}"] = lux.Conv(*pair[0].shape[2:], (3, 3), lux.relu, padding=1)
+            layers[f"pool_{i}"] = lux.MaxPool((2, 2))
+            params |= {f"conv_{i}": dense(pair), f"pool_{i}": {}}
+        model = lux.Chain(**layers, flatten=lux.Flatten(), head=lux.Dense(workload.head_inputs, workload.outputs))
     elif isinstance(workload, FNO):
         model = lux.FourierNeuralOperator(3, 1, workload.width, (workload.modes,) * 2, layers=workload.layers)
         params = {"lift": dense(weights["lift"]), "project": mlp(weights["project"])}
@@ -51,6 +60,14 @@ def fit(workload):
         return float(history.loss[-1])
 
     return train
+
+
+def fit_without_native(workload):
+    """This turns the native kernels off for the whole process, so it needs one of its own."""
+    os.environ["LUXPY_NATIVE"] = "0"
+    if lux.kernels.native_status().kernels:
+        raise RuntimeError("this process has already loaded the native kernels")
+    return fit(workload)
 
 
 def train_step(workload, store=dict):

@@ -1,8 +1,8 @@
-"""PyTorch with its fused Adam and its own LSTM kernel (cuDNN's on a GPU): eager, and as a CUDA graph."""
+"""PyTorch with its fused Adam and its own recurrent layers (cuDNN's on a GPU): eager, and as a CUDA graph."""
 
 import torch
 from torch import nn
-from workloads import FNO, LSTM, RATE
+from workloads import CNN, FNO, GRU, LSTM, RATE
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.allow_tf32 = False
@@ -34,13 +34,33 @@ class Classifier(nn.Module):
         super().__init__()
         weights = workload.weights()
         from_x, from_h, bias = (torch.tensor(array.T) for array in weights["cell"].values())
-        self.lstm, self.head = nn.LSTM(workload.features, workload.hidden, batch_first=True), linear(weights["head"])
-        self.lstm.load_state_dict(
+        layer = nn.LSTM if isinstance(workload, LSTM) else nn.GRU
+        self.rnn, self.head = layer(workload.features, workload.hidden, batch_first=True), linear(weights["head"])
+        self.rnn.load_state_dict(
             {"weight_ih_l0": from_x, "weight_hh_l0": from_h, "bias_ih_l0": bias, "bias_hh_l0": 0 * bias}
         )
 
     def forward(self, x):
-        return torch.sigmoid(self.head(self.lstm(x)[1][0][0]))
+        _, carry = self.rnn(x)
+        h = carry[0] if isinstance(self.rnn, nn.LSTM) else carry
+        return torch.sigmoid(self.head(h[0]))
+
+
+class ConvNet(nn.Module):
+    """In the channels_last format, as PyTorch's tuning guide advises. Neither `movedim` then needs a copy."""
+
+    def __init__(self, workload):
+        super().__init__()
+        weights, self.layers = workload.weights(), nn.Sequential()
+        for kernel, bias in weights["convolutions"]:
+            layer = nn.Conv2d(*kernel.shape[2:], kernel_size=3, padding=1)
+            layer.load_state_dict({"weight": torch.tensor(kernel).permute(3, 2, 0, 1), "bias": torch.tensor(bias)})
+            self.layers.extend([layer, nn.ReLU(inplace=True), nn.MaxPool2d(2)])
+        self.head = linear(weights["head"])
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        return self.head(self.layers(x.movedim(-1, 1)).movedim(1, -1).flatten(1))
 
 
 def pointwise(pair):
@@ -86,7 +106,8 @@ class FourierOperator(nn.Module):
 
 def build(workload, **options):
     """Return the model, its optimizer, and a function that makes a step and gives the loss."""
-    model = {LSTM: Classifier, FNO: FourierOperator}.get(type(workload), DeepONet)(workload).to(DEVICE)
+    models = {LSTM: Classifier, GRU: Classifier, CNN: ConvNet, FNO: FourierOperator}
+    model = models.get(type(workload), DeepONet)(workload).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters(), RATE, fused=True, **options)
     x, target = workload.batch()
     *inputs, target = (torch.tensor(array, device=DEVICE) for array in (*(x if isinstance(x, tuple) else [x]), target))

@@ -51,4 +51,4 @@ def tensor_cores():
             error = relative_error(lux.apply(model, x, {"weight": weight}, {})[0], x.astype(np.float64) @ weight)
             cells.append(f"{error:.1e}")
             demand(error < (2e-3 if precision == "tensorfloat32" else 2e-5), "the error is too large")
-    time_fit(("deep-deeponet", "large-deeponet", "fno"), [Process(name, precision=name) for name in precisions])
+    time_fit(("deep-deeponet", "large-deeponet", "large-fno"), [Process(name, precision=name) for name in precisions])

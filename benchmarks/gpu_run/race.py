@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 from measuring import step_and_call
-from workloads import FNO, GPU_WORKLOADS, LSTM, WORKLOADS
+from workloads import CNN, FNO, GPU_WORKLOADS, WORKLOADS, Recurrent
 
 from gpu_run import part
 from gpu_run.workers import new_process
@@ -25,9 +25,12 @@ STEPS = {
     "large-deeponet": 1200,
     "small-lstm": 150,
     "large-lstm": 45,
+    "gru": 45,
+    "cnn": 300,
+    "fno": 60,
     "physics": 600,
     "deep-deeponet": 60,
-    "fno": 18,
+    "large-fno": 18,
 }
 COMPILED_LOOPS = ("with_luxpy.fit", "with_jax.scan")
 MOST_STEPS_FROM_PYTHON = 300  # a loop in Python has no fixed cost to hide, and its steps can be far slower
@@ -74,8 +77,10 @@ def workload_of(entry):
         return workload._replace(
             steps=steps if entry.contender in COMPILED_LOOPS else min(steps, MOST_STEPS_FROM_PYTHON)
         )
-    if isinstance(workload, LSTM):
+    if isinstance(workload, Recurrent):
         return workload._replace(sequences=16, length=12, steps=30)
+    if isinstance(workload, CNN):
+        return workload._replace(channels=(1, 4, 8), images=4, side=12, steps=30)
     if isinstance(workload, FNO):
         return workload._replace(width=8, modes=3, layers=2, functions=2, grid=16, steps=30)
     return workload._replace(functions=8, points=min(workload.points, 200), steps=30)
@@ -155,8 +160,8 @@ def write_table(workload, results, tolerance=1e-4):
     if not results:
         return
     base = next(iter(results.values()))
-    # Some LSTMs train two biases and some their sum, so those agree only before the first update.
-    compared = 1 if isinstance(WORKLOADS.get(workload), LSTM) else 2
+    # Recurrent cells differ in which biases they train, so those agree only before the first update.
+    compared = 1 if isinstance(WORKLOADS.get(workload), Recurrent) else 2
     differences = {}
     for name, result in results.items():
         low, median, high = 1e6 * np.percentile(result.steps, [25, 50, 75])
