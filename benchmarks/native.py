@@ -9,15 +9,15 @@ import optax
 from measuring import race
 
 import luxpy as lux
-from luxpy.training.tuning import cpu_options
+from luxpy.training.tuning import compile_tuned
 
 # batch, steps, features, hidden
-CELLS = [(1, 200, 3, 16), (1, 50, 64, 512), (8, 50, 10, 50), (32, 4, 256, 256), (512, 30, 1, 2), (512, 30, 2, 5)]
+CELLS = [(1, 200, 3, 16), (1, 50, 64, 512), (8, 50, 10, 50), (32, 4, 256, 256), (512, 30, 2, 6), (512, 30, 2, 9)]
 CELLS += [(256, 30, 8, 32), (32, 30, 128, 512)]
 # batch, space, kernel, in, out, stride
 CONVOLUTIONS = [
     (1, (128, 128), 3, 16, 16, 1),
-    (16, (64, 64), 3, 16, 1, 1),
+    (16, (64, 64), 3, 16, 4, 1),
     (16, (64, 64), 3, 3, 8, 1),
     (32, (32, 32), 5, 16, 32, 2),
     (32, (16, 16), 1, 64, 64, 1),
@@ -43,8 +43,7 @@ def compiled_steps(model, x, steps=3):
     def train(run, x):
         return jax.lax.fori_loop(0, steps, lambda _, run: lux.train_step(run, lux.MSELoss(), (x, 0.0))[0], run)
 
-    traced = jax.jit(train).trace(run, x)
-    compiled = traced.lower().compile(cpu_options(traced.jaxpr))
+    compiled = compile_tuned(jax.jit(train).trace(run, x))
     return lambda: compiled(run, x)
 
 

@@ -190,7 +190,9 @@ class Value(_Dataclass):
     def _lux_seal(self, fields: Mapping[str, Any]) -> None:
         # Every attribute counts, declared or not: one left out would let two different values share compiled code.
         frozen = {name: _frozen(name, value) for name, value in fields.items()}
-        key = type(self), key_of(frozen)
+        # A value that was pickled before its class gained a field has that field's default.
+        defaults = {f.name: f.default for f in dataclasses.fields(self) if f.default is not dataclasses.MISSING}
+        key = type(self), key_of(defaults | frozen)
         vars(self).update(frozen, _lux_fields=frozen, _lux_key=key, _lux_hash=hash(key))
 
     def _lux_replace(self, **changes: Any) -> Self:

@@ -86,7 +86,8 @@ def _correlate(
         x, padding = jnp.pad(x, ((0, 0), *padding, (0, 0)), "wrap"), ((0, 0),) * len(padding)
     settings = stride, padding, spread, dilation, groups, jax.default_matmul_precision.value
     x, weight = x.astype(dtype), weight.astype(dtype)
-    if groups == 1 and spread is None and operations.can_be_native(x, weight):
+    has_kernel = groups == 1 and spread is None and operations.can_be_native(x, weight)
+    if has_kernel and ConvKernel.is_faster(weight.shape[-1]):
         (y,) = operations.call(ConvKernel(_product, settings, stride, padding, dilation, library.lanes()), x, weight)
         return y
     return _product(settings, x, weight)

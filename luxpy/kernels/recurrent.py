@@ -128,7 +128,7 @@ def scan_cell(
 ) -> tuple[jax.Array, Carry]:
     """Return the last h, or every step's, and the last carry, for `x (batch, time, features)`."""
     given = {name: weights[name] for name in WEIGHTS if name in weights}
-    if not operations.can_be_native(x, *carry, *given.values()):
+    if not (operations.can_be_native(x, *carry, *given.values()) and CellKernel.is_faster(*carry[0].shape)):
         y, carry = _scanned(cell, x, mask, carry, given, reverse=reverse, return_sequence=return_sequence)
         return y if return_sequence else carry[0], carry
     kernel = CellKernel(_SCANS[cell], len(carry), reverse, return_sequence, library.lanes())
@@ -166,4 +166,4 @@ def _scanned(
     return turned(outputs).swapaxes(0, 1) if return_sequence else None, tuple(map(turned, carry))
 
 
-_SCANS = {cell: functools.partial(_scanned, cell) for cell in (lstm, gru)}
+_SCANS: dict[Gated, Callable[..., Any]] = {cell: functools.partial(_scanned, cell) for cell in (lstm, gru)}

@@ -1,6 +1,7 @@
 // The functions that XLA and Python call. Every array's type and shape is checked here, before a kernel sees it.
 //
-// A call has a list of integer settings, in the order in which the Python file of the same name as the kernel gives them.
+// A call has a list of integer settings, in the order in which the Python file of the same name as the kernel gives
+// them.
 #include <stdexcept>
 
 #include "jobs.h"
@@ -82,7 +83,8 @@ struct CellCall {
     const Index lanes = settings.next();
     job.is_lstm = settings.flag(), job.reverse = settings.flag();
     has_mask = settings.flag(), returns_sequence = settings.flag();
-    job.batch = settings.next(), job.steps = settings.next(), job.features = settings.next(), job.hidden = settings.next();
+    job.batch = settings.next(), job.steps = settings.next(), job.features = settings.next(),
+    job.hidden = settings.next();
     require(double(job.batch) * job.steps * (job.features + job.hidden) < 1e15, "the arrays are too large");
     kernels = &kernels_for(lanes, job.hidden);
   }
@@ -145,7 +147,8 @@ void conv(Settings& settings, Arrays& arrays, const ForEach& for_each) {
   Arrays::Shape x = {job.batch}, weight, y = {job.batch};
   job.axes.fill({1, 1, 1, 1, 1, 0});
   for (Index axis = 3 - rank; axis < 3; ++axis) {
-    job.axes[axis] = {settings.next(), settings.next(), settings.next(), settings.next(), settings.next(), settings.next(0)};
+    job.axes[axis] = {settings.next(), settings.next(), settings.next(),
+                      settings.next(), settings.next(), settings.next(0)};
     x.push_back(job.axes[axis].input), weight.push_back(job.axes[axis].kernel), y.push_back(job.axes[axis].output);
   }
   x.push_back(job.in_features), y.push_back(job.out_features);
@@ -164,7 +167,8 @@ void conv(Settings& settings, Arrays& arrays, const ForEach& for_each) {
 
 // No exception may reach XLA, which would end the process.
 template <void (*kernel)(Settings&, Arrays&, const ForEach&)>
-ffi::Error guarded(ffi::ThreadPool pool, ffi::Span<const Index> values, ffi::RemainingArgs inputs, ffi::RemainingRets outputs) {
+ffi::Error guarded(ffi::ThreadPool pool, ffi::Span<const Index> values, ffi::RemainingArgs inputs,
+                   ffi::RemainingRets outputs) {
   try {
     Settings settings(values);
     Arrays arrays(inputs, outputs);
@@ -173,12 +177,17 @@ ffi::Error guarded(ffi::ThreadPool pool, ffi::Span<const Index> values, ffi::Rem
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("luxpy's native kernel refuses a call: ") + error.what());
   } catch (const std::exception&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "luxpy's native kernel ran out of memory. Use a smaller batch.");
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                      "luxpy's native kernel ran out of memory. Use a smaller batch.");
   }
 }
 
 auto signature() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<ffi::Span<const Index>>("settings").RemainingArgs().RemainingRets();
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Attr<ffi::Span<const Index>>("settings")
+      .RemainingArgs()
+      .RemainingRets();
 }
 
 }  // namespace

@@ -28,8 +28,13 @@ class CellKernel:
     return_sequence: bool
     lanes: int
 
-    def plain(self, x: jax.Array, *rest: jax.Array) -> Arrays:
-        carry, others = rest[: self.carries], rest[self.carries :]
+    @staticmethod
+    def is_faster(batch: int, hidden: int) -> bool:
+        """A tiny cell leaves most of each vector empty, where the formula would fill it with a large batch."""
+        return hidden >= 6 or batch < 32
+
+    def plain(self, *inputs: jax.Array) -> Arrays:
+        x, carry, others = inputs[0], inputs[1 : 1 + self.carries], inputs[1 + self.carries :]
         weights, mask = dict(zip(WEIGHTS, others, strict=False)), others[4] if len(others) > 4 else None
         y, carry = self.formula(x, mask, carry, weights, reverse=self.reverse, return_sequence=self.return_sequence)
         return [y, *carry] if self.return_sequence else list(carry)

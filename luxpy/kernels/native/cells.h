@@ -1,4 +1,5 @@
-// The gates of the LSTM and the GRU, for one vector of hidden features. luxpy/kernels/recurrent.py has the same formulas.
+// The gates of the LSTM and the GRU, for one vector of hidden features. luxpy/kernels/recurrent.py has the same
+// formulas.
 //
 // A cell's products read the row [x, 1, h], in which the 1 brings in the bias. Each gate has `hidden` columns of a
 // product's result. `kept` is what the backward pass needs besides the carry.

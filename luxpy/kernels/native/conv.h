@@ -5,49 +5,69 @@ class Convolution {
  public:
   explicit Convolution(const ConvJob& job)
       : job_(job),
-        outputs_(job.axes[0].output * job.axes[1].output * job.axes[2].output),
-        image_(job.axes[0].input * job.axes[1].input * job.axes[2].input * job.in_features),
+        width_(job.out_features),
         patch_(job.axes[0].kernel * job.axes[1].kernel * job.axes[2].kernel * job.in_features),
-        groups_(job.batch, (4 * kPixels + outputs_ - 1) / outputs_, patch_ * job.out_features) {}
+        outputs_(job.axes[0].output * job.axes[1].output * job.axes[2].output) {}
 
   void forward(const ForEach& for_each) const {
-    const Index width = job_.out_features;
-    const Matrix weight(patch_, width);
-    for (Index row = 0; row < patch_; ++row) copy(job_.values.weight + row * width, width, weight[row]);
-    for_each(groups_.count, work(), [&](Index group) {
-      const Matrix patches(kPixels, patch_), y(kPixels, width);
-      for (Index first = first_pixel(group); first < first_pixel(group + 1); first += kPixels) {
-        const Index count = std::min(kPixels, first_pixel(group + 1) - first);
+    const Matrix weight(patch_, width_);
+    for (Index row = 0; row < patch_; ++row) copy(job_.values.weight + row * width_, width_, weight[row]);
+    const Groups pixels(job_.batch * outputs_, 2 * kPixels, 0);
+    for_each(pixels.count, work(), [&](Index group) {
+      const Matrix patches(kPixels, patch_), y(kPixels, width_);
+      for (Index first = pixels.first(group), end = pixels.first(group + 1); first < end; first += kPixels) {
+        const Index count = std::min(kPixels, end - first);
         gather(first, count, patches);
-        multiply(plain(patches), weight, y, count, patch_, width, Result::kReplaces);
-        for (Index row = 0; row < count; ++row) copy(y[row], width, job_.values.y + (first + row) * width);
+        multiply(plain(patches), weight, y, count, patch_, width_, Result::kReplaces);
+        for (Index row = 0; row < count; ++row) copy(y[row], width_, job_.values.y + (first + row) * width_);
       }
     });
   }
 
-  void backward(const ForEach& for_each) const {
-    const Index width = job_.out_features;
-    const Matrix back = transpose(job_.values.weight, job_.gradients.x ? patch_ : 0, width);
-    std::vector<std::unique_ptr<Matrix>> sums(groups_.count);
-    for_each(groups_.count, 2 * work(), [&](Index group) {
-      sums[group] = std::make_unique<Matrix>(job_.gradients.weight ? patch_ : 0, width);
-      backward_group(group, back, *sums[group]);
+  void gradient_of_weight(const ForEach& for_each) const {
+    const Groups pixels(job_.batch * outputs_, 4 * kPixels, patch_ * width_);
+    std::vector<std::unique_ptr<Matrix>> sums(pixels.count);
+    for_each(pixels.count, work(), [&](Index group) {
+      const Matrix patches(kPixels, patch_), d_y(kPixels, width_);
+      sums[group] = std::make_unique<Matrix>(patch_, width_);
+      for (Index first = pixels.first(group), end = pixels.first(group + 1); first < end; first += kPixels) {
+        const Index count = std::min(kPixels, end - first);
+        gather(first, count, patches);
+        for (Index row = 0; row < count; ++row) copy(job_.gradients.y + (first + row) * width_, width_, d_y[row]);
+        multiply(transposed(patches), d_y, *sums[group], patch_, count, width_, Result::kIsAdded);
+      }
     });
-    if (!job_.gradients.weight) return;
     std::vector<Rows> of_groups;
     for (const std::unique_ptr<Matrix>& sum : sums) of_groups.push_back(*sum);
-    for (Index row = 0; row < patch_; ++row) sum_row(of_groups, row, width, job_.gradients.weight + row * width);
+    for (Index row = 0; row < patch_; ++row) sum_row(of_groups, row, width_, job_.gradients.weight + row * width_);
+  }
+
+  // Neighbouring patches add to the same entries, so here a task takes whole images.
+  void gradient_of_x(const ForEach& for_each) const {
+    const Matrix back = transpose(job_.values.weight, patch_, width_);
+    const Index size = job_.axes[0].input * job_.axes[1].input * job_.axes[2].input * job_.in_features;
+    const Groups images(job_.batch, (2 * kPixels + outputs_ - 1) / outputs_, 0);
+    for_each(images.count, work(), [&](Index group) {
+      const Matrix patches(kPixels, patch_);
+      std::fill_n(job_.gradients.x + images.first(group) * size, images.size(group) * size, 0.0f);
+      const Index end = images.first(group + 1) * outputs_;
+      for (Index first = images.first(group) * outputs_; first < end; first += kPixels) {
+        const Index count = std::min(kPixels, end - first);
+        const Rows d_y = {job_.gradients.y + first * width_, width_};
+        multiply(plain(d_y), back, patches, count, width_, patch_, Result::kReplaces);
+        scatter(first, count, patches);
+      }
+    });
   }
 
  private:
   static constexpr Index kPixels = 96, kPadding = -1;
 
   const ConvJob& job_;
-  const Index outputs_, image_, patch_;  // the pixels of an output image, and the floats of an input image and a patch
-  const Groups groups_;
+  const Index width_, patch_;  // the floats of an output pixel, and of its patch
+  const Index outputs_;        // the pixels of an output image
 
-  double work() const { return double(job_.batch) * outputs_ * patch_ * round_up(job_.out_features, 2 * kLanes); }
-  Index first_pixel(Index group) const { return groups_.first(group) * outputs_; }
+  double work() const { return double(job_.batch) * outputs_ * patch_ * round_up(width_, 2 * kLanes); }
 
   // Calls visit(pixel, place in its patch, place in x or kPadding, length) for each piece of `count` pixels' patches.
   template <class Visit>
@@ -59,7 +79,8 @@ class Convolution {
     for (Index pixel = 0; pixel < count; ++pixel) {
       const Index left = column * across.stride - across.padding;
       const bool is_one_piece = across.dilation == 1 && 0 <= left && left + across.kernel <= across.input;
-      const Index length = is_one_piece ? across.kernel * features : features, pieces = is_one_piece ? 1 : across.kernel;
+      const Index length = is_one_piece ? across.kernel * features : features,
+                  pieces = is_one_piece ? 1 : across.kernel;
       Index place = 0;
       for (Index i = 0; i < deep.kernel; ++i) {
         const Index z = layer * deep.stride + i * deep.dilation - deep.padding;
@@ -90,29 +111,16 @@ class Convolution {
 
   // The opposite of `gather`: it adds the gradient of each patch to that of x.
   void scatter(Index first, Index count, Rows patches) const {
-    for_each_piece(first, count, [patches, d_x = job_.gradients.x](Index pixel, Index place, Index source, Index length) {
-      if (source != kPadding) add(patches[pixel] + place, length, d_x + source);
-    });
-  }
-
-  void backward_group(Index group, const Matrix& back, const Matrix& sum) const {
-    const Index width = job_.out_features;
-    const Matrix patches(kPixels, patch_), d_y(kPixels, width);
-    if (job_.gradients.x) std::fill_n(job_.gradients.x + groups_.first(group) * image_, groups_.size(group) * image_, 0.0f);
-    for (Index first = first_pixel(group); first < first_pixel(group + 1); first += kPixels) {
-      const Index count = std::min(kPixels, first_pixel(group + 1) - first);
-      for (Index row = 0; row < count; ++row) copy(job_.gradients.y + (first + row) * width, width, d_y[row]);
-      if (job_.gradients.weight) {
-        gather(first, count, patches);
-        multiply(transposed(patches), d_y, sum, patch_, count, width, Result::kIsAdded);
-      }
-      if (job_.gradients.x) {
-        multiply(plain(d_y), back, patches, count, width, patch_, Result::kReplaces);
-        scatter(first, count, patches);
-      }
-    }
+    for_each_piece(first, count,
+                   [patches, d_x = job_.gradients.x](Index pixel, Index place, Index source, Index length) {
+                     if (source != kPadding) add(patches[pixel] + place, length, d_x + source);
+                   });
   }
 };
 
 inline void conv_forward(const ConvJob& job, const ForEach& for_each) { Convolution(job).forward(for_each); }
-inline void conv_backward(const ConvJob& job, const ForEach& for_each) { Convolution(job).backward(for_each); }
+
+inline void conv_backward(const ConvJob& job, const ForEach& for_each) {
+  if (job.gradients.weight) Convolution(job).gradient_of_weight(for_each);
+  if (job.gradients.x) Convolution(job).gradient_of_x(for_each);
+}

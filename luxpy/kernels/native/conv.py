@@ -22,6 +22,11 @@ class ConvKernel:
     dilation: Sizes
     lanes: int
 
+    @staticmethod
+    def is_faster(out_features: int) -> bool:
+        """With very few output features, most of each vector would be empty."""
+        return out_features >= 4
+
     def plain(self, *inputs: jax.Array) -> Arrays:
         return [self.formula(self.options, *inputs)]
 

@@ -6,7 +6,8 @@
 
 #define LUXPY_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
-#define LUXPY_BEGIN_TARGET(names) LUXPY_PRAGMA(clang attribute push(__attribute__((target(names))), apply_to = function))
+#define LUXPY_BEGIN_TARGET(names) \
+  LUXPY_PRAGMA(clang attribute push(__attribute__((target(names))), apply_to = function))
 #define LUXPY_END_TARGET LUXPY_PRAGMA(clang attribute pop)
 #else
 #define LUXPY_BEGIN_TARGET(names) LUXPY_PRAGMA(GCC push_options) LUXPY_PRAGMA(GCC target(names))

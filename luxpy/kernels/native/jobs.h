@@ -39,12 +39,12 @@ struct Groups {
 
 // A recurrent cell on whole sequences. The same struct holds the arrays, or their gradients.
 struct CellArrays {
-  float* x;                       // (batch, steps, features)
-  std::array<float*, 2> carry;    // h and, for an LSTM, c: (batch, hidden)
-  std::array<float*, 2> weight;   // for x, (features, gates * hidden), and for h, (hidden, gates * hidden)
-  std::array<float*, 2> bias;     // for x and for h: (gates * hidden)
-  float* y;                       // every step's h, (batch, steps, hidden), or null
-  std::array<float*, 2> last;     // the carry after the last step
+  float* x;                      // (batch, steps, features)
+  std::array<float*, 2> carry;   // h and, for an LSTM, c: (batch, hidden)
+  std::array<float*, 2> weight;  // for x, (features, gates * hidden), and for h, (hidden, gates * hidden)
+  std::array<float*, 2> bias;    // for x and for h: (gates * hidden)
+  float* y;                      // every step's h, (batch, steps, hidden), or null
+  std::array<float*, 2> last;    // the carry after the last step
 };
 
 struct CellJob {
@@ -52,8 +52,9 @@ struct CellJob {
   Index batch, steps, features, hidden;
   const bool* mask;  // (batch, steps), or null. A step whose entry is false leaves the carry as it is
   CellArrays values;
-  CellArrays gradients;  // only for the backward pass, which reads `y` and `last`, and writes the others. `x` may be null
-  float* kept;           // what the forward pass keeps for the backward pass, or null
+  CellArrays
+      gradients;  // only for the backward pass, which reads `y` and `last`, and writes the others. `x` may be null
+  float* kept;    // what the forward pass keeps for the backward pass, or null
 };
 
 // A convolution along one spatial axis. Output `o` reads the input at o * stride + k * dilation - padding, for each k.
@@ -71,7 +72,8 @@ struct ConvJob {
   Index batch, in_features, out_features;
   std::array<ConvAxis, 3> axes;  // with fewer than three, the first ones have length 1
   ConvArrays values;
-  ConvArrays gradients;  // only for the backward pass, which reads `y`, and writes those of the others that are not null
+  ConvArrays
+      gradients;  // only for the backward pass, which reads `y`, and writes those of the others that are not null
 };
 
 // The kernels, compiled for one instruction set.

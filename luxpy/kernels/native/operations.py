@@ -50,7 +50,7 @@ def can_be_native(*arrays: jax.Array) -> bool:
 
 
 def call(kernel: Kernel, *inputs: jax.Array) -> Arrays:
-    """Return a kernel's outputs. Other platforms than the CPU get the plain formula, and JAX's own derivatives of it."""
+    """Return a kernel's outputs. Other platforms than the CPU get the plain formula, with JAX's own derivatives."""
     return jax.lax.platform_dependent(
         *inputs, cpu=functools.partial(_call.bind, kernel=kernel), default=lambda *given: list(kernel.plain(*given))
     )

@@ -44,7 +44,8 @@ class Recurrence {
     const Matrix back_to_x = transpose(job_.values.weight[0], features, at_.gates());
     const Matrix back_to_h = transpose(job_.values.weight[1], at_.hidden, at_.gates());
     std::vector<std::vector<Matrix>> sums(groups_.count);
-    for_each(groups_.count, 2 * work(), [&](Index group) { sums[group] = backward_group(group, back_to_x, back_to_h); });
+    for_each(groups_.count, 2 * work(),
+             [&](Index group) { sums[group] = backward_group(group, back_to_x, back_to_h); });
 
     for (int source = 0; source < 2; ++source) {  // x, and then h
       const int product = source * (Cell::kProducts - 1);
@@ -66,11 +67,15 @@ class Recurrence {
   double work() const { return double(job_.batch) * job_.steps * (at_.weights() + 400 * at_.padded); }
 
   // Returns the index, in an array (batch, steps), of what a sample reads at its `step`-th step.
-  Index place(Index sample, Index step) const { return sample * job_.steps + (job_.reverse ? job_.steps - 1 - step : step); }
+  Index place(Index sample, Index step) const {
+    return sample * job_.steps + (job_.reverse ? job_.steps - 1 - step : step);
+  }
   bool is_real(Index sample, Index step) const { return !job_.mask || job_.mask[place(sample, step)]; }
 
   // Returns a group's rows for all steps, one step after another. The last step's rows hold only the last carry.
-  Rows kept_rows(Index group) const { return {job_.kept + groups_.first(group) * (job_.steps + 1) * at_.size, at_.size}; }
+  Rows kept_rows(Index group) const {
+    return {job_.kept + groups_.first(group) * (job_.steps + 1) * at_.size, at_.size};
+  }
 
   std::vector<Matrix> matrices(bool has_a_row_for_each_input, Index rows = 0) const {
     std::vector<Matrix> made;
@@ -140,7 +145,8 @@ class Recurrence {
     for (Index column = 0; column < at.padded; column += kLanes) {
       Vector z[Cell::kProducts][Cell::kGates], carry[Cell::kCarries], kept[Cell::kKept];
       for (int product = 0; product < Cell::kProducts; ++product) {
-        for (int gate = 0; gate < Cell::kGates; ++gate) z[product][gate] = load(z_of_row[product] + gate * at.hidden + column);
+        for (int gate = 0; gate < Cell::kGates; ++gate)
+          z[product][gate] = load(z_of_row[product] + gate * at.hidden + column);
       }
       for (int part = 0; part < Cell::kCarries; ++part) carry[part] = load(now + at.carry(part) + column);
       Cell::forward(z, carry, kept);
@@ -216,7 +222,8 @@ class Recurrence {
         store(d_carry + part * at.padded + column, is_real ? through_cell[part] : through_cell[part] + d_new[part]);
       }
       for (int product = 0; product < Cell::kProducts; ++product) {
-        for (int gate = 0; gate < Cell::kGates; ++gate) store(d_z_of_row[product] + gate * at.hidden + column, d_z[product][gate]);
+        for (int gate = 0; gate < Cell::kGates; ++gate)
+          store(d_z_of_row[product] + gate * at.hidden + column, d_z[product][gate]);
       }
     }
   }
