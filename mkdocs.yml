@@ -35,6 +35,7 @@ nav:
   - Basics: [layers.md, training.md, errors.md, precision.md]
   - Models:
       [recurrent.md, convolution.md, operators.md, differential-equations.md, bijectors.md, model-surgery.md]
+  - Hardware: [gpu.md, native-kernels.md]
   - Long runs: [checkpoints.md, several-devices.md, interop.md]
   - Measurements: [performance.md, accuracy.md]
   - Coming from: [from-lux.md, from-flax-and-pytorch.md]
