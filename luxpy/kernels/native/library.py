@@ -15,6 +15,7 @@ from luxpy.core.errors import ArgumentError
 
 VARIABLE = "LUXPY_NATIVE"
 LANES = {"avx512": 16, "avx2": 8, "baseline": 4}  # the floats in a vector of each instruction set
+_INSTALL_AGAIN = "install luxpy again from source, with pip's --force-reinstall --no-deps --no-cache-dir"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,7 @@ def native_status() -> NativeStatus:
     """Tell whether luxpy's C++ kernels are in use on the CPU, and why.
 
     The environment variable `LUXPY_NATIVE=0` turns them off, and `avx2` or `baseline` limits their instructions. It is
-    read once, when a kernel is first needed.
+    read once, when a kernel is first needed. Like `jax.devices()`, this starts JAX's back ends.
 
     Examples:
         >>> lux.kernels.native_status().instructions in ("avx512", "avx2", "baseline", None)
@@ -65,13 +66,18 @@ def _load() -> tuple[Any, NativeStatus]:
         return without(f"{VARIABLE}=0 turns them off.")
     found = importlib.util.find_spec("luxpy.kernels.native._compiled")
     if found is None or found.origin is None:
-        return without("They were not compiled. Install a C++17 compiler, such as g++, and then install luxpy again.")
+        return without(f"They were not compiled. Install a C++17 compiler, such as g++, and then {_INSTALL_AGAIN}.")
+    try:
+        # Until the back end starts, JAX puts registrations off, and one that it then refuses keeps it from starting.
+        jax.devices("cpu")
+    except RuntimeError as error:
+        return without(f"JAX has no CPU back end here. The error was: {error}")
     try:
         library = ctypes.CDLL(found.origin)
         for name in ("luxpy_cell", "luxpy_conv"):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
-        return without(f"They were compiled for another system or jaxlib. Install luxpy again. The error was: {error}")
+        return without(f"They were compiled for another system or jaxlib, so {_INSTALL_AGAIN}. The error was: {error}")
     library.luxpy_cell_kept_size.restype = ctypes.c_int64
 
     best = next(name for name, count in LANES.items() if count <= library.luxpy_most_lanes())
