@@ -5,13 +5,35 @@ BIN := $(VENV)/bin
 # The exact versions to install. Users get the wide ranges of pyproject.toml.
 PINS ?= --constraint constraints.txt
 
-.PHONY: example test test-newest lock lint docs bench gpu-compile gpu
+NATIVE := luxpy/kernels/native
+NATIVE_SOURCES := $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h)
+
+.PHONY: example test kernels test-plain sanitize test-newest lock lint docs bench gpu-compile gpu
 
 example: $(VENV)/.plot
 	$(BIN)/python examples/simple_rnn.py
 
-test: lint
+test: lint kernels
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+# An install goes on quietly if the kernels do not compile. With a compiler at hand, that is an error here.
+kernels: $(VENV)/.dev
+	@if [ "$$LUXPY_NATIVE" = 0 ] || ! $${CXX:-c++} --version > /dev/null 2>&1; then \
+		echo "The native kernels are NOT CHECKED: they are turned off, or there is no C++ compiler."; \
+	else \
+		set -e; \
+		[ -e $(NATIVE)/_compiled.abi3.so ] || LUXPY_REQUIRE_NATIVE=1 $(BIN)/python -m pip install --quiet --no-deps --editable .; \
+		$(BIN)/python -c 'import sys, luxpy; status = luxpy.kernels.native_status(); print(status); sys.exit(not status.kernels)'; \
+	fi
+
+# The layers that have a native kernel, without it.
+test-plain: $(VENV)/.dev
+	LUXPY_NATIVE=0 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 \
+		tests/layers/test_recurrent.py tests/layers/test_conv.py tests/kernels/test_conv.py
+	LUXPY_NATIVE=0 $(BIN)/python tests/reference/check.py recurrent conv
+
+sanitize: $(VENV)/.dev
+	scripts/sanitize $(BIN)/python
 
 # The newest release of every dependency, in a new environment. JAX goes past the [flax] extra's limit too.
 test-newest:
@@ -34,7 +56,7 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.docs
 	$(BIN)/zensical build --clean --strict
 
-bench: $(VENV)/.dev
+bench: kernels
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/startup.py
@@ -51,7 +73,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "luxpy needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp file an extra, so that the example does not wait for the test tools.
-$(VENV)/.plot $(VENV)/.dev $(VENV)/.docs $(VENV)/.diffeq: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+# One stamp file an extra, so that the example does not wait for the test tools. An install compiles the kernels in place.
+$(VENV)/.plot $(VENV)/.dev $(VENV)/.docs $(VENV)/.diffeq: $(VENV)/.%: pyproject.toml setup.py constraints.txt $(NATIVE_SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[$*]"
 	touch $@
