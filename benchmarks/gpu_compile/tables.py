@@ -25,7 +25,7 @@ MOST_COMPILE_TIME = 2.5
 
 # XLA puts only a chain of operations, each with one reader, into a product's kernel. The other activations read their
 # input twice, or combine features, and so cost one kernel. That misses the target of none; two would be a new fault.
-ACTIVATIONS_IN_A_CHAIN = {"identity", "relu", "relu6", "sigmoid", "hard_sigmoid", "tanh", "hard_tanh"}
+ACTIVATIONS_IN_A_CHAIN = {"identity", "relu", "relu6", "sigmoid", "hard_sigmoid", "tanh"}
 
 
 def heading(title, *columns):

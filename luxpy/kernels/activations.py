@@ -90,16 +90,7 @@ def tanh(x: Any) -> jax.Array:
 
 def hard_tanh(x: Any) -> jax.Array:
     """Return x clipped to [-1, 1]."""
-    return _clipped(as_array(x))
-
-
-@jax.custom_jvp
-def _clipped(x: jax.Array) -> jax.Array:
-    return jnp.clip(x, -1, 1)  # it reads x once, so a GPU computes it within the product before it
-
-
-# At -1 and 1 the slope is 1, where that of `clip` is a half.
-_clipped.defjvp(lambda primals, tangents: jax.jvp(jax.nn.hard_tanh, primals, tangents))
+    return jax.nn.hard_tanh(as_array(x))
 
 
 def swish(x: Any) -> jax.Array:

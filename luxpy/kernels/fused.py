@@ -30,7 +30,8 @@ _TANGENTS: dict[Activation, Callable[[jax.Array, jax.Array], jax.Array]] = {
     act.softplus: lambda y, t: t * -jnp.expm1(-y),
 }
 
-# For these, automatic differentiation would keep several arrays. Computing them again from the input costs less.
+# For these, automatic differentiation would keep several arrays. On a grid, where memory is short, they are computed
+# again from the input. Points are spared that, since `jax.experimental.jet` cannot pass through `jax.checkpoint`.
 _FROM_INPUT = act.gelu, act.gelu_erf, act.swish, act.mish, act.lisht, act.logcosh
 
 
@@ -58,7 +59,7 @@ def activate(activation: Activation | None, x: jax.Array) -> jax.Array:
         return x
     if any(activation is known for known in _TANGENTS) and jnp.issubdtype(x.dtype, jnp.inexact):
         return _from_output(activation, x)
-    if any(activation is known for known in _FROM_INPUT):
+    if any(activation is known for known in _FROM_INPUT) and x.ndim >= 4:
         return jax.checkpoint(activation)(x)
     return activation(x)
 
@@ -107,8 +108,7 @@ def bias_activation(activation: ActivationLike, x: Any, bias: Any) -> jax.Array:
     """Return `activation(x + bias)`, for `x (..., features)` and `bias (features,)` or None.
 
     The identity keeps nothing for the backward pass. An activation whose derivative follows from its output (relu,
-    sigmoid, tanh, ...) keeps only that output, and gelu, swish and their like only their input. Any other function goes
-    through ordinary autodiff.
+    sigmoid, tanh, ...) keeps only that output. Any other function goes through ordinary autodiff.
     """
     x = as_array(x)
     return fuse(activation, act.identity, (x,), check_bias(bias, x.shape))

@@ -99,6 +99,11 @@ def max_pool(x: jax.Array, windows: tuple[Windows, ...]) -> jax.Array:
 
 
 def _largest(x: jax.Array, windows: tuple[Windows, ...], lowest: Any) -> jax.Array:
+    if all(isinstance(starts, range) and starts.step >= lengths[0] for starts, lengths, _ in windows):
+        # Windows that do not overlap need no more room than x. One maximum then keeps no array between the axes.
+        for axis, along in reversed(list(enumerate(windows, 1))):
+            x = _cut(x, axis, along, lowest)
+        return x.max(tuple(range(2, x.ndim - 1, 2)))
     for axis, along in enumerate(windows, 1):
         x = _cut(x, axis, along, lowest).max(axis + 1)
     return x

@@ -39,7 +39,7 @@ def _on_any_grid(x: jax.Array, weight: jax.Array) -> jax.Array:
     for axis in reversed(range(rank)):
         forward = waves[axis].conj() / len(waves[axis])
         z = _along(z, _as_real(forward.real, forward.imag, np)[: len(z)].astype(dtype), axis)
-    z = jnp.einsum("pb...i,pq...io->qb...o", z, _as_real(weight[0], weight[1], jnp))
+    z = jnp.einsum("pqb...i,p...io->qb...o", _as_real(z[0], z[1], jnp), weight)
     for axis in range(rank):
         back = waves[axis].T.copy()
         if axis == rank - 1:

@@ -21,7 +21,7 @@ from luxpy.core.trees import Tree, describe
 from luxpy.training import optimizers
 from luxpy.training.blocks import block_length, call_lengths, repeat
 from luxpy.training.callbacks import asks_to_stop
-from luxpy.training.compiling import Compiled
+from luxpy.training.compiling import Compiled, is_debugging
 from luxpy.training.loop import steps_for_next_call
 from luxpy.training.objective import check_scalar
 from luxpy.training.placement import Placement
@@ -101,14 +101,16 @@ def minimize(
     tolerance = 0.0 if tolerance is None else check_number("tolerance", tolerance, "[0, inf)")
 
     params, opt_state = optimizers.start(optimizer, params)
-    is_gpu = Placement.of(params, None).is_gpu()
-    with tracing_for(gpu=is_gpu):
+    placement, searches = Placement.of(params, None), optimizers.has_line_search(opt_state)
+    with tracing_for(gpu=placement.is_gpu()):
         loss_of = _traced_once(loss, params)
 
-    point = Compiled(functools.partial(_begin, loss_of))(params, opt_state)
+    # A first point of placeholders would misguide a line search, upset JAX's checks for NaN, and lose a mesh's layout.
+    evaluates = searches or is_debugging() or placement.mesh is not None
+    point = Compiled(functools.partial(_begin, loss_of, evaluates=evaluates))(params, opt_state)
     iterate = trace(functools.partial(_iterate, optimizer, loss_of), point)
     # A line search waits for the host anyway, and it would be costly to make one that is not needed.
-    if is_gpu and not optimizers.has_line_search(opt_state):
+    if placement.is_gpu() and not searches:
         advance = _in_fixed_lengths(iterate, point, tolerance, has_blocks=callback is None)
     else:
         advance = _in_one_loop(iterate, tolerance)
@@ -199,9 +201,9 @@ def _norm(grads: Tree) -> jax.Array:
     return unit * jnp.sqrt(sum(((size / unit) ** 2).sum() for size in sizes))
 
 
-def _begin(loss_of: Program, params: Tree, opt_state: Tree) -> _Point:
-    """Return the first point. Where it can, it leaves the loss to the loop, so that the loss is compiled only once."""
-    if optimizers.has_line_search(opt_state):
+def _begin(loss_of: Program, params: Tree, opt_state: Tree, *, evaluates: bool) -> _Point:
+    """Return the first point. Without `evaluates` it leaves the loss to the loop, so the loss is compiled only once."""
+    if evaluates:
         loss, grads = jax.value_and_grad(loss_of)(params)
         grad_norm, iterations = _norm(grads), 0
     else:

@@ -7,6 +7,7 @@ import pytest
 import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.experimental import jet
 
 import luxpy as lux
 from luxpy.kernels import bias_activation, fused_dense_bias_activation
@@ -137,8 +138,8 @@ def test_these_keep_only_their_output(activation):
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_erf", "swish", "mish", "lisht", "logcosh"])
-def test_these_keep_only_their_input(activation):
-    x, bias = normal(5, 3), normal(3)
+def test_on_a_grid_these_keep_only_their_input(activation):
+    x, bias = normal(1, 2, 5, 3), normal(3)
     assert_close(kept(functools.partial(bias_activation, activation), x, bias)[1], [x + bias], 0)
 
 
@@ -147,8 +148,10 @@ def test_sigmoid_keeps_its_relative_accuracy_far_below_zero():
     np.testing.assert_allclose(bias_activation("sigmoid", x, None), sigmoid(x.astype(float)), rtol=1e-6)
 
 
-def test_hard_tanh_has_slope_one_up_to_its_corners():
-    assert reverse(lux.hard_tanh)(jnp.array([-1.5, -1, 0, 1, 1.5])).tolist() == [0, 1, 1, 1, 0]
+@pytest.mark.parametrize("activation", ["gelu", "swish"])
+def test_jet_passes_through(activation):
+    x, f = jnp.asarray(normal(5, 3)), functools.partial(bias_activation, activation, bias=None)
+    assert_close(jet.jet(f, (x,), ((jnp.ones_like(x),),))[1][0], forward(f)(x))
 
 
 def test_a_stack_keeps_one_array_a_layer():

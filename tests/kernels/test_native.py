@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import luxpy as lux
 from luxpy.kernels import conv, recurrent
@@ -120,10 +121,9 @@ def test_arrays_that_do_not_fit_the_formula_are_refused_and_not_read(spoil):
             )
 
 
-@pytest.mark.parametrize(("batch", "steps"), [(0, 4), (3, 0)])
-def test_empty_arrays_get_the_formula_since_the_kernel_refuses_them(batch, steps):
+def test_an_empty_batch_gets_the_formula_since_the_kernel_refuses_it():
     make_kernel, (x, h, *weights) = cell_case(1, 3, 4, 2, 5)
-    x, h = x[:batch, :steps], h[:batch]
+    x, h = x[:0], h[:0]
     named = dict(zip(WEIGHTS, weights, strict=True))
     assert_close(recurrent.scan_cell(recurrent.gru, x, None, (h,), named, reverse=False, return_sequence=False)[0], h)
     with pytest.raises(Exception, match="a setting is out of range"):
@@ -208,3 +208,22 @@ def test_the_environment_variable_is_obeyed(wish, instructions, monkeypatch):
     monkeypatch.setenv("LUXPY_NATIVE", "off")
     with pytest.raises(lux.ArgumentError, match="Set it to 0"):
         library._load.__wrapped__()
+
+
+def test_a_convolution_can_be_transposed():
+    weight, y = normal(3, 2, 8), normal(8, 2, 8, seed=1)
+
+    def convolve(x):
+        return lux.kernels.fused_conv_bias_activation(None, x, weight, None)
+
+    assert_close(jax.linear_transpose(convolve, X)(y), jax.vjp(convolve, X)[1](y))
+
+
+def test_jaxs_checks_for_nan_are_neither_upset_nor_blind():
+    model = lux.Recurrence(lux.LSTMCell(2, 7))
+    params, state = lux.setup(0, model)
+    jnp.full(9999, jnp.nan).block_until_ready()  # memory that the kept array may get next
+    _, pullback = jax.vjp(lambda x: model(x, params, state)[0], X)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(pullback))
+    error, _ = checkify.checkify(lambda x: model(x, params, state)[0], checkify.nan_checks)(X * np.inf)
+    assert "nan generated" in error.get()

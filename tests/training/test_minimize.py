@@ -115,3 +115,14 @@ def test_a_small_gradient_is_not_taken_for_zero(dtype, slope):
 )
 def test_the_norm_of_a_huge_an_infinite_and_an_empty_gradient(loss, params, norm):
     assert lux.minimize(loss, params, optax.sgd(1), maxiters=0).grad_norm == pytest.approx(norm, rel=1e-5)
+
+
+def test_jaxs_checks_for_nan_and_infinity_find_nothing_in_a_healthy_search():
+    with jax.debug_nans(True), jax.debug_infs(True):
+        assert_close(lux.minimize(lambda p: p**2, 1.0, optax.sgd(0.1), maxiters=3).params, 0.8**3, 1e-12)
+
+
+def test_params_may_lie_on_a_mesh_with_explicit_axes():
+    sharding = jax.NamedSharding(jax.make_mesh((1,), ("a",)), jax.P("a"))
+    result = lux.minimize(lambda p: (p**2).sum(), jax.device_put(np.ones(2), sharding), optax.sgd(0.1), maxiters=3)
+    assert_close(result.params, np.full(2, 0.8**3), 1e-12)

@@ -89,7 +89,7 @@ struct CellCall {
     kernels = &kernels_for(lanes, job.hidden);
   }
 
-  // The kept array starts with a header. Its first float is 1 if the forward pass was native, and so has filled it.
+  // The kept array starts with a header. Its floats are 1 if the forward pass was native, and so has filled it.
   Index kept_size() const { return kWidest + kernels->cell_kept_size(job); }
 
   template <class Next>
@@ -121,7 +121,7 @@ void cell(Settings& settings, Arrays& arrays, const ForEach& for_each) {
     call.take_outputs(job.values, output);
     float* header = keeps ? arrays.output({call.kept_size()}) : nullptr;
     arrays.require_no_more();
-    if (keeps) header[0] = 1, job.kept = header + kWidest;
+    if (keeps) job.kept = std::fill_n(header, kWidest, 1.0f);
     return call.kernels->cell_forward(job, for_each);
   }
   float* header = arrays.input({call.kept_size()});

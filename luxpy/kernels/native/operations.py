@@ -51,9 +51,12 @@ def can_be_native(*arrays: jax.Array) -> bool:
 
 def call(kernel: Kernel, *inputs: jax.Array) -> Arrays:
     """Return a kernel's outputs. Other platforms than the CPU get the plain formula, with JAX's own derivatives."""
-    return jax.lax.platform_dependent(
-        *inputs, cpu=functools.partial(_call.bind, kernel=kernel), default=lambda *given: list(kernel.plain(*given))
-    )
+
+    def native(*inputs: jax.Array) -> Arrays:
+        # `checkify` looks for NaN only after operations that it knows. XLA removes this product again.
+        return [1 * output for output in _call.bind(*inputs, kernel=kernel)]
+
+    return jax.lax.platform_dependent(*inputs, cpu=native, default=lambda *given: list(kernel.plain(*given)))
 
 
 def _only(moving: Moving, f: Callable[..., Arrays], inputs: Arrays) -> tuple[Callable[..., Arrays], list[jax.Array]]:
@@ -177,6 +180,16 @@ def _transposed_by(other: Primitive) -> Callable[..., list[Any]]:
     return transposed
 
 
+def _call_transposed(cotangents: Sequence[Any], *inputs: Any, kernel: Kernel) -> list[Any]:
+    """A convolution is linear in each input, so `jax.linear_transpose` and JAX's linear solvers may transpose it."""
+    moving = tuple(at for at, given in enumerate(inputs) if ad.is_undefined_primal(given))
+    f, unknown = _only(moving, kernel.plain, inputs)
+    shapes = [jax.ShapeDtypeStruct(given.aval.shape, given.aval.dtype) for given in unknown]
+    results = jax.linear_transpose(f, *shapes)(list(map(ad.instantiate_zeros, cotangents)))
+    return [results[moving.index(at)] if at in moving else None for at in range(len(inputs))]
+
+
+ad.primitive_transposes[_call] = _call_transposed
 ad.primitive_jvps[_call] = _call_derivative
 ad.primitive_transposes[_tangents] = _transposed_by(_backward)
 ad.primitive_transposes[_backward] = _transposed_by(_tangents)

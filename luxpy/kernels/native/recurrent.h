@@ -108,6 +108,8 @@ class Recurrence {
     const Rows all = job_.kept ? kept_rows(group) : spare.from(0, 0);
     const Index slots = job_.kept ? job_.steps + 1 : 2;
 
+    // The kept array can reach the user, as part of a pullback. So its gaps get zeros too, here and in the loop.
+    if (job_.kept) std::fill_n(all[job_.steps * count], count * at.size, 0.0f);
     for (Index row = 0; row < count; ++row) {
       for (int part = 0; part < Cell::kCarries; ++part) {
         store(all[row] + at.carry(part + 1) - kLanes, Vector{});
@@ -117,6 +119,7 @@ class Recurrence {
     for (Index step = 0; step < job_.steps; ++step) {
       const Rows now = all.from(step % slots * count, 0), next = all.from((step + 1) % slots * count, 0);
       for (Index row = 0; row < count; ++row) {
+        store(now[row], Vector{}), store(now[row] + at.size - kLanes, Vector{});
         copy(job_.values.x + place(first + row, step) * at.features, at.features, now[row] + at.x());
         now[row][at.one()] = 1;
       }
