@@ -6,7 +6,8 @@ with needs_extra("diffeq", "luxpy.diffeq"):
     import diffrax  # noqa: F401
 
 from luxpy.diffeq.neural import NeuralODE
-from luxpy.diffeq.problem import Solution, solve
+from luxpy.diffeq.problem import solve
 from luxpy.diffeq.shooting import multiple_shooting
+from luxpy.diffeq.solution import Solution
 
 __all__ = ["NeuralODE", "Solution", "multiple_shooting", "solve"]

@@ -1,79 +1,95 @@
-"""Rules of differentiation around a solve: for attempts that are thrown away, for failures, and for forward mode."""
+"""Rules of differentiation that are not special to differential equations."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from equinox.internal import nondifferentiable
 from jax.flatten_util import ravel_pytree
 
-from luxpy.core.checks import is_concrete
 from luxpy.core.errors import ArgumentError
 from luxpy.core.trees import Tree
 
-# A function that gives a result, and whether it is any good.
-Attempt: TypeAlias = Callable[[Tree], tuple[Tree, jax.Array]]
+# A function that gives a tree of real arrays, and other results that have no derivative.
+WithAux: TypeAlias = Callable[[Tree], tuple[Tree, Tree]]
 
 
-def _is_none(leaf: Any) -> bool:
-    return leaf is None
+def constant(tree: Tree) -> Tree:
+    """Stop the gradient of every floating array in a tree."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_inexact_array(leaf) else leaf, tree)
 
 
-def discardable(attempt: Attempt, inputs: Tree) -> tuple[Tree, jax.Array]:
-    """Return `attempt(inputs)`, through which no gradient flows if it went wrong. For reverse mode only.
-
-    Dropping a result with `where` is not enough: its zero cotangent, times a NaN within the attempt, is NaN. So each
-    input passes a gate, and hands on a token whose cotangent brings the outcome back to that gate.
-    """
-    tokens = []
-
-    def enter(leaf: Any) -> Any:
-        if is_concrete(leaf) or not eqx.is_inexact_array(leaf):
-            return leaf
-        leaf, token = _gate(leaf)
-        tokens.append(token)
-        return leaf
-
-    result, good = attempt(jax.tree.map(enter, inputs))
-    numbers, rest = eqx.partition(result, eqx.is_inexact_array)
-    return eqx.combine(_report(numbers, tokens, good), rest), good
+def mask_of(tree: Tree, tangents: Tree) -> tuple[bool, ...]:
+    """Tell for each leaf of a tree whether it has a tangent. Equinox gives None for one that has not."""
+    return tuple(tangent is not None for tangent in jax.tree.structure(tree).flatten_up_to(tangents))
 
 
-@jax.custom_vjp
-def _gate(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return x, jnp.float32(0)
+class Varied:
+    """The leaves of a tree that a mask marks, as one real vector, `point`."""
+
+    def __init__(self, tree: Tree, mask: tuple[bool, ...]) -> None:
+        self.leaves, self._fixed = eqx.partition(tree, jax.tree.structure(tree).unflatten(mask))
+        self.point, self._unravel = ravel_pytree(as_real(self.leaves))
+
+    @staticmethod
+    def flatten(leaves: Tree) -> jax.Array:
+        """Return `leaves`, or their tangents, as one real vector."""
+        return ravel_pytree(as_real(leaves))[0]
+
+    def at(self, point: jax.Array) -> Tree:
+        """Return the tree with the numbers of `point` in those leaves."""
+        return eqx.combine(from_real(self._unravel(point), self.leaves), self._fixed)
 
 
-@jax.custom_vjp
-def _report(result: Tree, tokens: list[jax.Array], good: jax.Array) -> Tree:
-    return result
+def apply_jacobian(jacobian: Tree, tangents: Tree, like: Tree) -> Tree:
+    """Multiply each array of a Jacobian, whose last axis counts the inputs, with the inputs' tangents."""
+    direction = Varied.flatten(tangents)
+    return jax.tree.map(lambda j, y: jnp.matmul(j, direction, precision="highest").astype(y.dtype), jacobian, like)
 
 
-_gate.defvjp(lambda x: ((x, jnp.float32(0)), None), lambda _, ct: (jnp.where(ct[1] == 0, ct[0], 0),))
-_report.defvjp(
-    lambda result, tokens, good: (result, [jnp.float32(~good) for _ in tokens]), lambda bad, ct: (ct, bad, None)
-)
+def no_tangents(tree: Tree) -> Tree:
+    """Return what tells Equinox that a tree does not vary."""
+    return jax.tree.map(lambda _: None, tree)
 
 
 @eqx.filter_custom_jvp
-def by_jacobian(inputs: Tree, *, attempt: Attempt) -> tuple[jax.Array, jax.Array]:
-    """Return `attempt(inputs)`, differentiable in reverse mode too by way of its forward-mode Jacobian."""
-    return attempt(inputs)
+def by_jacobian(inputs: Tree, *, f: WithAux, jacobian: Callable[..., Any]) -> tuple[Tree, Tree]:
+    """Return `f(inputs)`, differentiable in both modes, although only `jacobian` (`jacfwd` or `jacrev`) works on f."""
+    return f(inputs)
 
 
 @by_jacobian.def_jvp
-def _by_jacobian_jvp(primals: Tree, tangents: Tree, *, attempt: Attempt) -> Tree:
-    varied, fixed = eqx.partition(primals[0], jax.tree.map(lambda t: t is not None, tangents[0], is_leaf=_is_none))
-    point, unravel = ravel_pytree(as_real(varied))
+def _by_jacobian_jvp(primals: Tree, tangents: Tree, *, f: WithAux, jacobian: Callable[..., Any]) -> Tree:
+    both = functools.partial(_value_and_jacobian, f, jacobian, mask_of(primals[0], tangents[0]))
+    (values, matrices), aux = by_jacobian(primals[0], f=both, jacobian=jacobian)
+    return (values, aux), (apply_jacobian(matrices, tangents[0], values), no_tangents(aux))
+
+
+def _value_and_jacobian(f: WithAux, jacobian: Callable[..., Any], mask: tuple[bool, ...], inputs: Tree) -> Tree:
+    varied = Varied(inputs, mask)
 
     def at(point: jax.Array) -> Tree:
-        result, good = attempt(eqx.combine(from_real(unravel(point), varied), fixed))
-        return result, (result, good)
+        values, aux = f(varied.at(point))
+        return values, (values, aux)
 
-    jacobian, outputs = jax.jacfwd(at, has_aux=True)(point)
-    tangent = jnp.matmul(jacobian, ravel_pytree(as_real(tangents[0]))[0], precision="highest")
-    return outputs, (tangent.astype(outputs[0].dtype), None)
+    matrices, (values, aux) = jacobian(at, has_aux=True)(varied.point)
+    return (values, matrices), aux
+
+
+@eqx.filter_custom_jvp
+def differentiated_as(inputs: Tree, *, f: WithAux, substitute: Callable[[Tree], Tree]) -> tuple[Tree, Tree]:
+    """Return `f(inputs)`, with the derivatives of `substitute`, which gives f's first result by another method."""
+    # If JAX ever drops the rule below, this raises rather than let it differentiate f.
+    return f(nondifferentiable(inputs, name="a gradient of `solve`, unless sensealg is \"forward\","))
+
+
+@differentiated_as.def_jvp
+def _differentiated_as_jvp(primals: Tree, tangents: Tree, *, f: WithAux, substitute: Callable[[Tree], Tree]) -> Tree:
+    values, aux = differentiated_as(*primals, f=f, substitute=substitute)
+    return (values, aux), (eqx.filter_jvp(substitute, primals, tangents)[1], no_tangents(aux))
 
 
 @eqx.filter_custom_jvp
@@ -103,7 +119,7 @@ def _is_differentiated_jvp(primals: Tree, tangents: Tree) -> Tree:
 
 @jax.custom_jvp
 def fixed_times(times: Tree) -> Tree:
-    """Return `times`, and refuse to differentiate them: Diffrax's backsolve would give zeros."""
+    """Return `times`, and refuse to differentiate them."""
     return times
 
 

@@ -16,7 +16,7 @@ from luxpy.core.inputs import as_array, as_host_array, as_tuple
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Path, Tree, describe, same_leaves, subtree
 from luxpy.diffeq.method import Method
-from luxpy.diffeq.problem import Field, as_state, check_rate, solve_checked, widest_dtype, working_dtype
+from luxpy.diffeq.problem import Field, as_state, check_like_state, solve_checked, widest_dtype, working_dtype
 from luxpy.diffeq.times import Times, check_span, check_times, time_dtypes
 from luxpy.layers.basic import Child, as_layer
 
@@ -100,7 +100,7 @@ class NeuralODE(Layer):
             u = path(u0, times)
         elif own_times or not (self.solver == "tsit5" or isinstance(self.solver, diffrax.AbstractERK)):
             axis: Any = 0 if own_times else None
-            u = jax.vmap(path, (0, Times(None, None, axis, axis)))(u0[:, None], times)[:, :, 0]
+            u = jax.vmap(path, (0, Times(None, None, axis, axis, None)))(u0[:, None], times)[:, :, 0]
         else:
             u = jnp.moveaxis(path(u0, times), 0, 1)
         return u.squeeze(int(u0.ndim > 1)) if times.ts is None else u, state
@@ -120,12 +120,12 @@ def _rate(u: jax.Array, params: Tree, t: jax.Array, *, ode: NeuralODE, state: Tr
         layer, place = getattr(ode, name), ode._lux_place((name,))
         y, new_state = layer(x, subtree(params, place), subtree(state, place))
         _check_unchanged(layer, place, subtree(state, place), new_state)
-        return check_rate(y, u, f"`{name}`")
+        return check_like_state(y, u, f"`{name}`")
 
     rate = call("model", u)
     if ode.known is None:
         return rate
-    return rate + (call("known", (u, t)) if isinstance(ode.known, Layer) else check_rate(ode.known(u, t), u, "`known`"))
+    return rate + (call("known", (u, t)) if isinstance(ode.known, Layer) else check_like_state(ode.known(u, t), u, "`known`"))
 
 
 def _check_unchanged(layer: Layer, path: Path, old: Tree, new: Tree) -> None:

@@ -5,14 +5,15 @@ again at each call. The solver's trace is reused if the field's program has not 
 """
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from luxpy.core.checks import is_concrete
+from luxpy.core.checks import is_concrete, numbers_of
 from luxpy.core.fingerprint import WITH_CUSTOM_RULES
 from luxpy.core.jaxprs import all_equations, body_of
 from luxpy.core.programs import Code, Program, trace
@@ -27,36 +28,25 @@ class TracedField:
     arrays: list[Any]
 
     @classmethod
-    def of(cls, f: Callable[..., jax.Array], y: jax.Array, t: jax.Array, *, hide_constants: bool) -> "TracedField":
-        """Trace `f`. With `hide_constants`, the arrays that cannot be differentiated do not look like floats."""
+    def of(cls, f: Callable[..., jax.Array], y: jax.Array, t: jax.Array) -> "TracedField":
+        """Trace `f`."""
         program = trace(f, y, t)
-        code = dataclasses.replace(
-            program.code, key=(program.code.key, _key_of_custom_rules(program, y, t)), eager=None
-        )
-        return cls(code, [_Bits.of(array) if hide_constants else array for array in program.constants])
+        key = program.code.key, _key_of_custom_rules(program, y, t)
+        return cls(dataclasses.replace(program.code, key=key, eager=None), program.constants)
 
     def __call__(self, y: jax.Array, t: jax.Array) -> jax.Array:
-        arrays = [array.restored() if isinstance(array, _Bits) else array for array in self.arrays]
-        return Program(self.code, arrays)(y, t)
+        return Program(self.code, self.arrays)(y, t)
 
+    @property
+    def reads_time(self) -> bool:
+        """Whether the result depends on `t`. Passing it on to a function that ignores it does not count."""
+        _, is_used = dce_jaxpr(self.code.jaxpr, [True])
+        return is_used[-1]
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Bits:
-    """A constant array, stored as integers. A backsolve would add every floating array to its adjoint equation."""
-
-    bits: jax.Array
-    like: jax.ShapeDtypeStruct = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, array: Any) -> Any:
-        if not (is_concrete(array) and jnp.issubdtype(array.dtype, jnp.inexact)):
-            return array
-        bits = jnp.ravel(array).view(f"uint{jnp.finfo(array.dtype).bits}")
-        return cls(bits, jax.ShapeDtypeStruct(array.shape, array.dtype))
-
-    def restored(self) -> jax.Array:
-        return self.bits.view(self.like.dtype).reshape(self.like.shape)
+    @property
+    def has_custom_vjp(self) -> bool:
+        """Whether it holds a `jax.custom_vjp`, on which forward mode fails."""
+        return any(eqn.primitive.name == "custom_vjp_call" for eqn in all_equations(self.code.jaxpr))
 
 
 def _key_of_custom_rules(program: Program, y: jax.Array, t: jax.Array) -> Any:
@@ -76,8 +66,15 @@ def _key_of_custom_rules(program: Program, y: jax.Array, t: jax.Array) -> Any:
         derived = trace(gradient, program, y, t)
     except Exception:  # a field need not have a gradient
         return object()
-    hides_more = derived.constants or _custom_rules(derived) - rules
-    return object() if hides_more else derived.code.key
+    if _custom_rules(derived) - rules or not all(map(is_concrete, derived.constants)):
+        return object()
+    # The arrays that a rule closes over become part of the compiled code, so their values count.
+    return derived.code.key, tuple(map(_digest, derived.constants))
+
+
+def _digest(array: Any) -> bytes:
+    with jax.ensure_compile_time_eval():
+        return hashlib.sha256(numbers_of(array).tobytes()).digest()
 
 
 def _custom_rules(program: Program) -> set[str]:

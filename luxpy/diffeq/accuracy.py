@@ -1,0 +1,117 @@
+"""Error control that does not depend on units.
+
+`atol` is in the units of the state, and says nothing of a derivative. So wherever a derivative is taken, each number
+is held to a fraction of its own largest size over the solve. Those sizes are known only afterwards. So a first pass
+measures them, along with its errors, and the pass is repeated with these sizes if the errors were too large.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from luxpy.core.trees import Tree
+from luxpy.diffeq.method import TOLERANCE, Method
+
+MAX_PASSES = 6
+SLACK = 3  # a pass is repeated only if its errors exceed the tolerance by more than this factor
+OUTLIER = 30  # the tolerance holds for the RMS of the errors, and this many times as much for each one
+# An error within NOISE roundings of the largest number may be rounding noise, which no step size reduces. Such an error
+# shortens the steps only until the span has between 128 and 1024 of them: more for a number that is further above noise.
+NOISE = 100
+STEPS_FOR_NOISE = 128, 1024
+
+
+def relative_tolerance(method: Method, dtype: Any) -> float:
+    """Return the error allowed in a step, as a fraction of a number's largest size."""
+    tolerance = max(method.rtol, min(method.atol, TOLERANCE), float(jnp.finfo(dtype).eps))
+    return max(tolerance, min(10 * tolerance, 1e-3))
+
+
+class Gauge(NamedTuple):
+    """The sizes and the errors of a vector's entries during one pass.
+
+    Attributes:
+        expected: The sizes that an earlier pass found. An entry with an infinite one does not limit the steps.
+        sizes: The largest sizes so far.
+        errors: The largest errors of a step so far.
+    """
+
+    expected: jax.Array
+    sizes: jax.Array
+    errors: jax.Array
+
+    @classmethod
+    def start(cls, expected: jax.Array) -> "Gauge":
+        return cls(expected, jnp.zeros_like(expected), jnp.zeros_like(expected))
+
+    def judge(
+        self, sizes: jax.Array, errors: jax.Array, tolerance: Any, fraction: jax.Array, order: Any, scale: Any = 0
+    ) -> tuple[jax.Array, "Gauge"]:
+        """Return a step's error in units of the tolerance, and the gauge as it is if the step is kept.
+
+        Args:
+            sizes: The entries' sizes after the step.
+            errors: Their errors in the step.
+            tolerance: The error allowed, as a fraction of the size.
+            fraction: The step's share of the span.
+            order: The power of the step's length with which errors grow.
+            scale: The size of other numbers whose rounding errors reach these.
+        """
+        sizes, errors = jnp.maximum(self.sizes, abs(sizes)), abs(errors)
+        ratios = _divide(errors, tolerance * jnp.maximum(self.expected, sizes))
+
+        known = jnp.maximum(sizes, jnp.where(self.expected < jnp.inf, self.expected, 0))
+        rounding = jnp.finfo(sizes.dtype).eps * jnp.maximum(known.max(), scale)
+        is_faint = errors <= NOISE * rounding * fraction
+        largest = jnp.where(is_faint & (ratios > 1), known, 0).max()
+        length = fraction * jnp.clip(256 * _divide(largest, rounding), *STEPS_FOR_NOISE)  # 1 for the shortest step
+        faint = jnp.minimum(_norm(jnp.where(is_faint, ratios, 0)), length**order)
+
+        errors = jnp.where(is_faint & (length <= 1), 0, errors)
+        ratio = jnp.maximum(_norm(jnp.where(is_faint, 0, ratios)), faint)
+        return ratio, Gauge(self.expected, sizes, jnp.maximum(self.errors, errors))
+
+    def kept(self, new: "Gauge", is_kept: jax.Array, is_resolved: jax.Array) -> "Gauge":
+        """Take in a step if it was kept. Its errors are left out if time has too few digits to reduce them."""
+        sizes = jnp.where(is_kept, new.sizes, self.sizes)
+        return Gauge(self.expected, sizes, jnp.where(is_kept & is_resolved, new.errors, self.errors))
+
+    def verdict(self, tolerance: Any) -> tuple[jax.Array, jax.Array]:
+        """Return whether the pass was accurate enough, and the sizes to expect in the next one."""
+        is_accurate = _norm(_divide(self.errors, tolerance * self.sizes)) <= SLACK
+        return is_accurate, jnp.where(self.sizes > 0, self.sizes, jnp.inf)
+
+
+def _divide(errors: jax.Array, allowed: jax.Array) -> jax.Array:
+    return errors / jnp.maximum(allowed, jnp.finfo(errors.dtype).tiny)
+
+
+def _norm(ratios: jax.Array) -> jax.Array:
+    return jnp.maximum(jnp.sqrt(jnp.mean(ratios**2)), ratios.max() / OUTLIER)
+
+
+def until_accurate(attempt: Callable[[Tree], Tree], expected: Tree) -> tuple[Tree, Tree, jax.Array]:
+    """Repeat a pass until its errors are small beside the sizes that it finds.
+
+    Args:
+        attempt: From the expected sizes it gives a result, whether it succeeded, and its gauges' verdict.
+        expected: The sizes for the first pass.
+
+    Returns:
+        The result of the last pass that succeeded, or else of the first; the sizes that this pass expected; and
+        whether it was accurate.
+    """
+    attempt = jax.jit(attempt)  # so that it is traced once
+
+    def again(carry: Tree) -> Tree:
+        count, _, expected, best = carry
+        result, success, (is_accurate, found) = attempt(expected)
+        new = result, expected, success & is_accurate
+        best = jax.tree.map(lambda new, old: jnp.where(success | (count == 0), new, old), new, best)
+        return count + 1, success & ~is_accurate, found, best
+
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, expected)[0])
+    first = 0, True, expected, (nothing, expected, False)
+    return jax.lax.while_loop(lambda carry: carry[1] & (carry[0] < MAX_PASSES), again, first)[-1]

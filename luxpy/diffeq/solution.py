@@ -1,0 +1,82 @@
+"""What a solve gives, and why it ended."""
+
+import dataclasses
+from typing import Any, Final
+
+import jax
+import numpy as np
+
+from luxpy.core.checks import is_concrete
+from luxpy.core.trees import Tree
+
+
+class Ending:
+    """The codes for why a solve ended. Those above `EVENT` are failures."""
+
+    END: Final = 0
+    EVENT: Final = 1
+    MAX_STEPS: Final = 2
+    STEP_TOO_SHORT: Final = 3
+    NOT_FINITE: Final = 4
+    SOLVER: Final = 5
+    BAD_TIMES: Final = 6
+
+
+REASONS = {
+    Ending.END: "end",
+    Ending.EVENT: "event",
+    Ending.MAX_STEPS: (
+        'The solve used up `max_steps`. Raise it, loosen the tolerances, or pass solver="kvaerno5" if it is stiff.'
+    ),
+    Ending.STEP_TOO_SHORT: (
+        "The step size fell to the rounding error of the time. The solution may blow up there, or the field may be "
+        "NaN. If the field is discontinuous, pass that time in `tstops`."
+    ),
+    Ending.NOT_FINITE: "The state or the event's function is not finite. Check `u0`, `p`, `jump`, and any `dt`.",
+    Ending.SOLVER: "The solver could not make a step. With an implicit solver, pass a smaller `dt`.",
+    Ending.BAD_TIMES: "The times in `tspan`, `saveat` or `tstops` are not finite, out of order or outside the span.",
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Solution:
+    """What `solve` gives: a pytree, whose shapes are the same whether or not the solve succeeded.
+
+    Attributes:
+        t: The saved times, `(time,)`.
+        u: The states at those times: `u0`'s structure, with a time axis first. NaN at times that were not reached.
+        success: A boolean scalar, true if the solve reached the end of its span or an event.
+        steps: The number of steps that were tried, rejected ones included.
+    """
+
+    t: jax.Array
+    u: Tree
+    success: jax.Array
+    steps: Any = None
+    _ending: Any = dataclasses.field(default=None, repr=False)
+
+    @property
+    def reason(self) -> Any:
+        """Why the solve ended: `"end"`, `"event"`, or after a failure a sentence with the cause and the fix.
+
+        For a batch of solves it is an array of strings. Under `jax.jit` it becomes text when it is returned.
+        """
+        return None if self._ending is None else _reason(self._ending)
+
+
+@dataclasses.dataclass(frozen=True)
+class _PendingReason:
+    """A reason that is not known yet, because its code is traced."""
+
+    ending: Any
+
+
+def _reason(ending: Any) -> Any:
+    if not (isinstance(ending, jax.Array | np.ndarray) and is_concrete(ending)):
+        return _PendingReason(ending)
+    texts = np.array([REASONS[code] for code in range(len(REASONS))], object)
+    return texts[np.asarray(ending)]
+
+
+jax.tree_util.register_pytree_node(_PendingReason, lambda r: ([r.ending], None), lambda _, leaves: _reason(*leaves))
