@@ -16,6 +16,7 @@ QUICK = {
     "burgers": (0, 8e-2),
     "deeponet": (0, 0.1),
     "digits": (0.9, 1),
+    "dosing": (0, 0.1),
     "japanese_vowels": (0.9, 1),
     "multi_device": (0, 0.6),
     "neural_ode": (0, 0.5),

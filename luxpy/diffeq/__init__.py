@@ -1,4 +1,4 @@
-"""Ordinary differential equations with networks inside, solved and differentiated by Diffrax."""
+"""Differential equations with networks inside, solved by Diffrax."""
 
 from luxpy.core.errors import needs_extra
 
@@ -9,5 +9,6 @@ from luxpy.diffeq.neural import NeuralODE
 from luxpy.diffeq.problem import solve
 from luxpy.diffeq.shooting import multiple_shooting
 from luxpy.diffeq.solution import Solution
+from luxpy.diffeq.stochastic import NeuralSDE
 
-__all__ = ["NeuralODE", "Solution", "multiple_shooting", "solve"]
+__all__ = ["NeuralODE", "NeuralSDE", "Solution", "multiple_shooting", "solve"]

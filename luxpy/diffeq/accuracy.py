@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from luxpy.core.trees import Tree
+from luxpy.diffeq.derivatives import if_any
 from luxpy.diffeq.method import TOLERANCE, Method
 
-MAX_PASSES = 6
-SLACK = 3  # a pass is repeated only if its errors exceed the tolerance by more than this factor
-OUTLIER = 30  # the tolerance holds for the RMS of the errors, and this many times as much for each one
+MAX_PASSES = 5
+SLACK = 6  # a pass is repeated only if its errors exceed the tolerance by more than this factor
 # An error within NOISE roundings of the largest number may be rounding noise, which no step size reduces. Such an error
 # shortens the steps only until the span has between 128 and 1024 of them: more for a number that is further above noise.
 NOISE = 100
@@ -26,7 +26,7 @@ STEPS_FOR_NOISE = 128, 1024
 def relative_tolerance(method: Method, dtype: Any) -> float:
     """Return the error allowed in a step, as a fraction of a number's largest size."""
     tolerance = max(method.rtol, min(method.atol, TOLERANCE), float(jnp.finfo(dtype).eps))
-    return max(tolerance, min(10 * tolerance, 1e-3))
+    return max(tolerance, min(20 * tolerance, 1e-3))
 
 
 class Gauge(NamedTuple):
@@ -61,16 +61,19 @@ class Gauge(NamedTuple):
         """
         sizes, errors = jnp.maximum(self.sizes, abs(sizes)), abs(errors)
         ratios = _divide(errors, tolerance * jnp.maximum(self.expected, sizes))
+        ratio = _norm(ratios)
 
-        known = jnp.maximum(sizes, jnp.where(self.expected < jnp.inf, self.expected, 0))
-        rounding = jnp.finfo(sizes.dtype).eps * jnp.maximum(known.max(), scale)
-        is_faint = errors <= NOISE * rounding * fraction
-        largest = jnp.where(is_faint & (ratios > 1), known, 0).max()
-        length = fraction * jnp.clip(256 * _divide(largest, rounding), *STEPS_FOR_NOISE)  # 1 for the shortest step
-        faint = jnp.minimum(_norm(jnp.where(is_faint, ratios, 0)), length**order)
+        def allowing_for_noise() -> tuple[jax.Array, jax.Array]:
+            known = jnp.maximum(sizes, jnp.where(self.expected < jnp.inf, self.expected, 0))
+            rounding = jnp.finfo(sizes.dtype).eps * jnp.maximum(known.max(), scale)
+            is_faint = errors <= NOISE * rounding * fraction
+            largest = jnp.where(is_faint & (ratios > 1), known, 0).max()
+            length = fraction * jnp.clip(256 * _divide(largest, rounding), *STEPS_FOR_NOISE)  # 1 for the shortest step
+            allowed = jnp.maximum(_norm(jnp.where(is_faint, 0, ratios)), jnp.minimum(ratio, length**order))
+            is_excused = (ratio >= 1) & is_faint & (length <= 1.5)
+            return jnp.where(ratio >= 1, allowed, ratio), jnp.where(is_excused, 0, errors)
 
-        errors = jnp.where(is_faint & (length <= 1), 0, errors)
-        ratio = jnp.maximum(_norm(jnp.where(is_faint, 0, ratios)), faint)
+        ratio, errors = if_any(ratio >= 1, allowing_for_noise, (ratio, errors))
         return ratio, Gauge(self.expected, sizes, jnp.maximum(self.errors, errors))
 
     def kept(self, new: "Gauge", is_kept: jax.Array, is_resolved: jax.Array) -> "Gauge":
@@ -89,29 +92,33 @@ def _divide(errors: jax.Array, allowed: jax.Array) -> jax.Array:
 
 
 def _norm(ratios: jax.Array) -> jax.Array:
-    return jnp.maximum(jnp.sqrt(jnp.mean(ratios**2)), ratios.max() / OUTLIER)
+    """Return the mean 4-norm. In the RMS, one bad entry among a million could be 1000 times too large, and here 32."""
+    squares = ratios**2
+    return jnp.sqrt(jnp.sqrt(squares @ squares / ratios.size))
 
 
-def until_accurate(attempt: Callable[[Tree], Tree], expected: Tree) -> tuple[Tree, Tree, jax.Array]:
+def until_accurate(attempt: Callable[[Tree, jax.Array], Tree], expected: Tree) -> tuple[Tree, jax.Array]:
     """Repeat a pass until its errors are small beside the sizes that it finds.
 
     Args:
-        attempt: From the expected sizes it gives a result, whether it succeeded, and its gauges' verdict.
+        attempt: From the expected sizes, and whether this is a repeat, it gives a result, whether it succeeded, and
+            its gauges' verdict.
         expected: The sizes for the first pass.
 
     Returns:
-        The result of the last pass that succeeded, or else of the first; the sizes that this pass expected; and
-        whether it was accurate.
+        The result of the last pass, and whether it was accurate. If a stricter pass fails, the one before it is made
+        again, which takes less memory than to keep it.
     """
     attempt = jax.jit(attempt)  # so that it is traced once
 
     def again(carry: Tree) -> Tree:
-        count, _, expected, best = carry
-        result, success, (is_accurate, found) = attempt(expected)
-        new = result, expected, success & is_accurate
-        best = jax.tree.map(lambda new, old: jnp.where(success | (count == 0), new, old), new, best)
-        return count + 1, success & ~is_accurate, found, best
+        count, _, expected, fallback, _ = carry
+        result, success, (is_accurate, found) = attempt(expected, count > 0)
+        may_tighten = success & ~is_accurate & (count < MAX_PASSES)
+        goes_back = ~success & (count > 0) & (count <= MAX_PASSES)
+        following = jax.tree.map(lambda new, old: jnp.where(success, new, old), found, fallback)
+        count = jnp.where(goes_back, MAX_PASSES + 1, count + 1)
+        return count, may_tighten | goes_back, following, expected, (result, success & is_accurate)
 
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, expected)[0])
-    first = 0, True, expected, (nothing, expected, False)
-    return jax.lax.while_loop(lambda carry: carry[1] & (carry[0] < MAX_PASSES), again, first)[-1]
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, expected, jnp.bool_(False))[0])
+    return jax.lax.while_loop(lambda carry: carry[1], again, (0, True, expected, expected, (nothing, False)))[-1]

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from luxpy.core.checks import poison
+from luxpy.core.dtypes import full_precision
 from luxpy.core.trees import Tree
-from luxpy.diffeq.derivatives import Varied, constant, differentiated_as
+from luxpy.diffeq.derivatives import Varied, constant, differentiated_as, if_any
 from luxpy.diffeq.method import Method
-from luxpy.diffeq.piece import Piece, Report, Run, States, advance, advance_accurately, if_any
+from luxpy.diffeq.piece import Piece, Report, Run, States, advance, advance_accurately
 from luxpy.diffeq.sensitivities import with_sensitivities
 from luxpy.diffeq.solution import Ending
 from luxpy.diffeq.sweep import Sweep
@@ -43,7 +44,8 @@ def _backward(run: Run, cotangents: Tree, perturbed: Any, piece: Piece, *, metho
     cotangent = States(*(jax.tree.map(jnp.zeros_like, y) if c is None else c for y, c in zip(run.states, cotangents[0])))
 
     def by_sweep(inputs: Tree) -> Tree:
-        return _gradients(*inputs, mask, method), None
+        with full_precision():
+            return _gradients(*inputs, mask, method), None
 
     def by_sensitivities(inputs: Tree) -> Tree:
         piece, _, cotangent = inputs
@@ -81,7 +83,7 @@ def _gradients(
 
     def implicit() -> Tree:
         # Stiff dynamics cannot be retraced, and the explicit solver's steps do not end at the saved times.
-        trail = Trail.start(piece.start, jnp.full_like(piece.start, jnp.inf), piece.y0)
+        trail = Trail.start(piece.start, 1e-6 * (run.report.t - piece.start), piece.y0)
         if run.trail is not None:
             trail = jax.tree.map(lambda old, new: jnp.where(run.is_stiff, old, new), run.trail, trail)
         sweep = Sweep(piece, mask, run._replace(trail=trail), cotangent, method.replace(solver="kvaerno5"))

@@ -13,6 +13,7 @@ from luxpy.diffeq.derivatives import constant
 from luxpy.diffeq.fields import state_size
 from luxpy.diffeq.method import Method
 from luxpy.diffeq.solution import Ending
+from luxpy.diffeq.steppers import is_implicit
 from luxpy.diffeq.trail import Trail
 
 # At a discontinuity even the shortest step that time's digits allow may miss the tolerance. This many such steps in a
@@ -99,16 +100,12 @@ class Controller(diffrax.AbstractStepSizeController):
 
     Attributes:
         piece: The `Piece` that is solved.
-        landings: Times at which steps must end, or None.
-        first: The end of the first step to try, or None. An infinite one is chosen here too.
         expected: The sizes for a `Gauge`, or None to go by the user's tolerances alone.
         records: Whether to keep a `Trail`.
     """
 
     piece: Any
     method: Method
-    landings: jax.Array | None
-    first: jax.Array | None
     expected: jax.Array | None
     records: bool = eqx.field(static=True)
 
@@ -119,24 +116,24 @@ class Controller(diffrax.AbstractStepSizeController):
         method, (t0, y0, args) = self.method, constant((t0, y0, args))
         if method.dt is not None:
             wanted = jnp.asarray(method.dt, t0.dtype)
+        elif dt0 is not None:
+            wanted = dt0
         else:
             controller = diffrax.PIDController(method.rtol, method.atol, norm=_rms)
             end, _ = controller.init(terms, t0, t1, y0, None, args, func, error_order)
             wanted = jnp.where(end > t0, end - t0, 0)
-        if self.first is not None:
-            wanted = jnp.where(self.first < jnp.inf, self.first - t0, wanted)
 
         gauge = None if self.expected is None else Gauge.start(self.expected)._replace(sizes=abs(y0))
         none, never = jnp.int32(0), jnp.full_like(t0, jnp.inf)
         progress = Progress(jnp.int32(Ending.END), none, wanted, none, never, self.piece.sign, never, gauge, None)
         end = self._end_of_step(t0, progress)
-        return end, progress._replace(trail=Trail.start(t0, end, y0) if self.records else None)
+        return end, progress._replace(trail=Trail.start(t0, wanted, y0) if self.records else None)
 
     def adapt_step_size(
         self, t0: Any, t1: Any, y0: Any, y1_candidate: Any, args: Tree, y_error: Any, error_order: Any, progress: Any
     ) -> Tree:
         t0, t1, y0, y1, error, progress = constant((t0, t1, y0, y1_candidate, y_error, progress))
-        gauge = progress.gauge
+        gauge, wanted = progress.gauge, progress.wanted
         if self.method.dt is None:
             is_kept, progress = self._control_error(t0, t1, y0, y1, error, error_order, progress)
         else:
@@ -147,7 +144,7 @@ class Controller(diffrax.AbstractStepSizeController):
         if gauge is not None:
             progress = progress._replace(gauge=gauge.kept(progress.gauge, is_kept, progress.unresolved == 0))
         if progress.trail is not None:
-            progress = progress._replace(trail=progress.trail.record(t0, t1, y0, is_kept))
+            progress = progress._replace(trail=progress.trail.record(t0, wanted, y0, is_kept))
 
         t = jnp.where(is_kept, t1, t0)
         goes_on = progress.ending == Ending.END
@@ -206,7 +203,9 @@ class Controller(diffrax.AbstractStepSizeController):
     def _end_of_step(self, t: jax.Array, progress: Progress) -> jax.Array:
         piece, dt = self.piece, self.method.dt
         if dt is None:
-            end = jnp.minimum(t + progress.wanted, piece.limits.furthest(t, self.landings))
+            # An implicit solver's interpolation is far less accurate than its steps, so they end at the saved times.
+            landings = piece.ts if is_implicit(self.method) else None
+            end = jnp.minimum(t + progress.wanted, piece.limits.furthest(t, landings))
         else:  # counted from the start, so that rounding errors do not add up
             end = piece.start + (jnp.round((t - piece.start) / dt) + 1) * dt
         if piece.event is not None:

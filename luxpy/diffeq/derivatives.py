@@ -1,4 +1,4 @@
-"""Rules of differentiation that are not special to differential equations."""
+"""Tools for `grad` and `vmap` that are not special to differential equations."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from equinox.internal import nondifferentiable
+from equinox.internal import nondifferentiable, unvmap_any
 from jax.flatten_util import ravel_pytree
 
 from luxpy.core.errors import ArgumentError
@@ -20,6 +20,11 @@ WithAux: TypeAlias = Callable[[Tree], tuple[Tree, Tree]]
 def constant(tree: Tree) -> Tree:
     """Stop the gradient of every floating array in a tree."""
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_inexact_array(leaf) else leaf, tree)
+
+
+def if_any(condition: jax.Array, f: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """Return `f()` if the condition holds for any member of a vmap. A batched `cond` would always run f."""
+    return jax.lax.cond(unvmap_any(condition), f, lambda: otherwise)
 
 
 def mask_of(tree: Tree, tangents: Tree) -> tuple[bool, ...]:

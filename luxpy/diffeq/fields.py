@@ -83,21 +83,21 @@ class WithSensitivities:
     state_size: int = dataclasses.field(metadata={"static": True})
 
     def __call__(self, z: jax.Array, t: jax.Array) -> jax.Array:
-        return self.extend(lambda field, y: (field(y, t), None), z)[0]
+        return self.extend(lambda field, y: field(y, t), z)
 
-    def extend(self, f: Callable[[Any, jax.Array], Tree], z: jax.Array) -> tuple[Tree, Tree]:
-        """Return the arrays of `f(field, y)`, each with its derivatives appended on the last axis, and f's aux."""
+    def extend(self, f: Callable[[Any, jax.Array], Tree], z: jax.Array) -> Tree:
+        """Return the arrays of `f(field, y)`, each with its derivatives appended on the last axis."""
         varied, rows = Varied(self.field, self.mask), z.reshape(-1, self.state_size)
         directions = jnp.eye(len(rows) - 1, varied.point.size, dtype=varied.point.dtype)
 
         def along(direction: jax.Array, s: jax.Array) -> Tree:
-            return jax.jvp(lambda p, y: f(varied.at(p), y), (varied.point, rows[0]), (direction, s), has_aux=True)
+            return jax.jvp(lambda p, y: f(varied.at(p), y), (varied.point, rows[0]), (direction, s))
 
         def join(value: jax.Array, derivatives: jax.Array) -> jax.Array:
             return jnp.concatenate([value, jnp.moveaxis(derivatives, 0, -2).reshape(*value.shape[:-1], -1)], axis=-1)
 
-        values, derivatives, aux = jax.vmap(along, out_axes=(None, 0, None))(directions, rows[1:])
-        return jax.tree.map(join, values, derivatives), aux
+        values, derivatives = jax.vmap(along, out_axes=(None, 0))(directions, rows[1:])
+        return jax.tree.map(join, values, derivatives)
 
 
 def state_size(field: Any, z: jax.Array) -> int:

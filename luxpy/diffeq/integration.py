@@ -12,11 +12,11 @@ from luxpy.core.errors import warn
 from luxpy.core.trees import Tree, describe
 from luxpy.diffeq.adjoint import with_adjoint
 from luxpy.diffeq.control import Limits, shortest_step
-from luxpy.diffeq.derivatives import by_jacobian, constant, fixed_times, is_differentiated, spoil_derivatives
+from luxpy.diffeq.derivatives import by_jacobian, constant, fixed_times, if_any, is_differentiated, spoil_derivatives
 from luxpy.diffeq.fields import Rate, reads_time, with_forward_mode
 from luxpy.diffeq.method import Method
 from luxpy.diffeq.moving import moved, shift_of, shift_of_event
-from luxpy.diffeq.piece import Piece, Report, States, advance, if_any
+from luxpy.diffeq.piece import Piece, Report, States, advance
 from luxpy.diffeq.sensitivities import with_sensitivities
 from luxpy.diffeq.solution import Ending, Solution
 from luxpy.diffeq.times import Times
@@ -161,7 +161,7 @@ def _one_piece(
         new = jnp.where((is_own & (ts > start))[:, None], states.rows, y0)
         new = jnp.where((ts == report.t)[:, None], states.last, new)
         at = jnp.where(is_own, constant(ts), start), jnp.where(is_own, shift_of(ts), 0)
-        new = if_any(times_move, lambda: jax.vmap(moved, (None, 0, 0, 0))(field, new, *at), new)
+        new = if_any(times_move, lambda: jax.lax.map(lambda row: moved(field, *row), (new, *at)), new)
         rows = jnp.where(is_own[:, None], new, rows)
     steps, counted = before.steps + report.steps, before.counted + report.counted
     return _Reached(report.t + shift, last, rows, sign, ending, steps, counted)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +11,14 @@ import numpy as np
 from luxpy.core.calls import subject
 from luxpy.core.checks import check_number
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError
-from luxpy.core.inputs import as_array, as_host_array, as_tuple
+from luxpy.core.inputs import as_array, as_host_array, as_input, as_tuple
 from luxpy.core.layer import Layer
+from luxpy.core.padded import Padded, with_mask
 from luxpy.core.trees import Path, Tree, describe, same_leaves, subtree
+from luxpy.diffeq.batches import couples_rows, fill_padding, one_by_one, solve_batch
 from luxpy.diffeq.method import Method
 from luxpy.diffeq.problem import Field, as_state, check_like_state, solve_checked, widest_dtype, working_dtype
-from luxpy.diffeq.times import Times, check_span, check_times, time_dtypes
+from luxpy.diffeq.times import check_span, check_times, time_dtypes
 from luxpy.layers.basic import Child, as_layer
 
 
@@ -26,13 +27,17 @@ class NeuralODE(Layer):
 
     It maps `(batch, features)` to the end point, `(batch, features)`, or with `saveat` to `(batch, time, features)`.
     There may be several feature axes, and one sample may come without the batch axis if it has one. On the input
-    `(u0, times)` it saves at those times, `(time,)` for all samples or `(batch, time)` for each its own. All samples
-    start at `tspan[0]`, and the field must treat them independently. What a failed solve does not reach is NaN.
+    `(u0, times)` it saves at those times, `(time,)` for all samples or `(batch, time)` for each sample. `Padded` times
+    give a `Padded` output. On `(u0, times, args)` it calls `known(u, t, args)` for one sample at a time: `args` is a
+    tree with the batch on axis 0, and both it and `u` keep that axis, with length 1. There `times` may be None.
+
+    All samples start at `tspan[0]`. If the field couples them, as on a graph, they are solved as one system. What a
+    failed solve does not reach is NaN.
 
     Args:
         model: A layer that keeps its input's shape and leaves its state alone.
         tspan: `(start, end)`.
-        known: A function `known(u, t)`, or a layer on `(u, t)`. `t` is a scalar.
+        known: A function `known(u, t)`, or a layer on `(u, t)`. `t` is a scalar. With `args` it gets those too.
 
     The other arguments are those of `solve`, but the default solver is `"tsit5"`, and every entry of the batch meets
     the tolerances.
@@ -53,79 +58,139 @@ class NeuralODE(Layer):
     known: Callable[..., Any] | None = None
     saveat: Any = None
     solver: Any = "tsit5"
-    rtol: float = 1e-6
-    atol: float = 1e-6
+    rtol: float | None = None
+    atol: float | None = None
     sensealg: Any = "checkpoint"
     max_steps: int = 4096
+    tstops: Any = None
+    dtmax: float | None = None
+    dt: float | None = None
 
     def __post_init__(self) -> None:
         self.model = as_layer(self.model, "model")
         if not (self.known is None or callable(self.known)) or isinstance(self.known, type):
             raise ArgumentError(f"expects a function or a layer for `known`, but got {describe(self.known)}. Give one.")
-        start, end = (check_number("tspan", t) for t in check_span(self.tspan))
-        ts = check_times(self.tspan, self.saveat).ts
-        if not isinstance(ts, np.ndarray | None):
-            raise ArgumentError("expects concrete times for `saveat`, but got traced ones. Call it on `(u0, times)`.")
-        self.tspan, self.saveat = (start, end), None if ts is None else ts.tolist()
+        self.tspan, self.saveat, self.tstops = static_times(self.tspan, self.saveat, self.tstops)
         method = self._method()
-        self.rtol, self.atol, self.sensealg, self.max_steps = (
-            method.rtol,
-            method.atol,
-            method.sensealg,
-            method.max_steps,
-        )
+        self.sensealg, self.max_steps, self.dtmax, self.dt = method.sensealg, method.max_steps, method.dtmax, method.dt
+        if self.dt is None:
+            self.rtol, self.atol = method.rtol, method.atol
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        saveat = self.saveat
-        if isinstance(x, tuple):
-            x, saveat = as_tuple(x, "u0", "times")
-            if as_host_array(saveat).ndim == 0:
-                raise ShapeError(f"expects an array of times, but got {describe(saveat)}. Add an axis to it.")
-        u0 = as_state(as_array(x))
-        field = Field.of(_rate, params, {"ode": self, "state": state})
-        dtype = widest_dtype(field, u0, time_dtypes(self.tspan, saveat))
-        times = check_times(self.tspan, saveat, working_dtype(dtype))
-        own_times = np.ndim(times.ts) > 1
-        if own_times and (u0.ndim < 2 or times.ts.shape[:-1] != u0.shape[:1]):
+        u0, saveat, args = self._inputs(x)
+        mask = saveat.mask if isinstance(saveat, Padded) else None
+        if isinstance(saveat, Padded):
+            saveat = fill_padding(saveat, self.tspan)
+
+        def field_of(args: Tree) -> Field:
+            return Field.of(_rate, params, {"ode": self, "state": state, "args": args})
+
+        dtype = widest_dtype(field_of(args), u0, time_dtypes(self.tspan, saveat))
+        times = check_times(self.tspan, saveat, working_dtype(dtype), self.tstops)
+        if np.ndim(times.ts) > 1 and (u0.ndim < 2 or times.ts.shape[:-1] != u0.shape[:1]):
             raise ShapeError(
                 f"expects times of shape (time,) or (batch, time) for states of shape {u0.shape}, but got "
                 f"{times.ts.shape}. Give one row of times for each sample."
             )
 
-        def path(u0: jax.Array, times: Times) -> jax.Array:
-            return solve_checked(field, u0, times, self._method(), dtype).u
-
-        # One solve for the whole batch has the fastest gradient, but an implicit one would need its whole Jacobian.
         if u0.ndim < 2:
-            u = path(u0, times)
-        elif own_times or not (self.solver == "tsit5" or isinstance(self.solver, diffrax.AbstractERK)):
-            axis: Any = 0 if own_times else None
-            u = jax.vmap(path, (0, Times(None, None, axis, axis, None)))(u0[:, None], times)[:, :, 0]
+            u = solve_checked(field_of(args), u0, times, self._method(), dtype).u
         else:
-            u = jnp.moveaxis(path(u0, times), 0, 1)
-        return u.squeeze(int(u0.ndim > 1)) if times.ts is None else u, state
+            if args is not None:
+                self._refuse_coupled_known(u0, params, state, args, working_dtype(dtype))
+            u = solve_batch(field_of, u0, args, times, self._method(), dtype)
+        if times.ts is None:
+            u = u.squeeze(int(u0.ndim > 1))
+        return u if mask is None else with_mask(u, mask), state
+
+    def _inputs(self, x: Any) -> tuple[jax.Array, Any, Tree]:
+        """Return the initial state, the times to save at, and the arguments of `known`."""
+        if not isinstance(x, tuple):
+            return as_state(as_array(x)), self.saveat, None
+        u0, times, args = x if len(x) == 3 else (*as_tuple(x, "u0", "times"), None)
+        u0 = as_state(as_array(u0))
+        if not (times is None or isinstance(times, Padded)) and as_host_array(times).ndim == 0:
+            raise ShapeError(f"expects an array of times, but got {describe(times)}. Add an axis to it.")
+        if args is not None:
+            if self.known is None:
+                raise ArgumentError(
+                    "expects a `known(u, t, args)` to pass `args` to, but has none. Pass `known`, or leave `args` out."
+                )
+            args = jax.tree.map(as_array, as_input(args))
+            for leaf in jax.tree.leaves(args):
+                if u0.ndim > 1 and leaf.shape[:1] != u0.shape[:1]:
+                    raise ShapeError(
+                        f"expects each array of `args` to have the batch, {len(u0)}, on axis 0, but got shape "
+                        f"{leaf.shape}. Let `known` close over what all samples share."
+                    )
+        return u0, self.saveat if times is None else times, args
+
+    def _refuse_coupled_known(self, u0: jax.Array, params: Tree, state: Tree, args: Tree, dtype: Any) -> None:
+        """With `args`, `known` sees one sample at a time, so its mean over the batch would be that sample."""
+
+        def known(u: jax.Array) -> Tree:
+            return _call(self, "known", (u, jnp.zeros((), dtype), args), params, state)
+
+        try:
+            is_coupled = couples_rows(known, u0.astype(jnp.promote_types(u0.dtype, dtype)))
+        except (TypeError, ValueError):  # it was written for one sample
+            return
+        if is_coupled:
+            raise StructureError(
+                "expects `known` to treat the samples independently when there are `args`, but it couples them. "
+                "Move the coupling into `model`, or use `solve` on the whole batch."
+            )
 
     def _method(self) -> Method:
-        return Method(self.solver, self.sensealg, self.rtol, self.atol, self.max_steps, strict=True)
+        settings = self.solver, self.sensealg, self.rtol, self.atol, self.max_steps, self.dtmax, self.dt
+        return Method(*settings, strict=True)
 
     def _lux_place(self, address: Path) -> Path:
         return address if isinstance(self.known, Layer) else ()
 
     def _lux_cuts(self, x: Any) -> list[Tree]:
-        return [(0, 0 if np.ndim(x[-1]) > 1 else None) if isinstance(x, tuple) else 0]
+        if not isinstance(x, tuple):
+            return [0]
+        has_rows = isinstance(x[1], Padded) or np.ndim(x[1]) > 1
+        return [(0, 0 if has_rows else None, 0)[: len(x)]]
 
 
-def _rate(u: jax.Array, params: Tree, t: jax.Array, *, ode: NeuralODE, state: Tree) -> jax.Array:
-    def call(name: str, x: Any) -> jax.Array:
-        layer, place = getattr(ode, name), ode._lux_place((name,))
-        y, new_state = layer(x, subtree(params, place), subtree(state, place))
-        _check_unchanged(layer, place, subtree(state, place), new_state)
-        return check_like_state(y, u, f"`{name}`")
+def _rate(u: jax.Array, params: Tree, t: jax.Array, *, ode: NeuralODE, state: Tree, args: Tree) -> jax.Array:
+    def known(u: jax.Array, *args: Tree) -> jax.Array:
+        return check_like_state(_call(ode, "known", (u, t, *args), params, state), u, "`known`")
 
-    rate = call("model", u)
+    rate = check_like_state(_call(ode, "model", u, params, state), u, "`model`")
     if ode.known is None:
         return rate
-    return rate + (call("known", (u, t)) if isinstance(ode.known, Layer) else check_like_state(ode.known(u, t), u, "`known`"))
+    if args is None:
+        return rate + known(u)
+    if u.ndim < 2:
+        return rate + known(u, args)
+    return rate + jax.vmap(known)(*one_by_one((u, args)))[:, 0]
+
+
+def _call(ode: NeuralODE, name: str, x: Any, params: Tree, state: Tree) -> Any:
+    part = getattr(ode, name)
+    return call_as_field(part, ode._lux_place((name,)), x, params, state) if isinstance(part, Layer) else part(*x)
+
+
+def call_as_field(layer: Layer, place: Path, x: Any, params: Tree, state: Tree) -> Any:
+    """Call the child at `place` in params and state, which must leave its state alone."""
+    y, new_state = layer(x, subtree(params, place), subtree(state, place))
+    _check_unchanged(layer, place, subtree(state, place), new_state)
+    return y
+
+
+def static_times(tspan: Any, saveat: Any, tstops: Any = None) -> tuple[tuple[float, float], Any, Any]:
+    """Check a layer's times, and return them as Python's numbers."""
+    start, end = (check_number("tspan", t) for t in check_span(tspan))
+    times = check_times(tspan, saveat, tstops=tstops)
+    if not isinstance(times.ts, np.ndarray | None):
+        raise ArgumentError("expects concrete times for `saveat`, but got traced ones. Call it on `(u0, times)`.")
+    if not isinstance(times.stops, np.ndarray | None):
+        raise ArgumentError("expects concrete times for `tstops`, but got traced ones. `solve` takes those.")
+    ts, stops = (None if ts is None else ts.tolist() for ts in (times.ts, times.stops))
+    return (start, end), ts, stops
 
 
 def _check_unchanged(layer: Layer, path: Path, old: Tree, new: Tree) -> None:

@@ -1,19 +1,18 @@
 """The call to Diffrax, which solves from one stop to the next."""
 
 import dataclasses
-from collections.abc import Callable
+import warnings
 from typing import Any, NamedTuple
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from equinox.internal import unvmap_any
 
 from luxpy.core.trees import Tree
 from luxpy.diffeq.accuracy import Gauge, relative_tolerance, until_accurate
 from luxpy.diffeq.control import Controller, Limits
-from luxpy.diffeq.derivatives import constant
+from luxpy.diffeq.derivatives import constant, if_any
 from luxpy.diffeq.fields import with_forward_mode
 from luxpy.diffeq.method import Method
 from luxpy.diffeq.solution import Ending
@@ -88,17 +87,11 @@ def advance(piece: Piece, method: Method, **options: Any) -> Run:
 def advance_accurately(piece: Piece, method: Method, *, records: bool = False) -> tuple[Run, jax.Array]:
     """Solve a piece so that entries below `atol` are accurate too. Return the run, and whether that was achieved."""
 
-    def attempt(expected: jax.Array) -> Tree:
+    def attempt(expected: jax.Array, _: jax.Array) -> Tree:
         run: Any = advance(piece, method, expected=expected, records=records)
         return run, run.report.ending <= Ending.EVENT, run.gauge.verdict(relative_tolerance(method, expected.dtype))
 
-    run, _, is_accurate = until_accurate(attempt, jnp.full_like(piece.y0, jnp.inf))
-    return run, is_accurate
-
-
-def if_any(condition: jax.Array, f: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """Return `f()` if the condition holds for any member of a vmap. A batched `cond` would always run f."""
-    return jax.lax.cond(unvmap_any(condition), f, lambda: otherwise)
+    return until_accurate(attempt, jnp.full_like(piece.y0, jnp.inf))
 
 
 def march(
@@ -106,25 +99,21 @@ def march(
     method: Method,
     *,
     adjoint: diffrax.AbstractAdjoint | None = None,
-    first: jax.Array | None = None,
     expected: jax.Array | None = None,
     records: bool = False,
-    saves: bool = True,
 ) -> Run:
     """Solve a piece with one solver, which for "auto" is the explicit one.
 
     With an `adjoint`, Diffrax differentiates the steps as they are. For the other arguments see `Controller`.
     """
     field = with_forward_mode(piece.field) if is_implicit(method) else piece.field
-    solver = stepper(method, field, differentiated=adjoint is not None)
+    solver = stepper(method, field, differentiated=records or adjoint is not None)
     if method.solver == "auto":
         solver = UntilStiff(solver, piece.end)
-    # An implicit solver's interpolation is far less accurate than its steps.
-    landings = piece.ts if is_implicit(method) else None
-    ts = piece.ts if saves else None
+    ts = piece.ts
     is_bounded = adjoint is not None and method.gradient is None  # such an adjoint may need a bound on the steps
 
-    solution: Any = diffrax.diffeqsolve(
+    solution: Any = _diffeqsolve(
         TERM,
         solver,
         piece.start,
@@ -133,7 +122,7 @@ def march(
         piece.y0,
         field,
         saveat=diffrax.SaveAt(t1=True, controller_state=True),
-        stepsize_controller=Controller(constant(piece), method, landings, first, expected, records),
+        stepsize_controller=Controller(constant(piece), method, expected, records),
         adjoint=_Saving(adjoint or diffrax.ForwardMode(), ts),
         max_steps=_most_steps(piece, method) if is_bounded else None,
         throw=False,
@@ -150,6 +139,12 @@ def march(
     ending = jnp.where(gave_up, Ending.MAX_STEPS if is_bounded else Ending.SOLVER, progress.ending)
     report = Report(constant(t), ending, solution.stats["num_steps"].astype(jnp.int32), progress.counted)
     return Run(states, report, progress.gauge, progress.trail, jnp.bool_(False))
+
+
+def _diffeqsolve(*arguments: Any, **options: Any) -> Any:
+    with warnings.catch_warnings():  # the state is real, whatever arrays the field holds
+        warnings.filterwarnings("ignore", "Complex dtype support")
+        return diffrax.diffeqsolve(*arguments, **options)
 
 
 def _most_steps(piece: Piece, method: Method) -> int:

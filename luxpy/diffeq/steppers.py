@@ -16,13 +16,15 @@ import numpy as np
 import optimistix
 
 from luxpy.core.trees import Tree
-from luxpy.diffeq.derivatives import constant
+from luxpy.diffeq.derivatives import Varied, constant
 from luxpy.diffeq.fields import WithSensitivities
 from luxpy.diffeq.method import Method
 
 STABILITY_LIMIT = 3.0  # Tsit5 is stable for h * eigenvalue down to -3.5, and its steps hover about that when stiff
 STIFF_STEPS = 25
 AFFORDABLE_STEPS = 1000
+SMALL_STATE = 128
+MAX_ITERATIONS, NEWTON = 10, 1e-2  # Newton's iteration ends within this share of the tolerance
 
 
 def _call_field(t: Any, y: jax.Array, field: Any) -> jax.Array:
@@ -35,10 +37,16 @@ TERM = diffrax.ODETerm(_call_field)
 def stepper(method: Method, field: Any, *, differentiated: bool = False) -> Any:
     """Return the solver that `method` names. With `differentiated`, derivatives will be taken through its steps."""
     solver = _diffrax_solver(method)
-    has_tableau = _has_tableau(solver)
-    if isinstance(field, WithSensitivities) and has_tableau and is_implicit(method):
-        return _StepAndDerivatives(stepper(method, field.field, differentiated=True))
-    return _Stages(solver) if differentiated and has_tableau else _Wrapped(solver)
+    if _has_tableau(solver):
+        if isinstance(field, WithSensitivities) and solver.tableau.implicit:
+            return _StepAndDerivatives(stepper(method, field.field, differentiated=True))
+        if differentiated or _takes_tolerances(solver):
+            return _Stages(solver, method)
+        solver = dataclasses.replace(solver, scan_kind="lax")  # the default loop is made for reverse mode
+    if _takes_tolerances(solver):  # `diffeqsolve` does not look inside a wrapper
+        settings = method.rtol, method.atol, optimistix.max_norm
+        solver = eqx.tree_at(lambda s: (s.root_finder.rtol, s.root_finder.atol, s.root_finder.norm), solver, settings)
+    return _Wrapped(solver)
 
 
 def is_implicit(method: Method) -> bool:
@@ -55,20 +63,49 @@ def one_step(solver: Any, field: Any, y0: jax.Array, t0: jax.Array, t1: jax.Arra
     return solver.step(TERM, t0, t1, y0, field, state, False)[:3]
 
 
+def step_and_pullback(solver: Any, varied: Varied, y0: jax.Array, t0: jax.Array, t1: jax.Array) -> tuple[Tree, Any]:
+    """Return `one_step`, and a function from a stack of its cotangents to those of the varied numbers and of `y0`."""
+    if not (isinstance(solver, _Stages) and y0.size <= SMALL_STATE and _can_batch(varied, y0, t0)):
+        outputs, pull_back = jax.vjp(lambda numbers, y: one_step(solver, varied.at(numbers), y, t0, t1), varied.point, y0)
+        return outputs, lambda cotangents: jax.lax.map(pull_back, cotangents)
+
+    # With a small state, the gradient by the params would take most of each stage's time. So it is taken afterwards,
+    # for all the stages in one batch.
+    def step(y: jax.Array, pushes: jax.Array) -> Tree:
+        return solver.pushed_step(TERM, t0, t1, y, varied.at(varied.point), pushes)
+
+    pushes = jnp.zeros((solver.solver.tableau.num_stages, y0.size), y0.dtype)
+    outputs, through_stages, (states, times) = jax.vjp(step, y0, pushes, has_aux=True)
+
+    def pull_back_stack(cotangents: Tree) -> tuple[jax.Array, jax.Array]:
+        by_state, by_slopes = jax.lax.map(through_stages, cotangents)
+        return _by_numbers(varied, states, times, by_slopes), by_state
+
+    return outputs, pull_back_stack
+
+
+def _by_numbers(varied: Varied, states: jax.Array, times: jax.Array, by_slopes: jax.Array) -> jax.Array:
+    _, pull_back = jax.vjp(lambda numbers: jax.vmap(varied.at(numbers))(states, times), varied.point)
+    return jax.vmap(pull_back)(by_slopes)[0]
+
+
+def _can_batch(varied: Varied, y: jax.Array, t: jax.Array) -> bool:
+    try:
+        jax.eval_shape(lambda: _by_numbers(varied, y[None], t[None], y[None, None]))
+    except (NotImplementedError, ValueError):  # a callback or a primitive need not work under vmap
+        return False
+    return True
+
+
 def _diffrax_solver(method: Method) -> Any:
-    if method.solver == "kvaerno5":
-        return diffrax.Kvaerno5(root_finder=Chord(method.rtol, method.atol))
     if isinstance(method.solver, str):
-        return diffrax.Tsit5()
-    solver = method.solver
-    if isinstance(solver, diffrax.AbstractImplicitSolver) and not isinstance(solver.root_finder.rtol, numbers.Real):
-        # By default the root finder leaves its tolerances to `diffeqsolve`, which does not look inside a wrapper.
-        is_chord = isinstance(solver.root_finder, diffrax.VeryChord)
-        if is_chord and isinstance(solver, diffrax.AbstractRungeKutta):
-            return eqx.tree_at(lambda solver: solver.root_finder, solver, Chord(method.rtol, method.atol))
-        settings = method.rtol, method.atol, optimistix.max_norm
-        return eqx.tree_at(lambda s: (s.root_finder.rtol, s.root_finder.atol, s.root_finder.norm), solver, settings)
-    return solver
+        return diffrax.Kvaerno5() if method.solver == "kvaerno5" else diffrax.Tsit5()
+    return method.solver
+
+
+def _takes_tolerances(solver: Any) -> bool:
+    """Tell whether a solver has Diffrax's default root finder, which leaves its tolerances to `diffeqsolve`."""
+    return isinstance(solver, diffrax.AbstractImplicitSolver) and not isinstance(solver.root_finder.rtol, numbers.Real)
 
 
 def _has_tableau(solver: Any) -> bool:
@@ -108,11 +145,6 @@ class _Wrapped(diffrax.AbstractAdaptiveSolver):
 
 @eqx.filter_jit
 def _step(solver: Any, terms: Tree, t0: Any, t1: Any, y0: Any, args: Tree, state: Tree) -> Tree:
-    if _has_tableau(solver):
-        solver = dataclasses.replace(solver, scan_kind="lax")  # the default loop is made for reverse mode
-        if solver.tableau.implicit and isinstance(solver.root_finder, Chord):
-            finder = solver.root_finder.for_step(y0, (t1 - t0) * solver.tableau.a_diagonal[-1].item())
-            solver = dataclasses.replace(solver, root_finder=finder)
     return solver.step(terms, t0, t1, y0, args, state, False)
 
 
@@ -143,37 +175,48 @@ class UntilStiff(_Wrapped):
 class _Stages(_Wrapped):
     """A Runge-Kutta step as a scan over its tableau, whose derivative compiles far sooner than that of Diffrax's loop.
 
-    Diffrax finds the implicit stages, and the implicit function theorem differentiates them. Diffrax's own rule for
-    that calls the host, to raise there on any NaN.
+    The implicit function theorem differentiates the implicit stages. Diffrax's own rule for that calls the host, to
+    raise there on any NaN. And its root finder holds a stiff slope to the tolerances, which float32 cannot reach.
     """
+
+    method: Method
 
     def init(self, terms: Tree, t0: Any, t1: Any, y0: Any, args: Tree) -> None:
         return None
 
     def step(self, terms: Tree, t0: Any, t1: Any, y0: Any, args: Tree, solver_state: Tree, made_jump: Any) -> Tree:
-        tableau = self.solver.tableau
-        a = jnp.asarray(_coefficients(tableau), y0.dtype)
-        c = jnp.asarray(np.append(tableau.c1, tableau.c), y0.dtype)
-        result: Any = diffrax.RESULTS.successful
-        if tableau.implicit:
-            inputs = constant((terms, t0, t1, y0, args))
-            _, _, found, _, result = _step(self.solver, *inputs, _Wrapped(self.solver).init(*inputs))
+        return *_pushed_step(self, terms, t0, t1, y0, args, None)[0], None, diffrax.RESULTS.successful
 
-        def stage(ks: jax.Array, i: jax.Array) -> tuple[jax.Array, None]:
-            def slope(y: jax.Array) -> jax.Array:
-                t = jnp.where(c[i] == 1, t1, t0 + c[i] * (t1 - t0))
-                return terms.vf_prod(t, y, args, terms.contr(t0, t1))
+    def pushed_step(self, terms: Tree, t0: Any, t1: Any, y0: Any, args: Tree, pushes: jax.Array | None) -> Tree:
+        """Make a step with `pushes`, which are zeros, added to the slopes. Also return each stage's state and time."""
+        tableau, length = self.solver.tableau, t1 - t0
+        a, c = (jnp.asarray(x, y0.dtype) for x in (_coefficients(tableau), np.append(tableau.c1, tableau.c)))
+        times = jnp.where(c == 1, t1, t0 + c * length)
+        find_root = _newton(terms, t0, length, y0, args, tableau, self.method) if tableau.implicit else None
 
-            y = y0 + a[i] @ ks
-            if not tableau.implicit:
-                return ks.at[i].set(slope(y)), None
-            k = jax.lax.custom_root(lambda k: k - slope(y + a[i, i] * k), found["k"][i], lambda _, k: k, _solve_linear)
-            return ks.at[i].set(k), None
+        def stage(ks: jax.Array, given: Tree) -> tuple[jax.Array, None]:
+            i, row, t, push = given
 
-        ks, _ = jax.lax.scan(stage, jnp.zeros((len(c), *y0.shape), y0.dtype), jnp.arange(len(c)))
-        y1 = y0 + jnp.asarray(tableau.b_sol, y0.dtype) @ ks
-        error = jnp.where(diffrax.is_okay(result), jnp.asarray(tableau.b_error, y0.dtype) @ ks, jnp.inf)
-        return y1, error, {"y0": y0, "y1": y1, "k": ks}, None, result
+            def increment(y: jax.Array) -> jax.Array:
+                return length * (terms.vf(t, y, args) + (0 if push is None else push))
+
+            def residual(k: jax.Array) -> jax.Array:
+                return k - increment(y0 + row @ ks + row[i] * k)
+
+            if find_root is None:
+                k = increment(y0 + row @ ks)
+            else:
+                guess = jnp.asarray(_predictors(tableau), y0.dtype)[i] @ ks
+                k = jax.lax.custom_root(residual, guess, lambda f, k: find_root(f, k, row[i] == 0), _solve_linear)
+            return jax.lax.dynamic_update_index_in_dim(ks, k, i, 0), None
+
+        ks = jnp.zeros((len(c), *y0.shape), y0.dtype)
+        ks, _ = jax.lax.scan(stage, ks, (jnp.arange(len(c), dtype=jnp.uint32), a, times, pushes))
+        change, error = jnp.asarray(np.stack([tableau.b_sol, tableau.b_error]), y0.dtype) @ ks
+        return (y0 + change, error, {"y0": y0, "y1": y0 + change, "k": ks}), (y0 + a @ ks, times)
+
+
+_pushed_step = eqx.filter_jit(_Stages.pushed_step)
 
 
 class _StepAndDerivatives(_Wrapped):
@@ -187,36 +230,9 @@ class _StepAndDerivatives(_Wrapped):
 
     def step(self, terms: Tree, t0: Any, t1: Any, y0: Any, args: Tree, solver_state: Tree, made_jump: Any) -> Tree:
         def step(field: Callable[..., jax.Array], y: jax.Array) -> Tree:
-            y1, error, dense, _, result = self.solver.step(terms, t0, t1, y, field, None, made_jump)
-            return (y1, error, dense), result
+            return self.solver.step(terms, t0, t1, y, field, None, made_jump)[:3]
 
-        (y1, error, dense), result = args.extend(step, y0)
-        return y1, error, dense, None, result
-
-
-class Chord(diffrax.VeryChord):
-    """Finds a stage's slope, judged by how far it moves the state, and stops at the state's rounding error.
-
-    Held to the tolerances themselves, a stiff slope never converges in float32: its noise is far above them.
-    """
-
-    weights: Any = 1.0
-    floor: float = 0.0
-
-    def step(self, fn: Any, y: Any, args: Tree, options: Any, state: Any, tags: Any) -> Tree:
-        y, state, aux = super().step(fn, y, args, options, state, tags)
-        return y, eqx.tree_at(lambda state: state.diffsize, state, abs(state.diff * self.weights).max()), aux
-
-    def terminate(self, fn: Any, y: Any, args: Tree, options: Any, state: Any, tags: Any) -> Tree:
-        done, result = super().terminate(fn, y, args, options, state, tags)
-        settled = (state.step >= 2) & (state.diffsize < self.floor)
-        return done | settled, optimistix.RESULTS.where(settled, optimistix.RESULTS.successful, result)
-
-    def for_step(self, y0: jax.Array, size: jax.Array) -> "Chord":
-        """Return the root finder for a step that adds `size` times the slope to `y0`."""
-        weights = jax.lax.stop_gradient(size / (self.atol + self.rtol * abs(y0)))
-        rounding = 2 * float(jnp.finfo(y0.dtype).eps)
-        return Chord(self.rtol, self.atol, weights=weights, floor=rounding / max(self.rtol, 2 * rounding))
+        return *args.extend(step, y0), None, diffrax.RESULTS.successful
 
 
 def _coefficients(tableau: Any) -> np.ndarray:
@@ -225,6 +241,42 @@ def _coefficients(tableau: Any) -> np.ndarray:
     for i, row in enumerate(tableau.a_lower, start=1):
         matrix[i, :i] = row
     return matrix
+
+
+def _predictors(tableau: Any) -> np.ndarray:
+    """Return the weights with which the earlier stages give a first guess of each implicit one."""
+    matrix = np.zeros((tableau.num_stages,) * 2)
+    for i, row in enumerate(tableau.a_predictor, start=1):
+        matrix[i, :i] = row
+    return matrix
+
+
+def _newton(terms: Tree, t0: Any, length: Any, y0: jax.Array, args: Tree, tableau: Any, method: Method) -> Any:
+    """Return the simplified Newton iteration for the stages of a step. A stage that does not converge is NaN.
+
+    It uses one Jacobian for the whole step: Hairer and Wanner, Solving Ordinary Differential Equations II, IV.8.
+    """
+    terms, t0, length, y0, args = constant((terms, t0, length, y0, args))
+    weight = tableau.a_diagonal[-1].item()
+    jacobian = jax.jacfwd(lambda y: terms.vf(t0, y, args))(y0)
+    factors = jax.scipy.linalg.lu_factor(jnp.eye(y0.size, dtype=y0.dtype) - weight * length * jacobian)
+    rounding = 4 * jnp.finfo(y0.dtype).eps
+
+    def find_root(residual: Callable[[jax.Array], jax.Array], guess: jax.Array, is_explicit: jax.Array) -> jax.Array:
+        def iterate(carry: Tree) -> Tree:
+            count, k, last, _ = carry
+            excess = residual(k)
+            change = jnp.where(is_explicit, excess, jax.scipy.linalg.lu_solve(factors, excess))
+            size = abs(y0) + weight * abs(k)
+            moved = (weight * abs(change) / (NEWTON * (method.atol + method.rtol * size) + rounding * size)).max()
+            is_done = is_explicit | ((count > 0) & (moved * jnp.minimum(1, 2 * moved / (last + 1)) < 1))
+            return jnp.where(moved <= 2 * last, count + 1, MAX_ITERATIONS), k - change, moved, is_done
+
+        first = 0, guess, jnp.full((), jnp.inf, y0.dtype), False
+        _, k, _, is_done = jax.lax.while_loop(lambda c: ~c[-1] & (c[0] < MAX_ITERATIONS), iterate, first)
+        return jnp.where(is_done, k, jnp.nan)
+
+    return find_root
 
 
 def _solve_linear(operator: Any, vector: jax.Array) -> jax.Array:

@@ -5,25 +5,26 @@ error, as the difference of two methods. Pulling `a` through that estimate gives
 which is the step's error in `a` and in the gradient. A step in which that is too large is cut into shorter ones.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from luxpy.core.trees import Tree
-from luxpy.diffeq.accuracy import Gauge, relative_tolerance, until_accurate
-from luxpy.diffeq.control import error_ratio, next_length, shortest_step
-from luxpy.diffeq.derivatives import Varied, as_real
-from luxpy.diffeq.fields import Reversed, with_forward_mode
+from luxpy.diffeq.accuracy import SLACK, Gauge, relative_tolerance, until_accurate
+from luxpy.diffeq.control import Controller, error_ratio, next_length, shortest_step
+from luxpy.diffeq.derivatives import Varied, as_real, if_any
+from luxpy.diffeq.fields import Reversed, reads_time, with_forward_mode
 from luxpy.diffeq.method import Method
-from luxpy.diffeq.piece import Piece, Run, States, if_any, march
+from luxpy.diffeq.piece import Piece, Run, States
 from luxpy.diffeq.solution import Ending
-from luxpy.diffeq.steppers import TERM, is_implicit, one_step, stepper
-from luxpy.diffeq.trail import Steps, Trail
+from luxpy.diffeq.steppers import TERM, is_implicit, one_step, step_and_pullback, stepper
+from luxpy.diffeq.trail import RECENT, Trail
 
 DRIFT = 100  # a retraced state may be this many relative tolerances away from the saved one, and at most MAX_DRIFT
 MAX_DRIFT = 1e-2
+MAX_GROWTH = 3
 
 
 class _Point(NamedTuple):
@@ -33,9 +34,10 @@ class _Point(NamedTuple):
         y: The state at `t`, if it is retraced.
         adjoint: The derivative of the loss by the state at `t`.
         gradient: The part of the gradient that comes from the times after `t`.
-        total: The sum of the sizes of its terms, which is the scale of its errors.
+        step: The number in the trail of the forward pass's step that ends at `t` or holds it.
         row: The number of saved times up to `t`.
         length: The longest step to try next.
+        share: The share of the tolerance that the steps aim at. It is smaller when a pass is repeated.
         extra: The steps beyond those of the forward pass that were tried since the last saved time.
     """
 
@@ -43,9 +45,10 @@ class _Point(NamedTuple):
     y: jax.Array
     adjoint: jax.Array
     gradient: jax.Array
-    total: jax.Array
+    step: jax.Array
     row: jax.Array
     length: jax.Array
+    share: jax.Array
     extra: jax.Array
     is_alive: jax.Array
     gauges: tuple[Gauge, Gauge]
@@ -68,7 +71,6 @@ class Sweep:
         self.piece = piece._replace(end=run.report.t, event=None, budget=jnp.int32(method.max_steps))
         self.run, self.cotangent, self.method = run, cotangent, method
         self.varied = Varied(piece.field, mask)
-        self.plain = stepper(method, piece.field)
         self.solver = stepper(method, piece.field, differentiated=True)
         self.order = self.solver.error_order(TERM)
 
@@ -82,13 +84,13 @@ class Sweep:
     def gradients(self, is_wanted: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Return the gradients by the field's varied numbers and by the initial state, and whether they are good."""
 
-        def attempt(expected: Tree) -> Tree:
-            point = self._pass(expected, is_wanted)
+        def attempt(expected: Tree, is_repeat: jax.Array) -> Tree:
+            point = self._pass(expected, is_repeat, is_wanted)
             accurate, found = zip(*map(Gauge.verdict, point.gauges, self.tolerances), strict=True)
             return (point.gradient, point.adjoint), point.is_alive, (accurate[0] & accurate[1], found)
 
         expected = jnp.ones_like(self.piece.y0), jnp.full_like(self.tolerances[1], jnp.inf)
-        (gradient, adjoint), _, is_accurate = until_accurate(attempt, expected)
+        (gradient, adjoint), is_accurate = until_accurate(attempt, expected)
         return gradient[: self.varied.point.size], adjoint, is_accurate
 
     def _padded(self, vector: jax.Array, filler: float = 0) -> jax.Array:
@@ -96,55 +98,76 @@ class Sweep:
         dtype = self.piece.y0.dtype
         return vector.astype(dtype) if vector.size else jnp.full(1, filler, dtype)
 
-    def _pass(self, expected: Tree, is_wanted: jax.Array) -> _Point:
+    def _pass(self, expected: Tree, is_repeat: jax.Array, is_wanted: jax.Array) -> _Point:
         piece, run = self.piece, self.run
         row = jnp.int32(0) if piece.ts is None else jnp.sum(piece.ts <= piece.end, dtype=jnp.int32)
-        zero, whole = jnp.zeros_like(expected[1]), jnp.full_like(piece.end, jnp.inf)
+        # In a step over many periods of an input, the error estimate is small now and then by chance. So where the
+        # forward pass's steps may be such ones, the steps start short and grow.
+        length = jnp.where(is_repeat | reads_time(piece.field.f), 1e-3 * (piece.end - piece.start), jnp.inf)
+        zero, share = jnp.zeros_like(expected[1]), jnp.where(is_repeat, 0.1, 1).astype(length.dtype)
         gauges = Gauge.start(expected[0])._replace(sizes=abs(self.cotangent.last)), Gauge.start(expected[1])
         last = run.states.last, self.cotangent.last
-        point = _Point(piece.end, *last, zero, zero, row, whole, jnp.int32(0), is_wanted, gauges)
-
-        def goes_on(point: _Point, until: jax.Array = piece.start) -> jax.Array:
-            return point.is_alive & (point.t > until)
+        step = jnp.int32(0) if run.trail is None else run.trail.count - 1
+        point = _Point(piece.end, *last, zero, step, row, length, share, jnp.int32(0), is_wanted, gauges)
 
         if run.trail is None:
-            return jax.lax.while_loop(goes_on, self._retrace, point)
+            return jax.lax.while_loop(self._goes_on, self._retrace, point)
 
         def through_recent_steps(carry: tuple[_Point, Trail]) -> tuple[_Point, Trail]:
             point, trail = carry
-            earliest = trail.recent.times[:, 0].min()
-            point = jax.lax.while_loop(lambda p: goes_on(p, earliest), lambda p: self._revisit(p, trail.recent), point)
-            return if_any(goes_on(point), lambda: self._replay(point, trail), (point, trail))
+            oldest = jnp.maximum(trail.count - RECENT, 0)
+            point = jax.lax.while_loop(lambda p: p.is_alive & (p.step >= oldest), lambda p: self._revisit(p, trail), point)
+            return if_any(self._goes_on(point), lambda: self._replay(point, trail), (point, trail))
 
-        return jax.lax.while_loop(lambda carry: goes_on(carry[0]), through_recent_steps, (point, run.trail))[0]
+        return jax.lax.while_loop(lambda carry: self._goes_on(carry[0]), through_recent_steps, (point, run.trail))[0]
 
-    def _replay(self, point: _Point, trail: Any) -> tuple[_Point, Trail]:
+    def _goes_on(self, point: _Point) -> jax.Array:
+        return point.is_alive & (point.t > self.piece.start)
+
+    def _replay(self, point: _Point, trail: Trail) -> tuple[_Point, Trail]:
         """Make the steps that lead up to the point again, from the last checkpoint before it."""
-        start, first, y0 = trail.checkpoints.last_before(point.t)
-        is_needed = point.is_alive & (point.t > self.piece.start)
-        piece = self.piece._replace(y0=y0, start=jnp.where(is_needed, start, point.t), end=point.t)
-        method = self.method.replace(solver="tsit5") if self.method.solver == "auto" else self.method
-        gauge: Any = self.run.gauge
-        run: Any = march(piece, method, first=first, expected=gauge.expected, records=True, saves=False)
-        # From the very start, the new checkpoints cover all that is left, and more densely.
-        is_first = start == self.piece.start
-        checkpoints = jax.tree.map(lambda a, b: jnp.where(is_first, a, b), run.trail.checkpoints, trail.checkpoints)
-        point = point._replace(is_alive=point.is_alive & (run.report.ending == Ending.END))
-        return point, run.trail._replace(checkpoints=checkpoints)
+        field, gauge = self.piece.field, cast(Gauge, self.run.gauge)
+        start, wanted, y0 = trail.checkpoint_before(point.t)
+        controller = Controller(self.piece, self.method, gauge.expected, records=True)
 
-    def _revisit(self, point: _Point, steps: Steps) -> _Point:
-        """Go back over a step of the forward pass, or over its last part."""
-        start, _, y0 = steps.last_before(point.t)
+        def goes_on(carry: Tree) -> jax.Array:
+            t0, _, _, progress = carry
+            return point.is_alive & (t0 < point.t) & (progress.ending == Ending.END)
+
+        def step(carry: Tree) -> Tree:
+            t0, t1, y0, progress = carry
+            t1 = jnp.minimum(t1, point.t)
+            y1, error, _ = one_step(self.solver, field, y0, t0, t1)
+            is_kept, t0, t1, _, progress, _ = controller.adapt_step_size(t0, t1, y0, y1, field, error, self.order, progress)
+            return t0, t1, jnp.where(is_kept, y1, y0), progress
+
+        end, progress = controller.init(TERM, start, point.t, y0, wanted, field, None, self.order)
+        *_, progress = jax.lax.while_loop(goes_on, step, (start, end, y0, progress))
+        # From the very start, the new checkpoints cover all that is left, and more densely.
+        new, is_first = progress.trail, start == self.piece.start
+        checkpoints = jnp.where(is_first, new.checkpoints, trail.checkpoints)
+        point = point._replace(step=new.count - 1, is_alive=point.is_alive & (progress.ending == Ending.END))
+        return point, new._replace(checkpoints=checkpoints)
+
+    def _revisit(self, point: _Point, trail: Trail) -> _Point:
+        """Go back over a step of the forward pass."""
+        start, _, y0 = trail.step(point.step)
+        point = jax.lax.while_loop(lambda p: p.is_alive & (p.t > start), lambda p: self._part(p, start, y0), point)
+        return point._replace(step=point.step - 1)
+
+    def _part(self, point: _Point, start: jax.Array, y0: jax.Array) -> _Point:
+        """Go back over all or the last part of what is left of the forward pass's step from `y0` at `start`."""
         t = self._start_of_step(point, start)
         is_whole = t == start
 
         def within_the_step() -> jax.Array:
-            y, error, _ = one_step(self.plain, self.piece.field, y0, start, t)
+            y, error, _ = one_step(self.solver, self.piece.field, y0, start, t)
             return jnp.where(is_whole, y0, jnp.where(jnp.isfinite(error), y, jnp.nan))
 
         new = self._step(point, t, if_any(~is_whole, within_the_step, y0), is_whole, 0)
-        was_enough = (new.t == start) & (point.length == jnp.inf)
-        return new._replace(length=jnp.where(was_enough, jnp.inf, new.length))
+        # The next step of the forward pass is tried whole, unless the parts of this one show that it would fail.
+        stretch = jnp.where(is_whole, 4, 1.3)
+        return new._replace(length=jnp.where(new.t == start, stretch, 1) * new.length)
 
     def _retrace(self, point: _Point) -> _Point:
         """Go back by a step of the solver. At a saved time, compare with the saved state, and go on from that."""
@@ -160,8 +183,8 @@ class Sweep:
         point = point._replace(length=jnp.minimum(point.length, longest))
         t = self._start_of_step(point, start)
 
-        y, error, _ = one_step(self.plain, Reversed(piece.field), point.y, -point.t, -t)
-        gauge: Any = self.run.gauge
+        y, error, _ = one_step(self.solver, Reversed(piece.field), point.y, -point.t, -t)
+        gauge = cast(Gauge, self.run.gauge)
         scale = jnp.maximum(gauge.sizes, jnp.finfo(y.dtype).eps / self.tolerance * gauge.sizes.max())
         tiny = jnp.finfo(y.dtype).tiny
         relative = jnp.max(abs(error) / (self.tolerance * scale + tiny))
@@ -181,40 +204,59 @@ class Sweep:
 
     def _step(self, point: _Point, t: jax.Array, y: jax.Array, is_free: jax.Array, ratio: Any) -> _Point:
         """Try the step from the state `y` at `t` to the point, and return the point from which to go on."""
-
-        def step(numbers: jax.Array, y: jax.Array) -> Tree:
-            return one_step(self.solver, self.varied.at(numbers), y, t, point.t)
-
-        (_, error, dense), pull_back = jax.vjp(step, self.varied.point, y)
+        (_, error, dense), pull_back = step_and_pullback(self.solver, self.varied, y, t, point.t)
         row, by_dense, weighted = self._saved_within(t, point, dense)
         nothing = jax.tree.map(jnp.zeros_like, (y, by_dense))
         cotangents = (point.adjoint, nothing[0], by_dense), (nothing[0], point.adjoint + weighted, nothing[1])
-        by_numbers, by_state = jax.vmap(pull_back)(jax.tree.map(lambda *pair: jnp.stack(pair), *cotangents))
-        (term, term_error), (adjoint, adjoint_error) = map(self._padded, by_numbers), by_state
+        by_numbers, (adjoint, adjoint_error) = pull_back(jax.tree.map(lambda *pair: jnp.stack(pair), *cotangents))
+        term, term_error = map(self._padded, by_numbers)
+        if is_implicit(self.method):
+            adjoint_error, term_error = self._carried_on(adjoint_error, term_error, y, t, point.t - t)
 
-        length, total = point.t - t, point.total + abs(term)
-        share = length / (self.piece.end - self.piece.start), self.order
-        first = point.gauges[0].judge(adjoint, adjoint_error, self.tolerances[0], *share)
-        second = point.gauges[1].judge(total, term_error, self.tolerances[1], *share, scale=abs(adjoint) @ abs(y))
-        ratio = jnp.maximum(ratio, jnp.maximum(first[0], second[0]))
+        # The size of the gradient is the sum of its terms' sizes, which does not vanish where they cancel.
+        length, (of_adjoint, of_gradient) = point.t - t, point.gauges
+        step = length / (self.piece.end - self.piece.start), self.order
+        size, scale = of_gradient.sizes + abs(term), abs(adjoint) @ abs(y)
+        adjoint_ratio, new_adjoint = of_adjoint.judge(adjoint, adjoint_error, point.share * self.tolerances[0], *step)
+        term_ratio, new_gradient = of_gradient.judge(size, term_error, point.share * self.tolerances[1], *step, scale)
+        ratio = jnp.maximum(ratio, jnp.maximum(adjoint_ratio, term_ratio))
         ratio = jnp.where(jnp.isnan(ratio) | ~jnp.isfinite(error).all(), jnp.inf, ratio)
 
+        # Cutting a step of the forward pass doubles its cost, so that is not done for a small excess.
+        is_accurate = ratio < jnp.where(is_free & (point.share == 1), SLACK - 1, 1)
         is_shortest = length <= 1.5 * shortest_step(point.t)
-        is_kept = (ratio < 1) | (is_shortest & (ratio < jnp.inf))
+        is_kept = is_accurate | (is_shortest & (ratio < jnp.inf))
         extra = point.extra + ~(is_kept & is_free)
         if self.method.solver != "auto":  # each saved time may start a fast transient in the adjoint
             extra = jnp.where(is_kept & (row < point.row), 0, extra)
 
-        moved = point._replace(t=t, adjoint=adjoint, gradient=point.gradient + term, total=total, row=row)
-        return jax.tree.map(lambda new, old: jnp.where(is_kept, new, old), moved, point)._replace(
-            length=next_length(ratio, length, self.order),
+        following = next_length(jnp.where(is_accurate, jnp.minimum(ratio, 0.99), ratio), length, self.order)
+        return _Point(
+            t=jnp.where(is_kept, t, point.t),
+            y=point.y,
+            step=point.step,
+            adjoint=jnp.where(is_kept, adjoint, point.adjoint),
+            gradient=jnp.where(is_kept, point.gradient + term, point.gradient),
+            row=jnp.where(is_kept, row, point.row),
+            length=jnp.minimum(following, MAX_GROWTH * point.length),
+            share=point.share,
             extra=extra,
             is_alive=(is_kept | ~is_shortest) & (extra <= self.method.max_steps),
-            gauges=(
-                point.gauges[0].kept(first[1], is_kept, ratio < 1),
-                point.gauges[1].kept(second[1], is_kept, ratio < 1),
-            ),
+            gauges=(of_adjoint.kept(new_adjoint, is_kept, is_accurate), of_gradient.kept(new_gradient, is_kept, is_accurate)),
         )
+
+    def _carried_on(
+        self, adjoint_error: jax.Array, term_error: jax.Array, y: jax.Array, t: jax.Array, length: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return the errors at `t` as the exact adjoint equation would have carried them on, one step later.
+
+        A step far longer than a stiff mode's time has a large error in that mode. The mode damps it at once, and in
+        doing so cancels its share of the gradient's error. Neither is then a reason for a shorter step.
+        """
+        jacobian = jax.jacfwd(self.piece.field)(y, t).T
+        integral = _integral_of_exponential(jacobian, adjoint_error, jnp.minimum(length, t - self.piece.start))
+        (more,) = jax.vjp(lambda numbers: self.varied.at(numbers)(y, t), self.varied.point)[1](integral)
+        return adjoint_error + jacobian @ integral, term_error + self._padded(more)
 
     def _saved_within(self, t: jax.Array, point: _Point, dense: Tree) -> tuple[jax.Array, Tree, jax.Array]:
         """Pull back the cotangents of the rows saved between `t` and the point through the solver's interpolation.
@@ -239,3 +281,17 @@ class Sweep:
             return row - 1, jax.tree.map(jnp.add, by_dense, more), weighted + weight * cotangent
 
         return jax.lax.while_loop(lambda carry: (carry[0] > 0) & (ts[carry[0] - 1] > t), add, first)
+
+
+def _integral_of_exponential(matrix: jax.Array, vector: jax.Array, length: jax.Array) -> jax.Array:
+    """Return the integral of `expm(s * matrix) @ vector` over s from 0 to `length`, by scaling and squaring."""
+    doublings = jnp.clip(jnp.ceil(jnp.log2(length * abs(matrix).sum(axis=0).max())) + 4, 0, 100)
+    short, identity = length / 2**doublings, jnp.eye(len(vector), dtype=vector.dtype)
+    # The trapezoidal rule starts it, because that neither damps an oscillation nor makes it grow.
+    factor = short * jnp.linalg.inv(identity - short / 2 * matrix)
+
+    def double(_: Any, carry: Tree) -> Tree:
+        growth, integral = carry  # `growth` is the exponential less the identity, which keeps the slow modes' digits
+        return 2 * growth + growth @ growth, 2 * integral + growth @ integral
+
+    return jax.lax.fori_loop(0, doublings.astype(jnp.int32), double, (factor @ matrix, factor @ vector))[1]

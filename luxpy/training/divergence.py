@@ -16,6 +16,8 @@ from luxpy.training.optimizers import all_finite
 from luxpy.training.sources import Chunk
 from luxpy.training.step import TrainState
 
+FAILED_SOLVE = "With a differential equation in the loss, a failed solve is a likely cause: see `solution.reason`."
+
 
 def healthy_steps(loop: Loop, run: TrainState, chunk: Chunk, steps: int) -> int:
     """Return how many steps of a chunk come before the first bad one, which is among the first `steps`.
@@ -33,7 +35,9 @@ def explain(
     before: TrainState, after: TrainState, loss: float, objective: Any, chunk: Chunk, index: int
 ) -> DivergenceError:
     """Return the error for the step from `before` to `after`, which is step `index` of the chunk."""
-    advice = "Lower the learning rate or clip the gradients; lux.debug(model) finds a layer that makes NaN."
+    advice = (
+        f"Lower the learning rate or clip the gradients; lux.debug(model) finds a layer that makes NaN. {FAILED_SOLVE}"
+    )
     old, new = _floats(before.state), _floats(after.state)
     if not np.isfinite(loss):
         what = f"the loss is {loss}"

@@ -56,6 +56,38 @@ def test_each_sample_with_its_own_times():
     assert_close(y, flow(u0, times))
 
 
+@pytest.mark.parametrize("own_times", [False, True])
+def test_each_sample_with_its_own_args_and_padded_times(own_times):
+    def known(u, t, args):
+        return args["rate"][:, None] * (t >= 1) * u
+
+    model = NeuralODE(LINEAR, (0, 2), known=known, tstops=[1])
+    u0, rates, times = normal(3, 2), np.array([-1, 0, 0.5]), np.array([0.5, 1.5, 2])
+    want = flow(u0, times) * np.exp(rates[:, None] * np.maximum(times - 1, 0))[..., None]
+    mask = np.array([[1, 1, 0], [0, 1, 1], [0, 0, 0]], bool)
+    given = lux.Padded(np.where(mask, times, np.nan), mask=mask) if own_times else times
+    y = lux.predict(model, (u0, given, {"rate": rates}), {"weight": WEIGHT}, {}, batch_size=2)
+    if own_times:
+        assert (y.mask == mask).all()
+        y, want = y.values, want * mask[..., None]
+    assert_close(y, want)
+
+
+@pytest.mark.parametrize(("solver", "times"), [("kvaerno5", [1.0, 2]), ("tsit5", [[1.0, 2], [0, 0.5], [1, 1]])])
+def test_a_field_that_couples_the_rows_is_solved_as_one_system(solver, times):
+    u0 = np.array([[1.0], [0], [0]])
+    y, _ = NeuralODE(lambda u: u.mean(axis=0) - u, (0, 2), solver=solver)((u0, np.array(times)), {}, {})
+    assert_close(y[..., 0], 1 / 3 + (u0 - 1 / 3) * np.exp(-np.array(times)), 1e-4)
+
+
+def test_a_field_that_reads_a_samples_position_is_refused_or_nan():
+    model = NeuralODE(lambda u: -u * jnp.arange(len(u))[:, None], (0, 1), dt=0.5)
+    x = jnp.ones((3, 1)), np.ones((3, 1))
+    with pytest.raises(lux.StructureError, match="same rate alone as in its batch"):
+        model(x, {}, {})
+    assert np.isnan(lux.apply(model, x, {}, {})[0]).all()
+
+
 def test_one_hard_sample_is_not_lost_in_a_large_batch():
     u0 = np.zeros((4096, 2), np.float32)
     u0[0] = 1
@@ -116,6 +148,12 @@ def test_a_layer_that_changes_its_state_is_refused_by_name():
         ({}, (normal(2, 2), [[0, 1], [1, 0]]), r"run the way `tspan` does, but got 0.0 at \[1, 1\]"),
         ({}, (normal(3, 2), [[0, 1], [0, 1]]), "one row of times for each sample"),
         ({}, (normal(3, 2), 0.5), "an array of times"),
+        ({"tstops": [2]}, None, "`tstops` to lie within"),
+        ({"dt": 0.1, "rtol": 1e-3}, None, "either `dt` or `rtol`"),
+        ({}, (normal(3, 2), None, normal(3)), "to pass `args` to"),
+        ({"known": lambda u, t, args: u}, (normal(3, 2), None, normal(2)), "the batch, 3, on axis 0"),
+        ({"known": lambda u, t, args: u - u.mean(axis=0)}, (normal(3, 2), None, normal(3)), "couples them"),
+        ({}, (normal(3, 2), lux.Padded(np.zeros((3, 2, 1)), [1, 1, 1])), r"padded times of shape \(batch, time\)"),
     ],
 )
 def test_bad_input(options, x, message):

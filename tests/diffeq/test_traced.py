@@ -21,8 +21,19 @@ def test_a_backsolve_reads_closed_over_constants_of_any_kind():
     assert_close(jax.value_and_grad(end)(0.7), (np.exp(-0.7), -np.exp(-0.7)), 1e-4)
 
 
-def test_hidden_constants_are_no_floats_and_keep_their_values():
-    y, t = jnp.ones(5), jnp.zeros(())
-    field = TracedField.of(lambda y, t: y * TABLE, y, t, hide_constants=True)
-    assert [leaf.dtype.kind for leaf in jax.tree.leaves(field)] == ["u"]
-    assert_close(field(y, t), TABLE)
+def test_a_field_reads_the_time_only_if_its_result_depends_on_it():
+    def reads_time(f):
+        return TracedField.of(f, jnp.ones(2), jnp.zeros(())).reads_time
+
+    assert reads_time(lambda y, t: jnp.where(t > 1, y, 0))
+    assert not reads_time(lambda y, t: jax.jit(lambda y, t: -y)(y, jnp.sin(t)))
+
+
+def test_a_custom_rule_that_closes_over_an_array_is_compared_by_that_array():
+    def code(scale):
+        slope, f = np.full(2, scale), jax.custom_jvp(lambda y: y)
+        f.defjvp(lambda primals, tangents: (primals[0], slope * tangents[0]))
+        return TracedField.of(lambda y, t: f(y), jnp.ones(2), jnp.zeros(())).code
+
+    assert code(2.0) == code(2.0)
+    assert code(2.0) != code(3.0)
