@@ -3,15 +3,22 @@
 The contenders take turns, and each figure is the median of its runs, compile time left out. Each is timed within a
 compiled loop, as in training, and called once from Python, where handing a call between threads can take as long as
 the solve.
+
+The time to the first result is that of ten Adam steps, compiling included, each contender in a new process.
 """
 
 import argparse
 import functools
+import statistics
+import subprocess
+import sys
+import time
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from measuring import race
 
 import luxpy as lux
@@ -73,12 +80,41 @@ def milliseconds(functions, p, rounds):
     return 1e3 * np.array(race(*calls, rounds=rounds))
 
 
+def first_result(name):
+    """Return the seconds to Diffrax's first gradient, or to the end of ten steps of `minimize` with one of our solvers."""
+    f, u0, times, p = universal()
+    loss = losses(f, u0, times)[name]
+    began = time.perf_counter()
+    if name == "diffrax":
+        jax.block_until_ready(jax.jit(jax.value_and_grad(loss))(p))
+    else:
+        jax.block_until_ready(lux.minimize(loss, p, optax.adam(1e-3), maxiters=10).params)
+    return time.perf_counter() - began
+
+
+def print_first_results(runs):
+    def in_a_new_process(name):
+        return float(subprocess.check_output([sys.executable, __file__, "--first-result-of", name]))
+
+    names = "diffrax", "tsit5", "auto"
+    rounds = [[in_a_new_process(name) for name in names] for _ in range(runs)]
+    plain, tsit5, auto = map(statistics.median, zip(*rounds, strict=True))
+    print("\n| first result | Diffrax, s | tsit5, s | auto, s | tsit5 / Diffrax | auto / Diffrax |")
+    print("|---|--:|--:|--:|--:|--:|")
+    print(f"| universal | {plain:.1f} | {tsit5:.1f} | {auto:.1f} | {tsit5 / plain:.2f} | {auto / plain:.2f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--first-results", type=int, default=3, metavar="RUNS", help="0 leaves them out")
+    parser.add_argument("--first-result-of", help=argparse.SUPPRESS)
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
+    if args.first_result_of:
+        print(first_result(args.first_result_of))
+        return
 
     print(f"jax {jax.__version__}, diffrax {diffrax.__version__}, {jax.devices()[0].device_kind}, float64")
     print("| problem | | Diffrax, ms | tsit5, ms | auto, ms | tsit5 / Diffrax | auto / tsit5 |")
@@ -91,6 +127,8 @@ def main():
             for how, ms in (("in a loop", in_a_loop), ("one call", milliseconds(functions, p, args.rounds))):
                 figures = [*(f"{time:.3f}" for time in ms), *(f"{ratio:.2f}" for ratio in ms[1:] / ms[:-1])]
                 print(f"| {problem} | {kind}, {how} | {' | '.join(figures)} |", flush=True)
+    if args.first_results:
+        print_first_results(args.first_results)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,9 @@ def main():
     levels = np.linspace(0, data.max(), 100)
     true_law, law = true_elimination(levels), elimination(levels)
     print(f"loss {result.loss:.1e} (the noise alone gives {NOISE**2:.1e})")
-    print(f"rates of exchange: {exchange[0]:.3f} and {exchange[1]:.3f} per hour (true: {EXCHANGE[0]} and {EXCHANGE[1]})")
+    print(
+        f"rates of exchange: {exchange[0]:.3f} and {exchange[1]:.3f} per hour (true: {EXCHANGE[0]} and {EXCHANGE[1]})"
+    )
     print(f"relative error of the elimination law: {np.linalg.norm(law - true_law) / np.linalg.norm(true_law):.3f}")
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(12, 4.5), width_ratios=(3, 2), layout="constrained")

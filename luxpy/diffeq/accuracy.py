@@ -5,6 +5,7 @@ is held to a fraction of its own largest size over the solve. Those sizes are kn
 measures them, along with its errors, and the pass is repeated with these sizes if the errors were too large.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 
 from luxpy.core.trees import Tree
 from luxpy.diffeq.derivatives import if_any
-from luxpy.diffeq.method import TOLERANCE, Method
+from luxpy.diffeq.method import Method
 
 MAX_PASSES = 5
 SLACK = 6  # a pass is repeated only if its errors exceed the tolerance by more than this factor
@@ -25,8 +26,19 @@ STEPS_FOR_NOISE = 128, 1024
 
 def relative_tolerance(method: Method, dtype: Any) -> float:
     """Return the error allowed in a step, as a fraction of a number's largest size."""
-    tolerance = max(method.rtol, min(method.atol, TOLERANCE), float(jnp.finfo(dtype).eps))
-    return max(tolerance, min(20 * tolerance, 1e-3))
+    return looseness(method, dtype) * _reachable(method, dtype)
+
+
+def looseness(method: Method, dtype: Any) -> float:
+    """Return that tolerance over the state's. With a factor of 20, most steps that suit the state need no cutting."""
+    tolerance = _reachable(method, dtype)
+    # At a kink, a step whose error in the state is `tolerance` has about its square root in the derivatives.
+    factor = max(20, 0.5 / math.sqrt(tolerance)) if method.has_kinks else 20
+    return max(1, min(factor, 1e-3 / tolerance))
+
+
+def _reachable(method: Method, dtype: Any) -> float:
+    return max(method.tolerance, float(jnp.finfo(dtype).eps))
 
 
 class Gauge(NamedTuple):

@@ -41,7 +41,9 @@ def _forward(perturbed: Any, piece: Piece, *, method: Method) -> Tree:
 @with_adjoint.def_bwd
 def _backward(run: Run, cotangents: Tree, perturbed: Any, piece: Piece, *, method: Method) -> Tree:
     mask = tuple(jax.tree.leaves(perturbed.field))
-    cotangent = States(*(jax.tree.map(jnp.zeros_like, y) if c is None else c for y, c in zip(run.states, cotangents[0])))
+    cotangent = States(
+        *(jax.tree.map(jnp.zeros_like, y) if c is None else c for y, c in zip(run.states, cotangents[0]))
+    )
 
     def by_sweep(inputs: Tree) -> Tree:
         with full_precision():

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from luxpy.core.trees import Tree
-from luxpy.diffeq.accuracy import Gauge, relative_tolerance
+from luxpy.diffeq.accuracy import Gauge, looseness, relative_tolerance
 from luxpy.diffeq.derivatives import constant
 from luxpy.diffeq.fields import state_size
 from luxpy.diffeq.method import Method
@@ -64,7 +64,9 @@ def error_ratio(method: Method, size: int, y0: jax.Array, y1: jax.Array, error: 
     """Return a step's error in units of the user's tolerances. The first `size` entries are the state."""
     scaled = abs(error) / (method.atol + method.rtol * jnp.maximum(abs(y0), abs(y1)))
     ratio = scaled[:size].max() if method.strict else _rms(scaled[:size])
-    return ratio if size == scaled.size else jnp.maximum(ratio, _rms(scaled[size:]))
+    if size == scaled.size:
+        return ratio
+    return jnp.maximum(ratio, _rms(scaled[size:]) / (looseness(method, y0.dtype) if method.has_kinks else 1))
 
 
 def _rms(x: jax.Array) -> jax.Array:
@@ -189,7 +191,7 @@ class Controller(diffrax.AbstractStepSizeController):
         piece = self.piece
         value = piece.event(y1[: state_size(piece.field, y1)], t1)
         crosses = is_kept & (progress.sign != 0) & (progress.sign * value <= 0)
-        precision = 1e-4 * relative_tolerance(self.method, y1.dtype) * (t1 - piece.start)
+        precision = 1e-3 * self.method.tolerance * (t1 - piece.start)
         is_found = crosses & (t1 - t0 <= jnp.maximum(precision, 1.5 * shortest_step(t0)))
         ending = jnp.where(is_found, Ending.EVENT, progress.ending)
         ending = jnp.where(is_kept & jnp.isnan(value), Ending.NOT_FINITE, ending)

@@ -88,7 +88,7 @@ def _value_and_jacobian(f: WithAux, jacobian: Callable[..., Any], mask: tuple[bo
 def differentiated_as(inputs: Tree, *, f: WithAux, substitute: Callable[[Tree], Tree]) -> tuple[Tree, Tree]:
     """Return `f(inputs)`, with the derivatives of `substitute`, which gives f's first result by another method."""
     # If JAX ever drops the rule below, this raises rather than let it differentiate f.
-    return f(nondifferentiable(inputs, name="a gradient of `solve`, unless sensealg is \"forward\","))
+    return f(nondifferentiable(inputs, name='a gradient of `solve`, unless sensealg is "forward",'))
 
 
 @differentiated_as.def_jvp

@@ -14,6 +14,7 @@ from luxpy.diffeq.adjoint import with_adjoint
 from luxpy.diffeq.control import Limits, shortest_step
 from luxpy.diffeq.derivatives import by_jacobian, constant, fixed_times, if_any, is_differentiated, spoil_derivatives
 from luxpy.diffeq.fields import Rate, reads_time, with_forward_mode
+from luxpy.diffeq.kinks import has_many_kinks
 from luxpy.diffeq.method import Method
 from luxpy.diffeq.moving import moved, shift_of, shift_of_event
 from luxpy.diffeq.piece import Piece, Report, States, advance
@@ -61,7 +62,8 @@ class _Reached(NamedTuple):
 @jax.jit  # a field is compared by its traced program, so this cache is never out of date
 def integrate(problem: Problem, method: Method) -> Solution:
     """Solve a problem. The solution's `u` has one vector for each saved time."""
-    method, times = method.for_state(problem.y0), problem.times
+    method = method.for_state(problem.y0).replace(has_kinks=has_many_kinks(problem.field, problem.y0))
+    times = problem.times
     if method.gradient == "backsolve":
         t0, t1, ts = fixed_times((times.t0, times.t1, times.ts))
         problem = problem._replace(times=times._replace(t0=t0, t1=t1, ts=ts))

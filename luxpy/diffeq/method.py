@@ -30,6 +30,7 @@ class Method:
     """The checked settings of a solve. With `strict` every entry of the state meets the tolerance, not only their RMS.
 
     With fixed steps the tolerances have their defaults, which only an implicit solver's root finder uses.
+    `has_kinks` is found from the field, and loosens the tolerance of derivatives.
     """
 
     solver: Any
@@ -40,6 +41,7 @@ class Method:
     dtmax: float | None = None
     dt: float | None = None
     strict: bool = False
+    has_kinks: bool = False
 
     def __post_init__(self) -> None:
         self.sensealg = "checkpoint" if self.sensealg is None else self.sensealg
@@ -73,6 +75,11 @@ class Method:
         if isinstance(self.sensealg, str):
             return self.sensealg
         return next((name for name, kind in ADJOINTS.items() if isinstance(self.sensealg, kind)), None)
+
+    @property
+    def tolerance(self) -> float:
+        """The tolerances as one number without units. A loose `atol` may only show that the state is large."""
+        return max(self.rtol, min(self.atol, TOLERANCE))
 
     def for_state(self, y0: jax.Array) -> "Method":
         """Check that the state's dtype can reach the tolerances, and settle "auto" where it has no choice."""

@@ -66,7 +66,9 @@ def one_step(solver: Any, field: Any, y0: jax.Array, t0: jax.Array, t1: jax.Arra
 def step_and_pullback(solver: Any, varied: Varied, y0: jax.Array, t0: jax.Array, t1: jax.Array) -> tuple[Tree, Any]:
     """Return `one_step`, and a function from a stack of its cotangents to those of the varied numbers and of `y0`."""
     if not (isinstance(solver, _Stages) and y0.size <= SMALL_STATE and _can_batch(varied, y0, t0)):
-        outputs, pull_back = jax.vjp(lambda numbers, y: one_step(solver, varied.at(numbers), y, t0, t1), varied.point, y0)
+        outputs, pull_back = jax.vjp(
+            lambda numbers, y: one_step(solver, varied.at(numbers), y, t0, t1), varied.point, y0
+        )
         return outputs, lambda cotangents: jax.lax.map(pull_back, cotangents)
 
     # With a small state, the gradient by the params would take most of each stage's time. So it is taken afterwards,

@@ -5,6 +5,7 @@ error, as the difference of two methods. Pulling `a` through that estimate gives
 which is the step's error in `a` and in the gradient. A step in which that is too large is cut into shorter ones.
 """
 
+import functools
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -104,7 +105,10 @@ class Sweep:
         # In a step over many periods of an input, the error estimate is small now and then by chance. So where the
         # forward pass's steps may be such ones, the steps start short and grow.
         length = jnp.where(is_repeat | reads_time(piece.field.f), 1e-3 * (piece.end - piece.start), jnp.inf)
-        zero, share = jnp.zeros_like(expected[1]), jnp.where(is_repeat, 0.1, 1).astype(length.dtype)
+        zero, share = (
+            jnp.zeros_like(expected[1]),
+            jnp.where(is_repeat & (not self.method.has_kinks), 0.1, 1).astype(length.dtype),
+        )
         gauges = Gauge.start(expected[0])._replace(sizes=abs(self.cotangent.last)), Gauge.start(expected[1])
         last = run.states.last, self.cotangent.last
         step = jnp.int32(0) if run.trail is None else run.trail.count - 1
@@ -116,7 +120,9 @@ class Sweep:
         def through_recent_steps(carry: tuple[_Point, Trail]) -> tuple[_Point, Trail]:
             point, trail = carry
             oldest = jnp.maximum(trail.count - RECENT, 0)
-            point = jax.lax.while_loop(lambda p: p.is_alive & (p.step >= oldest), lambda p: self._revisit(p, trail), point)
+            point = jax.lax.while_loop(
+                lambda p: p.is_alive & (p.step >= oldest), lambda p: self._revisit(p, trail), point
+            )
             return if_any(self._goes_on(point), lambda: self._replay(point, trail), (point, trail))
 
         return jax.lax.while_loop(lambda carry: self._goes_on(carry[0]), through_recent_steps, (point, run.trail))[0]
@@ -138,7 +144,9 @@ class Sweep:
             t0, t1, y0, progress = carry
             t1 = jnp.minimum(t1, point.t)
             y1, error, _ = one_step(self.solver, field, y0, t0, t1)
-            is_kept, t0, t1, _, progress, _ = controller.adapt_step_size(t0, t1, y0, y1, field, error, self.order, progress)
+            is_kept, t0, t1, _, progress, _ = controller.adapt_step_size(
+                t0, t1, y0, y1, field, error, self.order, progress
+            )
             return t0, t1, jnp.where(is_kept, y1, y0), progress
 
         end, progress = controller.init(TERM, start, point.t, y0, wanted, field, None, self.order)
@@ -152,19 +160,20 @@ class Sweep:
     def _revisit(self, point: _Point, trail: Trail) -> _Point:
         """Go back over a step of the forward pass."""
         start, _, y0 = trail.step(point.step)
-        point = jax.lax.while_loop(lambda p: p.is_alive & (p.t > start), lambda p: self._part(p, start, y0), point)
+        part = functools.partial(self._part, start, y0, point.t - start)
+        point = jax.lax.while_loop(lambda point: point.is_alive & (point.t > start), part, point)
         return point._replace(step=point.step - 1)
 
-    def _part(self, point: _Point, start: jax.Array, y0: jax.Array) -> _Point:
+    def _part(self, start: jax.Array, y0: jax.Array, horizon: jax.Array, point: _Point) -> _Point:
         """Go back over all or the last part of what is left of the forward pass's step from `y0` at `start`."""
         t = self._start_of_step(point, start)
-        is_whole = t == start
+        is_whole = (t == start) & (point.t - start == horizon)
 
         def within_the_step() -> jax.Array:
             y, error, _ = one_step(self.solver, self.piece.field, y0, start, t)
-            return jnp.where(is_whole, y0, jnp.where(jnp.isfinite(error), y, jnp.nan))
+            return jnp.where(t == start, y0, jnp.where(jnp.isfinite(error), y, jnp.nan))
 
-        new = self._step(point, t, if_any(~is_whole, within_the_step, y0), is_whole, 0)
+        new = self._step(point, t, if_any(t > start, within_the_step, y0), is_whole, 0, horizon)
         # The next step of the forward pass is tried whole, unless the parts of this one show that it would fail.
         stretch = jnp.where(is_whole, 4, 1.3)
         return new._replace(length=jnp.where(new.t == start, stretch, 1) * new.length)
@@ -189,7 +198,7 @@ class Sweep:
         tiny = jnp.finfo(y.dtype).tiny
         relative = jnp.max(abs(error) / (self.tolerance * scale + tiny))
         ratio = jnp.maximum(error_ratio(method, y.size, point.y, y, error), relative)
-        new = self._step(point, t, y, is_limited | (t == start), ratio)
+        new = self._step(point, t, y, is_limited | (t == start), ratio, point.t - t)
 
         has_arrived = new.t == start
         has_drifted = jnp.any(abs(y - saved) > min(DRIFT * self.tolerance, MAX_DRIFT) * scale + tiny)
@@ -202,8 +211,16 @@ class Sweep:
         length = jnp.maximum((point.t - start) / parts, shortest_step(point.t))
         return jnp.where(parts <= 1, start, jnp.maximum(start, point.t - length))
 
-    def _step(self, point: _Point, t: jax.Array, y: jax.Array, is_free: jax.Array, ratio: Any) -> _Point:
-        """Try the step from the state `y` at `t` to the point, and return the point from which to go on."""
+    def _step(
+        self, point: _Point, t: jax.Array, y: jax.Array, is_free: jax.Array, ratio: Any, horizon: jax.Array
+    ) -> _Point:
+        """Try the step from the state `y` at `t` to the point, and return the point from which to go on.
+
+        Args:
+            is_free: Whether the forward pass needed such a step too.
+            ratio: Any other error of the step, in units of its tolerance.
+            horizon: A time over which the field's Jacobian changes little.
+        """
         (_, error, dense), pull_back = step_and_pullback(self.solver, self.varied, y, t, point.t)
         row, by_dense, weighted = self._saved_within(t, point, dense)
         nothing = jax.tree.map(jnp.zeros_like, (y, by_dense))
@@ -211,14 +228,15 @@ class Sweep:
         by_numbers, (adjoint, adjoint_error) = pull_back(jax.tree.map(lambda *pair: jnp.stack(pair), *cotangents))
         term, term_error = map(self._padded, by_numbers)
         if is_implicit(self.method):
-            adjoint_error, term_error = self._carried_on(adjoint_error, term_error, y, t, point.t - t)
+            adjoint_error, term_error = self._carried_on(adjoint_error, term_error, y, t, horizon)
 
-        # The size of the gradient is the sum of its terms' sizes, which does not vanish where they cancel.
         length, (of_adjoint, of_gradient) = point.t - t, point.gauges
         step = length / (self.piece.end - self.piece.start), self.order
-        size, scale = of_gradient.sizes + abs(term), abs(adjoint) @ abs(y)
+        gradient, scale = point.gradient + term, abs(adjoint) @ abs(y)
         adjoint_ratio, new_adjoint = of_adjoint.judge(adjoint, adjoint_error, point.share * self.tolerances[0], *step)
-        term_ratio, new_gradient = of_gradient.judge(size, term_error, point.share * self.tolerances[1], *step, scale)
+        term_ratio, new_gradient = of_gradient.judge(
+            gradient, term_error, point.share * self.tolerances[1], *step, scale
+        )
         ratio = jnp.maximum(ratio, jnp.maximum(adjoint_ratio, term_ratio))
         ratio = jnp.where(jnp.isnan(ratio) | ~jnp.isfinite(error).all(), jnp.inf, ratio)
 
@@ -236,27 +254,32 @@ class Sweep:
             y=point.y,
             step=point.step,
             adjoint=jnp.where(is_kept, adjoint, point.adjoint),
-            gradient=jnp.where(is_kept, point.gradient + term, point.gradient),
+            gradient=jnp.where(is_kept, gradient, point.gradient),
             row=jnp.where(is_kept, row, point.row),
             length=jnp.minimum(following, MAX_GROWTH * point.length),
             share=point.share,
             extra=extra,
             is_alive=(is_kept | ~is_shortest) & (extra <= self.method.max_steps),
-            gauges=(of_adjoint.kept(new_adjoint, is_kept, is_accurate), of_gradient.kept(new_gradient, is_kept, is_accurate)),
+            gauges=(
+                of_adjoint.kept(new_adjoint, is_kept, is_accurate),
+                of_gradient.kept(new_gradient, is_kept, is_accurate),
+            ),
         )
 
     def _carried_on(
-        self, adjoint_error: jax.Array, term_error: jax.Array, y: jax.Array, t: jax.Array, length: jax.Array
+        self, adjoint_error: jax.Array, term_error: jax.Array, y: jax.Array, t: jax.Array, horizon: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Return the errors at `t` as the exact adjoint equation would have carried them on, one step later.
+        """Return the errors at `t` as the exact adjoint equation would have carried them on over the horizon.
 
         A step far longer than a stiff mode's time has a large error in that mode. The mode damps it at once, and in
         doing so cancels its share of the gradient's error. Neither is then a reason for a shorter step.
         """
         jacobian = jax.jacfwd(self.piece.field)(y, t).T
-        integral = _integral_of_exponential(jacobian, adjoint_error, jnp.minimum(length, t - self.piece.start))
+        integral = _integral_of_exponential(jacobian, adjoint_error, jnp.minimum(horizon, t - self.piece.start))
         (more,) = jax.vjp(lambda numbers: self.varied.at(numbers)(y, t), self.varied.point)[1](integral)
-        return adjoint_error + jacobian @ integral, term_error + self._padded(more)
+        carried = adjoint_error + jacobian @ integral
+        is_damped = abs(carried).max() < abs(adjoint_error).max()  # an error that grows does so with the adjoint
+        return jnp.where(is_damped, carried, adjoint_error), term_error + jnp.where(is_damped, self._padded(more), 0)
 
     def _saved_within(self, t: jax.Array, point: _Point, dense: Tree) -> tuple[jax.Array, Tree, jax.Array]:
         """Pull back the cotangents of the rows saved between `t` and the point through the solver's interpolation.

@@ -46,7 +46,9 @@ def with_gradient(f):
 @pytest.mark.parametrize("sensealg", ["checkpoint", "forward"])
 def test_doses_and_an_infusion_with_gradients_by_every_time(x64, sensealg):
     found, exact = with_gradient(functools.partial(dosed, sensealg=sensealg)), with_gradient(dosed_exactly)
-    grid = st.sampled_from([0.0, 0.5, 3.0, 3.01, 7.0, 10.0])  # so that stops and saved times often meet, and reach the ends
+    grid = st.sampled_from(
+        [0.0, 0.5, 3.0, 3.01, 7.0, 10.0]
+    )  # so that stops and saved times often meet, and reach the ends
 
     @hypothesis.given(st.lists(grid, min_size=3, max_size=3, unique=True), st.lists(grid, min_size=4, max_size=4))
     def check(stops, times):
@@ -145,7 +147,9 @@ def test_fixed_steps_start_afresh_at_a_stop_and_have_their_exact_gradient(x64, s
 
     (value, steps), gradient = jax.jit(jax.value_and_grad(end, has_aux=True))(2.0)
     assert steps == 11
-    assert_close((value, gradient), jax.value_and_grad(lambda p: factor(0.1 * p) ** 9 * factor(0.05 * p) ** 2)(2.0), 1e-9)
+    assert_close(
+        (value, gradient), jax.value_and_grad(lambda p: factor(0.1 * p) ** 9 * factor(0.05 * p) ** 2)(2.0), 1e-9
+    )
 
 
 def test_a_failed_solve_says_why():
