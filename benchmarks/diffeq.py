@@ -81,7 +81,7 @@ def milliseconds(functions, p, rounds):
 
 
 def first_result(name):
-    """Return the seconds to Diffrax's first gradient, or to the end of ten steps of `minimize` with one of our solvers."""
+    """Return the seconds to Diffrax's first gradient, or to the end of ten steps of `minimize` with our solver."""
     f, u0, times, p = universal()
     loss = losses(f, u0, times)[name]
     began = time.perf_counter()

@@ -62,7 +62,7 @@ def draw_subjects(rng, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="train for 400 steps, not 1500")
+    parser.add_argument("--quick", action="store_true", help="train for 200 steps, not 800")
     parser.add_argument("--plot", default="dosing.png", metavar="FILE")
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
@@ -84,7 +84,7 @@ def main():
     def loss(params):
         return jnp.mean(jnp.log(for_all_subjects(*learned(params), subjects, times) / data) ** 2)
 
-    steps = 400 if args.quick else 1500
+    steps = 200 if args.quick else 800
     params = {"weights": weights, "log_exchange": np.log([0.2, 0.2])}
     result = lux.minimize(loss, params, optax.adam(optax.cosine_decay_schedule(0.05, steps), b2=0.95), maxiters=steps)
     elimination, exchange = learned(result.params)

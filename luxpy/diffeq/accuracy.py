@@ -19,7 +19,7 @@ from luxpy.diffeq.method import Method
 MAX_PASSES = 5
 SLACK = 6  # a pass is repeated only if its errors exceed the tolerance by more than this factor
 # An error within NOISE roundings of the largest number may be rounding noise, which no step size reduces. Such an error
-# shortens the steps only until the span has between 128 and 1024 of them: more for a number that is further above noise.
+# shortens the steps only until the span has between 128 and 1024 of them: more for a number further above the noise.
 NOISE = 100
 STEPS_FOR_NOISE = 128, 1024
 
@@ -133,4 +133,6 @@ def until_accurate(attempt: Callable[[Tree, jax.Array], Tree], expected: Tree) -
         return count, may_tighten | goes_back, following, expected, (result, success & is_accurate)
 
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, expected, jnp.bool_(False))[0])
-    return jax.lax.while_loop(lambda carry: carry[1], again, (0, True, expected, expected, (nothing, False)))[-1]
+    return jax.lax.while_loop(
+        lambda carry: carry[1], again, (0, True, expected, expected, (nothing, jnp.bool_(False)))
+    )[-1]

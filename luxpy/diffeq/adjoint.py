@@ -41,13 +41,11 @@ def _forward(perturbed: Any, piece: Piece, *, method: Method) -> Tree:
 @with_adjoint.def_bwd
 def _backward(run: Run, cotangents: Tree, perturbed: Any, piece: Piece, *, method: Method) -> Tree:
     mask = tuple(jax.tree.leaves(perturbed.field))
-    cotangent = States(
-        *(jax.tree.map(jnp.zeros_like, y) if c is None else c for y, c in zip(run.states, cotangents[0]))
-    )
+    cotangent = eqx.combine(cotangents[0], jax.tree.map(jnp.zeros_like, run.states))  # Equinox gives None for a zero
 
     def by_sweep(inputs: Tree) -> Tree:
         with full_precision():
-            return _gradients(*inputs, mask, method), None
+            return _gradients(mask, method, *inputs), None
 
     def by_sensitivities(inputs: Tree) -> Tree:
         piece, _, cotangent = inputs
@@ -70,7 +68,7 @@ def _states(method: Method, piece: Piece) -> States:
 
 
 def _gradients(
-    piece: Piece, run: Run, cotangent: States, mask: tuple[bool, ...], method: Method
+    mask: tuple[bool, ...], method: Method, piece: Piece, run: Run, cotangent: States
 ) -> tuple[jax.Array, jax.Array]:
     """Return the gradients by the field's varied numbers and by the initial state, or NaN if they are not accurate."""
     if cotangent.rows is not None and piece.ts is not None:

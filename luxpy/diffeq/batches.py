@@ -36,7 +36,8 @@ def solve_batch(
     u = u0.astype(jnp.promote_types(dtype, jnp.float32))
     if (has_own_times or not is_explicit) and not couples_rows(rate, u):
         axis: Any = 0 if has_own_times else None
-        paths = jax.vmap(path, (0, 0, Times(None, None, axis, axis)))(*one_by_one((u0, args)), times)[:, :, 0]
+        each = jax.vmap(path, (0, 0, Times(None, None, axis, axis)))
+        paths = each(one_by_one(u0), one_by_one(args), times)[:, :, 0]
         return poison(paths, _check_alone(rate, [u, paths[:, -1].astype(u.dtype)], args))
     if not has_own_times:
         return jnp.moveaxis(path(u0, args, times), 0, 1)

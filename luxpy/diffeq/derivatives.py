@@ -11,7 +11,7 @@ from equinox.internal import nondifferentiable, unvmap_any
 from jax.flatten_util import ravel_pytree
 
 from luxpy.core.errors import ArgumentError
-from luxpy.core.trees import Tree
+from luxpy.core.trees import Tree, structure_of
 
 # A function that gives a tree of real arrays, and other results that have no derivative.
 WithAux: TypeAlias = Callable[[Tree], tuple[Tree, Tree]]
@@ -22,21 +22,23 @@ def constant(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_inexact_array(leaf) else leaf, tree)
 
 
-def if_any(condition: jax.Array, f: Callable[[], Tree], otherwise: Tree) -> Tree:
+def if_any(condition: jax.Array | bool, f: Callable[[], Tree], otherwise: Tree) -> Tree:
     """Return `f()` if the condition holds for any member of a vmap. A batched `cond` would always run f."""
+    if condition is False:
+        return otherwise
     return jax.lax.cond(unvmap_any(condition), f, lambda: otherwise)
 
 
 def mask_of(tree: Tree, tangents: Tree) -> tuple[bool, ...]:
     """Tell for each leaf of a tree whether it has a tangent. Equinox gives None for one that has not."""
-    return tuple(tangent is not None for tangent in jax.tree.structure(tree).flatten_up_to(tangents))
+    return tuple(tangent is not None for tangent in structure_of(tree).flatten_up_to(tangents))
 
 
 class Varied:
     """The leaves of a tree that a mask marks, as one real vector, `point`."""
 
     def __init__(self, tree: Tree, mask: tuple[bool, ...]) -> None:
-        self.leaves, self._fixed = eqx.partition(tree, jax.tree.structure(tree).unflatten(mask))
+        self.leaves, self._fixed = eqx.partition(tree, structure_of(tree).unflatten(mask))
         self.point, self._unravel = ravel_pytree(as_real(self.leaves))
 
     @staticmethod

@@ -1,7 +1,7 @@
 """A whole solve: piece by piece between the stops, with a jump at each."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import diffrax
 import equinox as eqx
@@ -52,7 +52,7 @@ class _Reached(NamedTuple):
 
     t: jax.Array
     y: jax.Array
-    rows: jax.Array | None
+    rows: Any
     sign: jax.Array
     ending: jax.Array
     steps: jax.Array
@@ -94,7 +94,8 @@ def _solve(method: Method, problem: Problem) -> Tree:
     edges = direction * jnp.concatenate([times.t0[None], stops, times.t1[None]])
     edges = jnp.where(times.valid, edges, 0)
     ts = None if times.ts is None else _on_stops(jnp.where(times.valid, direction * times.ts, 0), edges[1:-1])
-    one_piece = functools.partial(_one_piece, problem, method, direction, edges, ts, is_differentiated(times))
+    times_move = method.has_traced_times and is_differentiated(times)
+    one_piece = functools.partial(_one_piece, problem, method, direction, edges, ts, times_move)
 
     ending = jnp.where(times.valid, Ending.END, Ending.BAD_TIMES).astype(jnp.int32)
     rows = None if ts is None else jnp.full((len(ts), y0.size), jnp.nan, y0.dtype)
@@ -123,7 +124,7 @@ def _one_piece(
     direction: jax.Array,
     edges: jax.Array,
     ts: jax.Array | None,
-    times_move: jax.Array,
+    times_move: jax.Array | bool,
     before: _Reached,
     index: Any,
 ) -> _Reached:
@@ -131,7 +132,7 @@ def _one_piece(
     is_last, goes_on = index == len(edges) - 2, before.ending == Ending.END
     y = before.y
     if problem.jump is not None:
-        y = jax.lax.cond(goes_on & (index > 0), lambda: problem.jump(before.y, direction * before.t), lambda: before.y)
+        y = jax.lax.cond(goes_on & (index > 0), problem.jump.__call__, lambda y, _: y, y, direction * before.t)
     ending = jnp.where(goes_on & ~jnp.isfinite(y).all(), Ending.NOT_FINITE, before.ending)
 
     event, sign = None if problem.event is None else _Event(problem.event, direction), before.sign
@@ -148,9 +149,9 @@ def _one_piece(
     fixed = constant((start, end, ts, limits, event, sign, method.max_steps - before.counted))
     states, report = _solve_piece(Piece(field, y0, *fixed), method)
 
-    is_event, shift = report.ending == Ending.EVENT, shift_of(end)
+    is_event, shift = event is not None and report.ending == Ending.EVENT, shift_of(end)
     if event is not None:
-        find_shift = functools.partial(shift_of_event, field, event, states.last, report.t, is_event)
+        find_shift = functools.partial(shift_of_event, field, event, states.last, report.t, jnp.asarray(is_event))
         shift = jnp.where(is_event, if_any(is_event, find_shift, shift), shift)
     last = if_any(times_move | is_event, lambda: moved(field, states.last, report.t, shift), states.last)
     ending = jnp.where(ending == Ending.END, report.ending, ending)
@@ -160,7 +161,7 @@ def _one_piece(
         # A time that is saved at a stop belongs to the piece after it, so it has the state after the jump.
         is_final = is_last | (ending == Ending.EVENT)
         is_own = goes_on & (start <= ts) & ((ts < report.t) | (is_final & (ts == report.t)))
-        new = jnp.where((is_own & (ts > start))[:, None], states.rows, y0)
+        new = jnp.where((is_own & (ts > start))[:, None], cast(jax.Array, states.rows), y0)
         new = jnp.where((ts == report.t)[:, None], states.last, new)
         at = jnp.where(is_own, constant(ts), start), jnp.where(is_own, shift_of(ts), 0)
         new = if_any(times_move, lambda: jax.lax.map(lambda row: moved(field, *row), (new, *at)), new)
@@ -197,6 +198,7 @@ def _solve_piece(piece: Piece, method: Method) -> tuple[States, Report]:
         return with_adjoint(piece, method=method)
 
     # Fixed steps have no error control, so their exact derivative is the right one. Diffrax takes it.
+    adjoint: diffrax.AbstractAdjoint
     if method.gradient == "forward":
         adjoint = diffrax.ForwardMode()
     elif method.gradient is not None:

@@ -30,7 +30,8 @@ class Method:
     """The checked settings of a solve. With `strict` every entry of the state meets the tolerance, not only their RMS.
 
     With fixed steps the tolerances have their defaults, which only an implicit solver's root finder uses.
-    `has_kinks` is found from the field, and loosens the tolerance of derivatives.
+    Two settings are found from the problem: `has_kinks` loosens the tolerance of derivatives, and without
+    `has_traced_times` no code is made for derivatives by times.
     """
 
     solver: Any
@@ -42,6 +43,7 @@ class Method:
     dt: float | None = None
     strict: bool = False
     has_kinks: bool = False
+    has_traced_times: bool = True
 
     def __post_init__(self) -> None:
         self.sensealg = "checkpoint" if self.sensealg is None else self.sensealg

@@ -1,7 +1,7 @@
 """Derivatives by times.
 
 A piece is solved between fixed times. A time that is differentiated is that fixed time plus a shift whose value is
-zero. Following the field for the length of that shift changes no value, and gives the state its derivatives by the time.
+zero. Following the field for the length of that shift changes no value, and gives the state its derivatives by time.
 """
 
 from typing import Any

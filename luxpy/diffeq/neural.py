@@ -16,7 +16,7 @@ from luxpy.core.layer import Layer
 from luxpy.core.padded import Padded, with_mask
 from luxpy.core.trees import Path, Tree, describe, same_leaves, subtree
 from luxpy.diffeq.batches import couples_rows, fill_padding, one_by_one, solve_batch
-from luxpy.diffeq.method import Method
+from luxpy.diffeq.method import TOLERANCE, Method
 from luxpy.diffeq.problem import Field, as_state, check_like_state, solve_checked, widest_dtype, working_dtype
 from luxpy.diffeq.times import check_span, check_times, time_dtypes
 from luxpy.layers.basic import Child, as_layer
@@ -144,6 +144,9 @@ class NeuralODE(Layer):
     def _method(self) -> Method:
         settings = self.solver, self.sensealg, self.rtol, self.atol, self.max_steps, self.dtmax, self.dt
         return Method(*settings, strict=True)
+
+    def _lux_arguments(self) -> list[tuple[str | None, Any]]:
+        return [item for item in super()._lux_arguments() if item[0] not in ("rtol", "atol") or item[1] != TOLERANCE]
 
     def _lux_place(self, address: Path) -> Path:
         return address if isinstance(self.known, Layer) else ()

@@ -163,6 +163,7 @@ class _Saving(diffrax.AbstractAdjoint):
     ts: jax.Array | None
 
     def loop(self, *, saveat: Any, init_state: Any, t0: Any, **rest: Any) -> Any:  # type: ignore[override]
+        saveat = diffrax.SaveAt(t1=True)  # ImplicitAdjoint takes no other, and the loop reads only the times
         if self.ts is not None:
             end, count = init_state.save_state, len(self.ts)
             first = jnp.sum(self.ts <= t0)

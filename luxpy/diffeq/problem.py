@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from luxpy.core.checks import is_concrete
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import ArgumentError, DTypeError, RangeError, ShapeError, StructureError, naming
 from luxpy.core.inputs import UNPACK_FIRST, as_array, as_host_tree, as_input, is_layer_result
@@ -217,6 +218,7 @@ def solve_checked(field: Field, u0: Tree, times: Times, method: Method, dtype: n
     """Solve a problem whose parts have been checked."""
     check_step("dt", method.dt, times, working_dtype(dtype))
     check_step("dtmax", method.dtmax, times, working_dtype(dtype))
+    method = method.replace(has_traced_times=not all(map(is_concrete, jax.tree.leaves(times))))
     return _solve(field, u0, times, method, Static(dtype))
 
 

@@ -81,9 +81,9 @@ class NeuralSDE(Layer):
         dtype = jax.eval_shape(lambda: u0 + coefficient("drift", u0) + coefficient("diffusion", u0)).dtype
         u0 = u0.astype(jnp.promote_types(dtype, jnp.float32))
         # This path is safe here: the steps are fixed, so no two intervals overlap.
-        noise = diffrax.UnsafeBrownianPath(jax.ShapeDtypeStruct(u0.shape, working_dtype(dtype)), used)
-        grid, slots, picks = self._grid()
-        grid = jnp.asarray(grid, working_dtype(dtype))
+        noise: Any = diffrax.UnsafeBrownianPath(jax.ShapeDtypeStruct(u0.shape, working_dtype(dtype)), used)
+        ends, slots, picks = self._grid()
+        grid = jnp.asarray(ends, working_dtype(dtype))
 
         @jax.checkpoint
         def step(u: jax.Array, t0: jax.Array, t1: jax.Array) -> jax.Array:

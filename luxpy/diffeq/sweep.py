@@ -25,7 +25,7 @@ from luxpy.diffeq.trail import RECENT, Trail
 
 DRIFT = 100  # a retraced state may be this many relative tolerances away from the saved one, and at most MAX_DRIFT
 MAX_DRIFT = 1e-2
-MAX_GROWTH = 3
+MAX_GROWTH = 3  # from one step to the next
 
 
 class _Point(NamedTuple):
@@ -105,21 +105,18 @@ class Sweep:
         # In a step over many periods of an input, the error estimate is small now and then by chance. So where the
         # forward pass's steps may be such ones, the steps start short and grow.
         length = jnp.where(is_repeat | reads_time(piece.field.f), 1e-3 * (piece.end - piece.start), jnp.inf)
-        zero, share = (
-            jnp.zeros_like(expected[1]),
-            jnp.where(is_repeat & (not self.method.has_kinks), 0.1, 1).astype(length.dtype),
-        )
+        share = jnp.where(is_repeat & (not self.method.has_kinks), 0.1, 1).astype(length.dtype)
         gauges = Gauge.start(expected[0])._replace(sizes=abs(self.cotangent.last)), Gauge.start(expected[1])
-        last = run.states.last, self.cotangent.last
-        step = jnp.int32(0) if run.trail is None else run.trail.count - 1
-        point = _Point(piece.end, *last, zero, step, row, length, share, jnp.int32(0), is_wanted, gauges)
+        last = run.states.last, self.cotangent.last, jnp.zeros_like(expected[1])
+        step = jnp.int32(0) if run.trail is None else run.trail.steps - 1
+        point = _Point(piece.end, *last, step, row, length, share, jnp.int32(0), is_wanted, gauges)
 
         if run.trail is None:
             return jax.lax.while_loop(self._goes_on, self._retrace, point)
 
         def through_recent_steps(carry: tuple[_Point, Trail]) -> tuple[_Point, Trail]:
             point, trail = carry
-            oldest = jnp.maximum(trail.count - RECENT, 0)
+            oldest = jnp.maximum(trail.steps - RECENT, 0)
             point = jax.lax.while_loop(
                 lambda p: p.is_alive & (p.step >= oldest), lambda p: self._revisit(p, trail), point
             )
@@ -154,7 +151,7 @@ class Sweep:
         # From the very start, the new checkpoints cover all that is left, and more densely.
         new, is_first = progress.trail, start == self.piece.start
         checkpoints = jnp.where(is_first, new.checkpoints, trail.checkpoints)
-        point = point._replace(step=new.count - 1, is_alive=point.is_alive & (progress.ending == Ending.END))
+        point = point._replace(step=new.steps - 1, is_alive=point.is_alive & (progress.ending == Ending.END))
         return point, new._replace(checkpoints=checkpoints)
 
     def _revisit(self, point: _Point, trail: Trail) -> _Point:
@@ -217,6 +214,9 @@ class Sweep:
         """Try the step from the state `y` at `t` to the point, and return the point from which to go on.
 
         Args:
+            point: Where the step ends.
+            t: Where it starts.
+            y: The state there.
             is_free: Whether the forward pass needed such a step too.
             ratio: Any other error of the step, in units of its tolerance.
             horizon: A time over which the field's Jacobian changes little.
@@ -245,7 +245,7 @@ class Sweep:
         is_shortest = length <= 1.5 * shortest_step(point.t)
         is_kept = is_accurate | (is_shortest & (ratio < jnp.inf))
         extra = point.extra + ~(is_kept & is_free)
-        if self.method.solver != "auto":  # each saved time may start a fast transient in the adjoint
+        if self.method.solver != "auto":  # each saved time may start a transient in the adjoint
             extra = jnp.where(is_kept & (row < point.row), 0, extra)
 
         following = next_length(jnp.where(is_accurate, jnp.minimum(ratio, 0.99), ratio), length, self.order)

@@ -20,7 +20,7 @@ class Trail(NamedTuple):
 
     recent: jax.Array
     checkpoints: jax.Array
-    count: jax.Array
+    steps: jax.Array
 
     @classmethod
     def start(cls, t0: jax.Array, length: jax.Array, y0: jax.Array) -> "Trail":
@@ -31,11 +31,11 @@ class Trail(NamedTuple):
 
     def record(self, t0: jax.Array, length: jax.Array, y0: jax.Array, is_kept: jax.Array) -> "Trail":
         """Add a step. If it was rejected, the next try overwrites it."""
-        count = self.count.astype(jnp.uint32)
+        count = self.steps.astype(jnp.uint32)
         spacing = 1 << (32 - jax.lax.clz(count // CHECKPOINTS))  # the least power of two above count / CHECKPOINTS
         slot = jnp.where(count & (spacing - 1) == 0, count % CHECKPOINTS, CHECKPOINTS)  # the last row is spare
         put = functools.partial(jax.lax.dynamic_update_index_in_dim, update=_row(t0, length, y0), axis=0)
-        return Trail(put(self.recent, index=count % RECENT), put(self.checkpoints, index=slot), self.count + is_kept)
+        return Trail(put(self.recent, index=count % RECENT), put(self.checkpoints, index=slot), self.steps + is_kept)
 
     def step(self, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Return the start, the wanted length and the initial state of one of the recent steps."""
