@@ -46,22 +46,20 @@ def with_gradient(f):
 @pytest.mark.parametrize("sensealg", ["checkpoint", "forward"])
 def test_doses_and_an_infusion_with_gradients_by_every_time(x64, sensealg):
     found, exact = with_gradient(functools.partial(dosed, sensealg=sensealg)), with_gradient(dosed_exactly)
+    numbers = {"u0": 1.0, "rate": 0.4, "dose": 2.0, "infusion": 5.0}
     grid = st.sampled_from(
         [0.0, 0.5, 3.0, 3.01, 7.0, 10.0]
     )  # so that stops and saved times often meet, and reach the ends
 
     @hypothesis.given(st.lists(grid, min_size=3, max_size=3, unique=True), st.lists(grid, min_size=4, max_size=4))
     def check(stops, times):
-        given = {"u0": 1.0, "rate": 0.4, "dose": 2.0, "infusion": 5.0, "stops": np.sort(stops), "times": np.sort(times)}
+        given = numbers | {"stops": np.sort(stops), "times": np.sort(times)}
         assert_close(found(given), exact(given), 1e-6)
 
     check()
-    gradient, u = found({"u0": 1.0, "rate": 0.4, "dose": 2.0, "infusion": 5.0} | BAD_STOPS)
+    gradient, u = found(numbers | {"stops": np.array([1.0, 3, 2]), "times": np.arange(4.0)})  # out of order
     assert np.isnan(u).all()
     assert np.isnan(gradient["rate"])
-
-
-BAD_STOPS = {"stops": np.array([1.0, 3, 2]), "times": np.arange(4.0)}
 
 
 def test_a_time_within_rounding_of_a_stop_is_after_the_jump_in_either_direction(x64):
@@ -89,7 +87,7 @@ def test_the_default_dtmax_finds_an_infusion_in_float32_and_its_steps_are_free()
         found, exact, solution = level(on, off, saveat=0.125, max_steps=200)
         assert found == pytest.approx(exact, rel=1e-3)
         assert solution.steps >= 384
-    assert level(99, 99, saveat=0.125, dtmax=np.inf)[2].steps < 10
+    assert level(99, 99, dtmax=np.inf)[2].steps < 10
 
 
 def ball(u, gravity, t):

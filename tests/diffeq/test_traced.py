@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.diffeq import solve
+from luxpy.diffeq.kinks import has_many_kinks
 from luxpy.diffeq.traced import TracedField
 from tests.helpers import assert_close
 
@@ -37,3 +38,11 @@ def test_a_custom_rule_that_closes_over_an_array_is_compared_by_that_array():
 
     assert code(2.0) == code(2.0)
     assert code(2.0) != code(3.0)
+
+
+def test_only_switches_on_the_state_count_as_kinks():
+    def has_kinks(f):
+        return has_many_kinks(TracedField.of(f, jnp.ones(8), jnp.zeros(())), jnp.ones(8))
+
+    assert has_kinks(lambda y, t: jax.nn.relu(y))
+    assert not has_kinks(lambda y, t: jax.nn.softplus(y) + jnp.where(t > jnp.arange(8), y, 0))
