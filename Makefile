@@ -14,7 +14,7 @@ example: $(VENV)/.plot
 	$(BIN)/python examples/simple_rnn.py
 
 test: lint kernels
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # An install goes on quietly if the kernels do not compile. With a compiler at hand, that is an error here.
 kernels: $(VENV)/.dev

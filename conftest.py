@@ -1,5 +1,6 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import gc
 import os
 
 import hypothesis
@@ -21,6 +22,7 @@ if jax.__version__.startswith("0.10."):
     _FLAGS += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
 os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 os.environ.setdefault("MPLBACKEND", "Agg")
+gc.set_threshold(100_000)  # tracing makes many objects that live long, and each collection would walk them all
 
 collect_ignore = ["luxpy/interop/from_nnx.py"]  # it has no examples, and NNX does not import on every JAX
 

@@ -22,6 +22,7 @@ from luxpy.training import optimizers
 from luxpy.training.blocks import block_length, call_lengths, repeat
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.compiling import Compiled, is_debugging
+from luxpy.training.divergence import FAILED_SOLVE
 from luxpy.training.loop import steps_for_next_call
 from luxpy.training.objective import check_scalar
 from luxpy.training.placement import Placement
@@ -238,7 +239,7 @@ def _diverged(point: _Point) -> DivergenceError:
     what = "the updated params are not finite" if point.update_failed else f"the loss is {point.loss}"
     error = DivergenceError(
         f"minimize diverged at step {point.iterations}: {what}. Lower the learning rate, or start from params whose "
-        "loss and gradient are finite. This error's `.params` are from before that step."
+        f"loss and gradient are finite. {FAILED_SOLVE} This error's `.params` are from before that step."
     )
     error.step, error.params = int(point.iterations), point.params
     return error
