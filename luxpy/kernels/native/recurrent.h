@@ -77,17 +77,23 @@ class Recurrence {
     return {job_.kept + groups_.first(group) * (job_.steps + 1) * at_.size, at_.size};
   }
 
-  std::vector<Matrix> matrices(bool has_a_row_for_each_input, Index rows = 0) const {
+  // Returns zeros in the shape of each product's matrix.
+  std::vector<Matrix> like_weights() const {
     std::vector<Matrix> made;
-    for (int product = 0; product < Cell::kProducts; ++product) {
-      made.push_back(Matrix(has_a_row_for_each_input ? at_.depth(product) : rows, at_.gates()));
-    }
+    for (int product = 0; product < Cell::kProducts; ++product) made.push_back(Matrix(at_.depth(product), at_.gates()));
+    return made;
+  }
+
+  // Returns room for each product's result.
+  std::vector<Matrix> like_gates(Index rows) const {
+    std::vector<Matrix> made;
+    for (int product = 0; product < Cell::kProducts; ++product) made.push_back(Matrix(rows, at_.gates()));
     return made;
   }
 
   // Returns each product's matrix: the weights for x, the bias and the weights for h, as far as it reads them.
   std::vector<Matrix> stacked_weights() const {
-    std::vector<Matrix> stacked = matrices(true);
+    std::vector<Matrix> stacked = like_weights();
     for (int source = 0; source < 2; ++source) {
       const int product = source * (Cell::kProducts - 1);
       const Index first = (source ? at_.h : at_.x()) - at_.first(product), rows = source ? at_.hidden : at_.features;
@@ -102,7 +108,7 @@ class Recurrence {
   void forward_group(Index group, const std::vector<Matrix>& weights) const {
     const Layout<Cell> at = at_;  // a copy of its own, which the compiler knows that no store can change
     const Index first = groups_.first(group), count = groups_.size(group);
-    const std::vector<Matrix> z = matrices(false, count);
+    const std::vector<Matrix> z = like_gates(count);
     // With nothing to keep, two steps' rows take turns.
     const Matrix spare(job_.kept ? 0 : 2 * count, at.size);
     const Rows all = job_.kept ? kept_rows(group) : spare.from(0, 0);
@@ -119,7 +125,8 @@ class Recurrence {
     for (Index step = 0; step < job_.steps; ++step) {
       const Rows now = all.from(step % slots * count, 0), next = all.from((step + 1) % slots * count, 0);
       for (Index row = 0; row < count; ++row) {
-        store(now[row], Vector{}), store(now[row] + at.size - kLanes, Vector{});
+        store(now[row], Vector{});
+        store(now[row] + at.size - kLanes, Vector{});
         copy(job_.values.x + place(first + row, step) * at.features, at.features, now[row] + at.x());
         now[row][at.one()] = 1;
       }
@@ -165,8 +172,8 @@ class Recurrence {
     const Rows all = kept_rows(group);
     // The gradients of the weights and of x are taken for several steps at once, which makes larger products.
     const Index steps_at_once = std::clamp<Index>(96 / count, 1, job_.steps);
-    std::vector<Matrix> sums = matrices(true);
-    const std::vector<Matrix> d_z = matrices(false, steps_at_once * count);
+    std::vector<Matrix> sums = like_weights();
+    const std::vector<Matrix> d_z = like_gates(steps_at_once * count);
     const Matrix d_x(job_.gradients.x ? steps_at_once * count : 0, at.features);
     const Matrix d_carry(count, Cell::kCarries * at.padded), d_y(1, at.padded);
 
