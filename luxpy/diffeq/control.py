@@ -84,6 +84,7 @@ class Progress(NamedTuple):
         ratio: The error of the last step that was kept.
         sign: The sign that the event's function has had, or 0 if it has been zero so far.
         crossed: A time at which that function had the other sign, or infinity.
+        near: With an event, the state at the start of the last step, which lies just before the event.
     """
 
     ending: jax.Array
@@ -95,6 +96,7 @@ class Progress(NamedTuple):
     crossed: jax.Array
     gauge: Gauge | None
     trail: Trail | None
+    near: jax.Array | None = None
 
 
 class Controller(diffrax.AbstractStepSizeController):
@@ -128,6 +130,8 @@ class Controller(diffrax.AbstractStepSizeController):
         gauge = None if self.expected is None else Gauge.start(self.expected)._replace(sizes=abs(y0))
         none, never = jnp.int32(0), jnp.full_like(t0, jnp.inf)
         progress = Progress(jnp.int32(Ending.END), none, wanted, none, never, self.piece.sign, never, gauge, None)
+        if self.piece.event is not None:
+            progress = progress._replace(near=y0[: state_size(self.piece.field, y0)])
         end = self._end_of_step(t0, progress)
         return end, progress._replace(trail=Trail.start(t0, wanted, y0) if self.records else None)
 
@@ -143,6 +147,7 @@ class Controller(diffrax.AbstractStepSizeController):
             progress = progress._replace(ending=jnp.where(is_kept, progress.ending, Ending.NOT_FINITE))
         if self.piece.event is not None:
             is_kept, progress = self._search_event(t0, t1, y1, is_kept, progress)
+            progress = progress._replace(near=y0[: progress.near.size])
         if gauge is not None:
             progress = progress._replace(gauge=gauge.kept(progress.gauge, is_kept, progress.unresolved == 0))
         if progress.trail is not None:
@@ -170,7 +175,8 @@ class Controller(diffrax.AbstractStepSizeController):
         ending = jnp.where(is_shortest & ~is_kept, Ending.STEP_TOO_SHORT, progress.ending)
 
         was_cut = (ratio < 1) & (t1 < t0 + progress.wanted)
-        counted = progress.counted + ~was_cut
+        is_growing = next_length(ratio, length, order) > 9 * length  # as the first steps after each stop are
+        counted = progress.counted + ~(was_cut | is_growing)
         ending = jnp.where(counted > piece.budget, Ending.MAX_STEPS, ending)
         is_kept &= counted <= piece.budget
 

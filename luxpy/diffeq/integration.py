@@ -63,6 +63,8 @@ class _Reached(NamedTuple):
 def integrate(problem: Problem, method: Method) -> Solution:
     """Solve a problem. The solution's `u` has one vector for each saved time."""
     method = method.for_state(problem.y0).replace(has_kinks=has_many_kinks(problem.field, problem.y0))
+    if method.gradient == "forward":
+        problem = with_forward_mode(problem)
     times = problem.times
     if method.gradient == "backsolve":
         t0, t1, ts = fixed_times((times.t0, times.t1, times.ts))
@@ -70,7 +72,7 @@ def integrate(problem: Problem, method: Method) -> Solution:
     solve = functools.partial(_solve, method)
     if method.gradient == "forward" and (method.dt is not None or times.stops is not None):
         # Only forward mode works on Diffrax's ForwardMode, and within a scan JAX keeps a rule for first order only.
-        (t, ys), (ending, steps) = by_jacobian(with_forward_mode(problem), f=solve, jacobian=jax.jacfwd)
+        (t, ys), (ending, steps) = by_jacobian(problem, f=solve, jacobian=jax.jacfwd)
     else:
         (t, ys), (ending, steps) = solve(problem)
 
@@ -150,10 +152,19 @@ def _one_piece(
     states, report = _solve_piece(Piece(field, y0, *fixed), method)
 
     is_event, shift = event is not None and report.ending == Ending.EVENT, shift_of(end)
-    if event is not None:
-        find_shift = functools.partial(shift_of_event, field, event, states.last, report.t, jnp.asarray(is_event))
+    near = states.last
+    if event is not None:  # the field may switch at the event, so it is read just before
+        near = jnp.where(is_event, constant(report.near) + shift_of(near), near)
+        find_shift = functools.partial(shift_of_event, field, event, near, report.t, jnp.asarray(is_event))
         shift = jnp.where(is_event, if_any(is_event, find_shift, shift), shift)
-    last = if_any(times_move | is_event, lambda: moved(field, states.last, report.t, shift), states.last)
+
+    def moved_last() -> jax.Array:
+        return constant(states.last) + shift_of(moved(field, near, report.t, shift))
+
+    # Under vmap, `if_any` gives every member the moved state if one needs it.
+    last = jnp.where(times_move | is_event, if_any(times_move | is_event, moved_last, states.last), states.last)
+    if event is not None:  # a function that was zero at the start has a sign by now, which the next jump may change
+        sign = jnp.where(sign == 0, jnp.sign(constant(event(states.last, report.t))), sign)
     ending = jnp.where(ending == Ending.END, report.ending, ending)
 
     rows = before.rows

@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from luxpy.core.calls import subject
@@ -15,7 +14,7 @@ from luxpy.core.inputs import as_array, as_host_array, as_input, as_tuple
 from luxpy.core.layer import Layer
 from luxpy.core.padded import Padded, with_mask
 from luxpy.core.trees import Path, Tree, describe, same_leaves, subtree
-from luxpy.diffeq.batches import couples_rows, fill_padding, one_by_one, solve_batch
+from luxpy.diffeq.batches import fill_padding, solve_batch
 from luxpy.diffeq.method import TOLERANCE, Method
 from luxpy.diffeq.problem import Field, as_state, check_like_state, solve_checked, widest_dtype, working_dtype
 from luxpy.diffeq.times import check_span, check_times, time_dtypes
@@ -29,7 +28,7 @@ class NeuralODE(Layer):
     There may be several feature axes, and one sample may come without the batch axis if it has one. On the input
     `(u0, times)` it saves at those times, `(time,)` for all samples or `(batch, time)` for each sample. `Padded` times
     give a `Padded` output. On `(u0, times, args)` it calls `known(u, t, args)` for one sample at a time: `args` is a
-    tree with the batch on axis 0, and both it and `u` keep that axis, with length 1. There `times` may be None.
+    tree with the batch on axis 0, and both it and `u` come without that axis. There `times` may be None.
 
     All samples start at `tspan[0]`. If the field couples them, as on a graph, they are solved as one system. What a
     failed solve does not reach is NaN.
@@ -96,8 +95,6 @@ class NeuralODE(Layer):
         if u0.ndim < 2:
             u = solve_checked(field_of(args), u0, times, self._method(), dtype).u
         else:
-            if args is not None:
-                self._refuse_coupled_known(u0, params, state, args, working_dtype(dtype))
             u = solve_batch(field_of, u0, args, times, self._method(), dtype)
         if times.ts is None:
             u = u.squeeze(int(u0.ndim > 1))
@@ -124,22 +121,6 @@ class NeuralODE(Layer):
                         f"{leaf.shape}. Let `known` close over what all samples share."
                     )
         return u0, self.saveat if times is None else times, args
-
-    def _refuse_coupled_known(self, u0: jax.Array, params: Tree, state: Tree, args: Tree, dtype: Any) -> None:
-        """With `args`, `known` sees one sample at a time, so its mean over the batch would be that sample."""
-
-        def known(u: jax.Array) -> Tree:
-            return _call(self, "known", (u, jnp.zeros((), dtype), args), params, state)
-
-        try:
-            is_coupled = couples_rows(known, u0.astype(jnp.promote_types(u0.dtype, dtype)))
-        except (TypeError, ValueError):  # it was written for one sample
-            return
-        if is_coupled:
-            raise StructureError(
-                "expects `known` to treat the samples independently when there are `args`, but it couples them. "
-                "Move the coupling into `model`, or use `solve` on the whole batch."
-            )
 
     def _method(self) -> Method:
         settings = self.solver, self.sensealg, self.rtol, self.atol, self.max_steps, self.dtmax, self.dt
@@ -169,7 +150,7 @@ def _rate(u: jax.Array, params: Tree, t: jax.Array, *, ode: NeuralODE, state: Tr
         return rate + known(u)
     if u.ndim < 2:
         return rate + known(u, args)
-    return rate + jax.vmap(known)(*one_by_one((u, args)))[:, 0]
+    return rate + jax.vmap(known)(u, args)
 
 
 def _call(ode: NeuralODE, name: str, x: Any, params: Tree, state: Tree) -> Any:

@@ -49,12 +49,16 @@ class States(NamedTuple):
 
 
 class Report(NamedTuple):
-    """The time at which a piece ended and why, the steps that it tried, and how many count against `max_steps`."""
+    """The time at which a piece ended and why, the steps that it tried, and how many count against `max_steps`.
+
+    `near` is the state just before an event, if the piece has one to look for.
+    """
 
     t: jax.Array
     ending: jax.Array
     steps: jax.Array
     counted: jax.Array
+    near: jax.Array | None
 
 
 class Run(NamedTuple):
@@ -137,7 +141,9 @@ def march(
 
     gave_up = (progress.ending == Ending.END) & (solution.result != diffrax.RESULTS.successful)
     ending = jnp.where(gave_up, Ending.MAX_STEPS if is_bounded else Ending.SOLVER, progress.ending)
-    report = Report(constant(t), ending, solution.stats["num_steps"].astype(jnp.int32), progress.counted)
+    report = Report(
+        constant(t), ending, solution.stats["num_steps"].astype(jnp.int32), progress.counted, constant(progress.near)
+    )
     return Run(states, report, progress.gauge, progress.trail, jnp.bool_(False))
 
 

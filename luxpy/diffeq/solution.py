@@ -1,7 +1,7 @@
 """What a solve gives, and why it ended."""
 
 import dataclasses
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import jax
 import numpy as np
@@ -38,7 +38,6 @@ REASONS = {
 }
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Solution:
     """What `solve` gives: a pytree, whose shapes are the same whether or not the solve succeeded.
@@ -63,6 +62,30 @@ class Solution:
         For a batch of solves it is an array of strings. Under `jax.jit` it becomes text when it is returned.
         """
         return None if self._ending is None else _reason(self._ending)
+
+
+class _Outcome(NamedTuple):
+    """How a solve ended, as one node. So `Solution(None, 0, 0)` fits a whole solution as the `out_axes` of a vmap."""
+
+    success: Any
+    steps: Any
+    ending: Any
+
+
+def _flatten(solution: Solution) -> tuple[list[tuple[Any, Any]], None]:
+    outcome: Any = solution.success
+    if solution.steps is not None or solution._ending is not None:
+        outcome = _Outcome(solution.success, solution.steps, solution._ending)
+    parts = {"t": solution.t, "u": solution.u, "success": outcome}
+    return [(jax.tree_util.GetAttrKey(name), part) for name, part in parts.items()], None
+
+
+def _unflatten(_: None, parts: Any) -> Solution:
+    t, u, outcome = parts
+    return Solution(t, u, *outcome) if isinstance(outcome, _Outcome) else Solution(t, u, outcome)
+
+
+jax.tree_util.register_pytree_with_keys(Solution, _flatten, _unflatten)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -227,6 +227,10 @@ class Sweep:
         cotangents = (point.adjoint, nothing[0], by_dense), (nothing[0], point.adjoint + weighted, nothing[1])
         by_numbers, (adjoint, adjoint_error) = pull_back(jax.tree.map(lambda *pair: jnp.stack(pair), *cotangents))
         term, term_error = map(self._padded, by_numbers)
+        # The field may have no derivative at the very start, as for the norm of a velocity that is zero. That spoils
+        # the gradient by the initial state, but not the one by the parameters.
+        new_value, is_undefined = adjoint, (t == self.piece.start) & ~jnp.isfinite(adjoint)
+        adjoint, adjoint_error = jnp.where(is_undefined, 0, adjoint), jnp.where(is_undefined, 0, adjoint_error)
         if is_implicit(self.method):
             adjoint_error, term_error = self._carried_on(adjoint_error, term_error, y, t, horizon)
 
@@ -253,7 +257,7 @@ class Sweep:
             t=jnp.where(is_kept, t, point.t),
             y=point.y,
             step=point.step,
-            adjoint=jnp.where(is_kept, adjoint, point.adjoint),
+            adjoint=jnp.where(is_kept, new_value, point.adjoint),
             gradient=jnp.where(is_kept, gradient, point.gradient),
             row=jnp.where(is_kept, row, point.row),
             length=jnp.minimum(following, MAX_GROWTH * point.length),

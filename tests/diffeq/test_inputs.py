@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import luxpy as lux
-from luxpy.diffeq import solve
+from luxpy.diffeq import Solution, solve
 from tests.helpers import assert_close
 
 
@@ -195,3 +195,50 @@ def test_a_divergence_names_a_failed_solve_as_a_likely_cause():
 def test_bad_input(given, message):
     with pytest.raises(lux.LuxError, match=f"^solve expects .*{message}"):
         solve(decay, [1.0, 2.0], (0, 1), 1.0, **given)
+
+
+def test_the_gradient_of_an_event_at_which_the_field_switches():
+    def landing(speed):
+        falling = solve(lambda u, p, t: jnp.where(u > 0, -p, 0.0), 1.0, (0, 2), speed, event=height, solver="tsit5")
+        return falling.t[0]
+
+    assert_close(jax.value_and_grad(landing)(2.0), (0.5, -0.25), 1e-4)
+
+
+def height(u, p, t):
+    return u
+
+
+def test_members_of_a_batch_may_meet_their_events_in_different_pieces():
+    def at_the_event(rate):
+        return solve(decay, 1.0, (0, 4), rate, tstops=[1.0], event=lambda u, p, t: u - 0.5, solver="tsit5").u[0]
+
+    assert_close(jax.vmap(jax.grad(at_the_event))(jnp.array([2, 0.4])), np.zeros(2), 1e-4)
+
+
+def test_a_jump_may_cross_an_event_whose_function_starts_at_zero():
+    options = {"tstops": [1.0], "jump": lambda u, p, t: u - 5, "event": height, "solver": "tsit5"}
+    solution = solve(lambda u, p, t: 1.0, 0.0, (0, 2), **options)
+    assert (solution.reason, solution.t[0]) == ("event", 1)
+
+
+def test_many_stops_do_not_use_up_the_steps():
+    solution = solve(decay, 1.0, (0, 86400), 1e-5, tstops=60.0 * np.arange(1, 1440), solver="tsit5")
+    assert_close(solution.u[0], np.exp(-0.864), 1e-4)
+
+
+def test_a_field_with_no_derivative_at_the_start_has_a_gradient_by_its_parameters():
+    def speed(drag):
+        def field(v, drag, t):
+            return jnp.array([0, -9.8]) - drag * jnp.linalg.norm(v) * v
+
+        return -solve(field, [0.0, 0.0], (0, 2), drag, solver="tsit5").u[0, 1]
+
+    exact = jax.grad(lambda drag: jnp.sqrt(9.8 / drag) * jnp.tanh(2 * jnp.sqrt(9.8 * drag)))
+    assert_close(jax.grad(speed)(0.1), exact(0.1), 1e-3)
+
+
+def test_a_solution_of_three_axes_describes_a_mapped_solve():
+    each = jax.vmap(lambda rate: solve(decay, 1.0, (0, 1), rate, solver="tsit5"), out_axes=Solution(None, 0, 0))
+    solution = each(jnp.array([1.0, 2.0]))
+    assert (solution.t.shape, solution.steps.shape, solution.reason.tolist()) == ((1,), (2,), ["end", "end"])

@@ -59,7 +59,7 @@ def test_each_sample_with_its_own_times():
 @pytest.mark.parametrize("own_times", [False, True])
 def test_each_sample_with_its_own_args_and_padded_times(own_times):
     def known(u, t, args):
-        return args["rate"][:, None] * (t >= 1) * u
+        return args["rate"] * (t >= 1) * u
 
     model = NeuralODE(LINEAR, (0, 2), known=known, tstops=[1])
     u0, rates, times = normal(3, 2), np.array([-1, 0, 0.5]), np.array([0.5, 1.5, 2])
@@ -152,7 +152,6 @@ def test_a_layer_that_changes_its_state_is_refused_by_name():
         ({"dt": 0.1, "rtol": 1e-3}, None, "either `dt` or `rtol`"),
         ({}, (normal(3, 2), None, normal(3)), "to pass `args` to"),
         ({"known": lambda u, t, args: u}, (normal(3, 2), None, normal(2)), "the batch, 3, on axis 0"),
-        ({"known": lambda u, t, args: u - u.mean(axis=0)}, (normal(3, 2), None, normal(3)), "couples them"),
         ({}, (normal(3, 2), lux.Padded(np.zeros((3, 2, 1)), [1, 1, 1])), r"padded times of shape \(batch, time\)"),
     ],
 )
@@ -163,3 +162,12 @@ def test_bad_input(options, x, message):
 
     with pytest.raises(lux.LuxError, match=f"(?s)^NeuralODE.*{message}"):
         run()
+
+
+def test_a_field_that_reads_a_rows_position_for_a_while_is_refused():
+    def known(u, t):
+        return jnp.zeros_like(u).at[0].add(1.0 * (t < 0.25))
+
+    model = NeuralODE(LINEAR, (0, 1), known=known, solver="kvaerno5")
+    with pytest.raises(lux.StructureError, match="the same rate alone"):
+        model(normal(3, 2), *lux.setup(0, model))

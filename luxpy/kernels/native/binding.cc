@@ -1,7 +1,6 @@
 // The functions that XLA and Python call. Every array's type and shape is checked here, before a kernel sees it.
 //
-// A call has a list of integer settings, in the order in which cell.py or conv.py gives
-// them.
+// A call has a list of integer settings, in the order in which cell.py or conv.py gives them.
 #include <stdexcept>
 
 #include "jobs.h"
