@@ -89,7 +89,9 @@ def test_an_optimizer_may_draw_numbers_or_keep_an_array_when_it_starts():
     drawing = with_init(lambda params: params + rng.normal())
     drawn = [first_state(drawing, jnp.zeros(())) for _ in range(2)]
     assert drawn == np.random.default_rng(0).normal(size=2).astype(np.float32).tolist()
+    gc.freeze()  # or JAX, to explain the kept array, searches every object that the earlier tests have left
     first_state(with_init(lambda params: kept.update(size=jnp.abs(params).max())), jnp.array([1.0, -3.0]))
+    gc.unfreeze()
     assert kept["size"] == 3
 
 

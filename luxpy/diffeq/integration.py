@@ -80,7 +80,10 @@ def integrate(problem: Problem, method: Method) -> Solution:
     inputs = eqx.filter(problem, eqx.is_inexact_array)
     ys = spoil_derivatives(ys, inputs, success)
     if times.ts is None:
-        t = spoil_derivatives(jnp.where(ending == Ending.EVENT, t, times.t1), inputs, success)
+        if problem.event is None:
+            t = times.t1
+        else:
+            t = spoil_derivatives(jnp.where(ending == Ending.EVENT, t, times.t1), inputs, success)
         return Solution(t[None], ys, success, steps, ending)
     if problem.event is not None:
         is_late = (ending == Ending.EVENT) & ((times.ts - t) * (times.t1 - times.t0) > 0)

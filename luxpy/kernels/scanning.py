@@ -11,7 +11,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.jaxprs import all_equations, has_loop
+from luxpy.core.jaxprs import all_equations, body_of, has_loop
 from luxpy.core.trees import Tree
 
 Step: TypeAlias = Callable[[Tree, Tree], tuple[Tree, Tree]]
@@ -23,13 +23,18 @@ _MOST_OPERATIONS = 400  # an LSTM's step has about 50. A much larger one hides i
 def scan_in_time(step: Step, carry: Tree, inputs: Tree, *, reverse: bool) -> tuple[Tree, Tree]:
     """Return `jax.lax.scan(step, carry, inputs, reverse=reverse)`."""
     step = jax.jit(step)  # both platforms then share one trace of it, and of its derivatives
-    traced = step.trace(carry, jax.tree.map(lambda array: array[0], inputs)).jaxpr
-    plain = functools.partial(jax.lax.scan, step, reverse=reverse)
+    traced = body_of(step.trace(carry, jax.tree.map(lambda array: array[0], inputs)).jaxpr)
+    scan = plain = functools.partial(jax.lax.scan, step, reverse=reverse)
     length = jax.tree.leaves(inputs)[0].shape[0]  # in an export, this may be a symbol
-    if not isinstance(length, int) or has_loop(traced) or len(list(all_equations(traced))) > _MOST_OPERATIONS:
-        return plain(carry, inputs)
-    unrolled = functools.partial(_unrolled, plain, length, reverse)
-    return jax.lax.platform_dependent(carry, inputs, cuda=unrolled, rocm=unrolled, default=plain)
+    if isinstance(length, int) and not has_loop(traced) and len(list(all_equations(traced))) <= _MOST_OPERATIONS:
+        unrolled = functools.partial(_unrolled, plain, length, reverse)
+        scan = functools.partial(jax.lax.platform_dependent, cuda=unrolled, rocm=unrolled, default=plain)
+    last, outputs = scan(carry, inputs)
+
+    # What the step leaves alone comes back as the very same object. That is how a state is known to be unchanged.
+    leaves = zip(jax.tree.leaves(carry), jax.tree.leaves(last), traced.invars, traced.outvars, strict=False)
+    kept = [first if given is returned else new for first, new, given, returned in leaves]
+    return jax.tree.unflatten(jax.tree.structure(last), kept), outputs
 
 
 def _unrolled(

@@ -35,7 +35,7 @@ class OwnCell(lux.LSTMCell):
 @pytest.mark.parametrize("cell", [lux.LSTMCell(2, 3), OwnCell(2, 3)])
 def test_the_platform_that_is_lowered_for_decides_how_many_steps_a_pass_makes(cell):
     model = lux.Recurrence(cell)
-    traced = jax.jit(lux.apply).trace(model, normal(4, 35, 2), *lux.setup(0, model))
+    traced = jax.jit(lux.apply).trace(model, normal(32, 35, 2), *lux.setup(0, model))  # too tiny a cell for C++
     for platform, passes in (("cpu", 35), ("cuda", 7)):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert re.findall(r"cond \{\s+%\w+ = stablehlo.constant dense<(\d+)>", text) == [str(passes)]

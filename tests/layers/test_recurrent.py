@@ -122,7 +122,7 @@ def test_a_carry_continues_a_sequence(cell):
 def test_it_is_one_scan_whatever_the_length(batch):
     model = lux.Recurrence(lux.LSTMCell(2, 3))
     short, long = (jax.jit(model).lower(np.ones((batch, n, 2)), *lux.setup(0, model)).as_text() for n in (10, 1000))
-    assert short.count("stablehlo.while") == 1
+    assert short.count("stablehlo.while") + short.count("custom_call @luxpy_cell") == 1
     assert short.count("\n") == long.count("\n")
 
 
