@@ -22,6 +22,7 @@ SLACK = 6  # a pass is repeated only if its errors exceed the tolerance by more 
 # shortens the steps only until the span has between 128 and 1024 of them: more for a number further above the noise.
 NOISE = 100
 STEPS_FOR_NOISE = 128, 1024
+LARGE_ARRAY = 16  # entries; see `above_rounding`
 
 
 def relative_tolerance(method: Method, dtype: Any) -> float:
@@ -39,6 +40,21 @@ def looseness(method: Method, dtype: Any) -> float:
 
 def _reachable(method: Method, dtype: Any) -> float:
     return max(method.tolerance, float(jnp.finfo(dtype).eps))
+
+
+def above_rounding(sizes: jax.Array, parameters: jax.Array, tolerance: float) -> jax.Array:
+    """Return the sizes of a gradient by one array, raised until their tolerance is ten roundings of the largest.
+
+    A large array, such as a layer's weights, nearly always has some entries with hardly any effect, as those of a
+    saturated tanh. Their gradients are rounding noise, and to chase their digits would take a hundred times the steps.
+    An entry counts as small only if it is so as a derivative by the parameter and by its logarithm, which has no units.
+    """
+    if sizes.size < LARGE_ARRAY:
+        return sizes
+    magnitudes = abs(parameters).astype(sizes.dtype)
+    largest = jnp.minimum(sizes.max(), _divide((sizes * magnitudes).max(), magnitudes))
+    rounding = float(jnp.finfo(parameters.dtype).eps)
+    return jnp.maximum(sizes, min(1, 10 * rounding / tolerance) * largest)
 
 
 class Gauge(NamedTuple):

@@ -5,7 +5,6 @@ error, as the difference of two methods. Pulling `a` through that estimate gives
 which is the step's error in `a` and in the gradient. A step in which that is too large is cut into shorter ones.
 """
 
-import functools
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from luxpy.core.trees import Tree
-from luxpy.diffeq.accuracy import SLACK, Gauge, relative_tolerance, until_accurate
+from luxpy.diffeq.accuracy import SLACK, Gauge, above_rounding, relative_tolerance, until_accurate
 from luxpy.diffeq.control import Controller, error_ratio, next_length, shortest_step
 from luxpy.diffeq.derivatives import Varied, as_real, if_any
 from luxpy.diffeq.fields import Reversed, reads_time, with_forward_mode
@@ -36,6 +35,7 @@ class _Point(NamedTuple):
         adjoint: The derivative of the loss by the state at `t`.
         gradient: The part of the gradient that comes from the times after `t`.
         step: The number in the trail of the forward pass's step that ends at `t` or holds it.
+        step_end: The time at which that step ends.
         row: The number of saved times up to `t`.
         length: The longest step to try next.
         share: The share of the tolerance that the steps aim at. It is smaller when a pass is repeated.
@@ -47,6 +47,7 @@ class _Point(NamedTuple):
     adjoint: jax.Array
     gradient: jax.Array
     step: jax.Array
+    step_end: jax.Array
     row: jax.Array
     length: jax.Array
     share: jax.Array
@@ -87,12 +88,23 @@ class Sweep:
 
         def attempt(expected: Tree, is_repeat: jax.Array) -> Tree:
             point = self._pass(expected, is_repeat, is_wanted)
-            accurate, found = zip(*map(Gauge.verdict, point.gauges, self.tolerances), strict=True)
+            of_adjoint, of_gradient = point.gauges
+            of_gradient = of_gradient._replace(sizes=self._above_rounding(of_gradient.sizes))
+            accurate, found = zip(*map(Gauge.verdict, (of_adjoint, of_gradient), self.tolerances), strict=True)
             return (point.gradient, point.adjoint), point.is_alive, (accurate[0] & accurate[1], found)
 
         expected = jnp.ones_like(self.piece.y0), jnp.full_like(self.tolerances[1], jnp.inf)
         (gradient, adjoint), is_accurate = until_accurate(attempt, expected)
         return gradient[: self.varied.point.size], adjoint, is_accurate
+
+    def _above_rounding(self, sizes: jax.Array) -> jax.Array:
+        """Raise the sizes of the gradient's entries so that none is asked for more digits than its array has."""
+        parts, start = [], 0
+        for leaf in jax.tree.leaves(as_real(self.varied.leaves)):
+            tolerance = relative_tolerance(self.method, leaf.dtype)
+            parts.append(above_rounding(sizes[start : start + leaf.size], leaf.ravel(), tolerance))
+            start += leaf.size
+        return jnp.concatenate([*parts, sizes[start:]])
 
     def _padded(self, vector: jax.Array, filler: float = 0) -> jax.Array:
         """Bring a gradient to the state's dtype. An empty one gets an entry, so that it has a largest."""
@@ -109,7 +121,7 @@ class Sweep:
         gauges = Gauge.start(expected[0])._replace(sizes=abs(self.cotangent.last)), Gauge.start(expected[1])
         last = run.states.last, self.cotangent.last, jnp.zeros_like(expected[1])
         step = jnp.int32(0) if run.trail is None else run.trail.steps - 1
-        point = _Point(piece.end, *last, step, row, length, share, jnp.int32(0), is_wanted, gauges)
+        point = _Point(piece.end, *last, step, piece.end, row, length, share, jnp.int32(0), is_wanted, gauges)
 
         if run.trail is None:
             return jax.lax.while_loop(self._goes_on, self._retrace, point)
@@ -155,11 +167,14 @@ class Sweep:
         return point, new._replace(checkpoints=checkpoints)
 
     def _revisit(self, point: _Point, trail: Trail) -> _Point:
-        """Go back over a step of the forward pass."""
+        """Go back over a step of the forward pass, or over its last part.
+
+        The parts have no loop of their own. Under `vmap`, all members would wait in it whenever one cuts a step.
+        """
         start, _, y0 = trail.step(point.step)
-        part = functools.partial(self._part, start, y0, point.t - start)
-        point = jax.lax.while_loop(lambda point: point.is_alive & (point.t > start), part, point)
-        return point._replace(step=point.step - 1)
+        point = self._part(start, y0, point.step_end - start, point)
+        has_arrived = point.t <= start
+        return point._replace(step=point.step - has_arrived, step_end=jnp.where(has_arrived, start, point.step_end))
 
     def _part(self, start: jax.Array, y0: jax.Array, horizon: jax.Array, point: _Point) -> _Point:
         """Go back over all or the last part of what is left of the forward pass's step from `y0` at `start`."""
@@ -257,6 +272,7 @@ class Sweep:
             t=jnp.where(is_kept, t, point.t),
             y=point.y,
             step=point.step,
+            step_end=point.step_end,
             adjoint=jnp.where(is_kept, new_value, point.adjoint),
             gradient=jnp.where(is_kept, gradient, point.gradient),
             row=jnp.where(is_kept, row, point.row),

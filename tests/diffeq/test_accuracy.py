@@ -154,3 +154,38 @@ def test_an_adjoint_without_error_control_warns_when_it_is_differentiated():
 
     with pytest.warns(UserWarning, match="does not control the error of a derivative"):
         jax.eval_shape(jax.jacfwd(end), 1.0)
+
+
+def test_a_saturated_unit_does_not_use_up_the_steps():
+    """Its weights' gradients are rounding noise in float32."""
+    rng = np.random.default_rng(0)
+    weights = {"in": rng.normal(size=(2, 32)), "bias": np.linspace(-9, 9, 32), "out": rng.normal(size=(32, 2)) / 8}
+
+    def gradient(dtype, **options):
+        def end(p):
+            def field(u, p, t):
+                return jnp.tanh(u @ p["in"] + p["bias"]) @ p["out"]
+
+            return solve(field, jnp.array([0.5, -0.5], dtype), (0, 1), p, solver="tsit5", **options).u[-1].sum()
+
+        return jax.jit(jax.grad(end))(jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), weights))
+
+    found = gradient(jnp.float32, rtol=1e-4, atol=1e-4, max_steps=40)
+    with jax.enable_x64():
+        exact = jax.device_get(gradient(jnp.float64, dt=1e-3))
+    for name in weights:
+        assert abs(found[name] - exact[name]).max() < 1e-3 * abs(exact[name]).max()
+
+
+def test_a_large_parameter_in_a_long_array_keeps_its_own_accuracy():
+    """The last one is in units that are 1e6 times as small. It drives an input that the state's steps do not see."""
+    rates = jnp.append(jnp.ones(15, jnp.float32), 1e6)
+
+    def end(p):
+        def field(u, p, t):
+            return (p[:15] - 1).sum() + (p[15] / 1e6 - 1) * jnp.sin(200 * t) - u
+
+        return solve(field, jnp.float32(0), (0, 1), p, solver="tsit5", dtmax=np.inf).u[-1]
+
+    exact = (np.sin(200) - 200 * np.cos(200) + 200 / np.e) / (1 + 200**2) / 1e6
+    assert abs(jax.grad(end)(rates)[15] / exact - 1) < 1e-2
