@@ -3,31 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
-from luxpy import initializers, kernels
-from luxpy.autodiff.derivatives import derivatives
-from luxpy.autodiff.jacobian import batched_jacobian
-from luxpy.core.devices import cpu_device, gpu_device
-from luxpy.core.dtypes import bf16, f16, f32, f64
-from luxpy.core.errors import (
-    ArgumentError,
-    CheckpointError,
-    DeviceError,
-    DivergenceError,
-    DTypeError,
-    LuxError,
-    RangeError,
-    ShapeError,
-    StructureError,
-)
-from luxpy.core.inputs import Shared
-from luxpy.core.layer import Layer
-from luxpy.core.model import apply, predict, setup
-from luxpy.core.modes import Mode, testmode, trainmode
-from luxpy.core.padded import Padded
-from luxpy.core.stateful import Stateful
-from luxpy.core.summary import parameter_count, summary
-from luxpy.core.vector import ParamVector
-from luxpy.kernels.activations import (
+from luxpy import _moved, initializers, kernels
+from luxpy.activations import (
     celu,
     elu,
     gelu,
@@ -56,6 +33,28 @@ from luxpy.kernels.activations import (
     tanhshrink,
     trelu,
 )
+from luxpy.autodiff.derivatives import derivatives
+from luxpy.autodiff.jacobian import batched_jacobian
+from luxpy.checkpoint import load, load_metadata, save
+from luxpy.core.dtypes import bf16, f16, f32, f64
+from luxpy.core.errors import (
+    ArgumentError,
+    CheckpointError,
+    DeviceError,
+    DivergenceError,
+    DTypeError,
+    LuxError,
+    RangeError,
+    ShapeError,
+    StructureError,
+)
+from luxpy.core.layer import Layer
+from luxpy.core.model import apply, setup
+from luxpy.core.modes import Mode, testmode, trainmode
+from luxpy.core.padded import Padded
+from luxpy.core.samples import Shared
+from luxpy.core.stateful import Stateful
+from luxpy.core.vector import ParamVector
 from luxpy.layers.attention import MultiHeadAttention
 from luxpy.layers.basic import NoOp, Parameter, WrappedFunction
 from luxpy.layers.branches import BranchLayer, Maxout, PairwiseFusion, SkipConnection
@@ -64,7 +63,6 @@ from luxpy.layers.compact import compact
 from luxpy.layers.connections import concatenate
 from luxpy.layers.containers import MLP, Chain, Parallel
 from luxpy.layers.conv import Conv, ConvTranspose
-from luxpy.layers.debug import debug
 from luxpy.layers.dropout import AlphaDropout, Dropout, VariationalHiddenDropout
 from luxpy.layers.embedding import Embedding, FourierFeatures, RotaryPositionalEmbedding, SinusoidalPositionalEmbedding
 from luxpy.layers.linear import Bilinear, Dense, Scale
@@ -86,20 +84,11 @@ from luxpy.layers.repeated import RepeatedLayer
 from luxpy.layers.shape import Flatten, Reshape, ReverseSequence, Select
 from luxpy.layers.standardize import Standardize
 from luxpy.layers.stateful_cell import StatefulRecurrentCell, reset_carry
-from luxpy.layers.surgery import freeze, layer_map, share_parameters, unfreeze
 from luxpy.layers.upsampling import PixelShuffle, Upsample
 from luxpy.layers.weight_norm import WeightNorm
 from luxpy.layers.wrappers import MixedPrecision, Remat
-from luxpy.operators.batches import OperatorBatches
-from luxpy.operators.deeponet import NOMAD, DeepONet, MIONet
-from luxpy.operators.fourier import FourierNeuralOperator, SpectralConv
-from luxpy.operators.pod import PODDeepONet
-from luxpy.training.checkpoint import load, load_metadata, save
-from luxpy.training.fit import fit
-from luxpy.training.history import History
-from luxpy.training.loader import DataLoader
-from luxpy.training.losses.base import Loss
-from luxpy.training.losses.classification import (
+from luxpy.losses.base import Loss
+from luxpy.losses.classification import (
     BinaryCrossEntropyLoss,
     BinaryFocalLoss,
     CrossEntropyLoss,
@@ -110,7 +99,19 @@ from luxpy.training.losses.classification import (
     SiameseContrastiveLoss,
     SquaredHingeLoss,
 )
-from luxpy.training.losses.regression import HuberLoss, MAELoss, MSELoss, MSLELoss, PoissonLoss, RelativeL2Loss
+from luxpy.losses.regression import HuberLoss, MAELoss, MSELoss, MSLELoss, PoissonLoss, RelativeL2Loss
+from luxpy.operators.batches import OperatorBatches
+from luxpy.operators.deeponet import NOMAD, DeepONet, MIONet
+from luxpy.operators.fourier import FourierNeuralOperator, SpectralConv
+from luxpy.operators.pod import PODDeepONet
+from luxpy.tools.debug import debug
+from luxpy.tools.devices import cpu_device, gpu_device
+from luxpy.tools.predict import predict
+from luxpy.tools.summary import parameter_count, summary
+from luxpy.tools.surgery import freeze, layer_map, share_parameters, unfreeze
+from luxpy.training.fit import fit
+from luxpy.training.history import History
+from luxpy.training.loader import DataLoader
 from luxpy.training.minimize import MinimizeResult, minimize
 from luxpy.training.step import TrainState, apply_gradients, compute_gradients, train_step
 
@@ -128,6 +129,8 @@ else:
             return _importlib.import_module(f"luxpy.{name}")
         raise AttributeError(f"module 'luxpy' has no attribute {name!r}")
 
+
+_moved.keep_old_modules()
 
 __version__ = "0.1.0"
 

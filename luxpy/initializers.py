@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.core.checks import check_number, check_shape, check_size
+from luxpy.core.checks.settings import check_number, check_shape, check_size
 from luxpy.core.dtypes import check_dtype
 from luxpy.core.errors import ArgumentError, ShapeError, naming
 from luxpy.core.layer import Initializer

@@ -9,9 +9,9 @@ import optax
 import pytest
 
 import luxpy as lux
-from luxpy.core.programs import trace
-from luxpy.training.advance import advance, checked_step, empty_record
-from luxpy.training.feeds import OneBatch
+from luxpy.backend.programs import trace
+from luxpy.training.fit.advance import advance, checked_step, empty_record
+from luxpy.training.fit.feeds import OneBatch
 from luxpy.training.placement import Placement
 from tests.helpers import assert_close, has_gpu, normal, small_deeponet, spiral_classifier, start
 

@@ -12,8 +12,8 @@ import optax
 import pytest
 
 import luxpy as lux
+from luxpy.backend.host import converted, to_jax
 from luxpy.core.dtypes import with_firm_dtypes
-from luxpy.core.host import converted, to_jax
 from tests.helpers import ROOT, assert_identical, has_gpu, normal, run_as_a_user
 
 

@@ -15,8 +15,8 @@ import luxpy as lux
 from gpu_compile.deviceless import compile_for_h100, count
 from gpu_compile.families import FAMILIES
 from gpu_compile.watching import bytes_of_history, counts_of_a_step, watching
+from luxpy.activations import BY_NAME
 from luxpy.diffeq import solve
-from luxpy.kernels.activations import BY_NAME
 from luxpy.training.blocks import BLOCK
 
 MOST_WAITS = 1 / 32

@@ -53,9 +53,9 @@ def watching(*, is_gpu=True):
     with (
         mock.patch("luxpy.training.placement.Placement.is_gpu", return_value=is_gpu),
         mock.patch("luxpy.training.compiling.executable", watched_executable),
-        mock.patch("luxpy.training.loop.executable", watched_executable),
-        mock.patch("luxpy.training.loop._SECONDS_A_CALL", 1e9),
-        mock.patch("luxpy.training.iterables._SECONDS_A_READ", 1e9),
+        mock.patch("luxpy.training.fit.loop.executable", watched_executable),
+        mock.patch("luxpy.training.blocks._SECONDS_A_CALL", 1e9),
+        mock.patch("luxpy.training.fit.iterables._SECONDS_A_READ", 1e9),
     ):
         yield programs
 

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from luxpy.autodiff.owners import shape_of
 from luxpy.autodiff.taylor import bind
-from luxpy.core.jaxprs import body_of
+from luxpy.backend.jaxprs import body_of
 
 _SAME_VALUES = {"broadcast_in_dim", "convert_element_type", "reshape"}
 

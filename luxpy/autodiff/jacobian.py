@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.checks import is_concrete
+from luxpy.backend.leaves import is_concrete
+from luxpy.core.checks.inputs import as_array, is_layer_result
 from luxpy.core.errors import DTypeError, ShapeError, StructureError, naming
-from luxpy.core.inputs import as_array, is_layer_result
 from luxpy.core.layer import Layer
 from luxpy.core.trees import describe
 

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from luxpy.autodiff.constants import Constants
 from luxpy.autodiff.owners import SEVERAL, Owners, several, shape_of
 from luxpy.autodiff.trails import Trail, Trails, ancestors, mixes
-from luxpy.core.jaxprs import body_of
+from luxpy.backend.jaxprs import body_of
 
 if TYPE_CHECKING:
     from luxpy.autodiff.walk import Walk

@@ -13,7 +13,7 @@ import numpy as np
 from luxpy.autodiff.owners import NOBODY, Shape, compact, shape_of
 from luxpy.autodiff.trails import Status, Trail, Trails, ancestors, mixes
 from luxpy.autodiff.walk import Walk
-from luxpy.core.jaxprs import body_of
+from luxpy.backend.jaxprs import body_of
 
 
 class Fault(NamedTuple):

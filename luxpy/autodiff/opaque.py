@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from luxpy.autodiff.owners import NOBODY, SEVERAL, Owners, Shape, across, is_mixed, join, leading
 from luxpy.autodiff.taylor import bind, is_inexact
-from luxpy.core.jaxprs import body_of
+from luxpy.backend.jaxprs import body_of
 
 
 def trace_derivative(eqn: JaxprEqn, moving: Sequence[bool]) -> Any:

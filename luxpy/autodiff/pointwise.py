@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from luxpy.autodiff.mixing import Dependence
 from luxpy.autodiff.taylor import Jet
-from luxpy.core.checks import poison
+from luxpy.core.checks.values import poison
 
 
 def point_by_point(differentiate: Callable[[Any], list[Jet]], dependence: Dependence) -> tuple[list[Jet], jax.Array]:

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from luxpy.autodiff.constants import Constants
 from luxpy.autodiff.owners import NOBODY, Owners, Shape, shape_of, taken
 from luxpy.autodiff.trails import Trail, Trails
-from luxpy.core.jaxprs import body_of
+from luxpy.backend.jaxprs import body_of
 
 if TYPE_CHECKING:
     from luxpy.autodiff.walk import Walk

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal
 
-from luxpy.core.jaxprs import body_of
+from luxpy.backend.jaxprs import body_of
 
 Order: TypeAlias = tuple[int, ...]  # the coordinates to differentiate by, sorted
 Jet: TypeAlias = dict[Order, Any]  # a value, at (), and its derivatives; one that is missing is zero

@@ -15,7 +15,7 @@ from luxpy.autodiff.owners import NOBODY, Owners, compact, is_mixed, join, sever
 from luxpy.autodiff.shards import follow_shard_map
 from luxpy.autodiff.taylor import is_inexact
 from luxpy.autodiff.trails import Status, Trail, Trails, ancestors, mixes
-from luxpy.core.jaxprs import body_of
+from luxpy.backend.jaxprs import body_of
 
 # The operations that only call a program, and the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "custom_vmap_call": "call"}

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from luxpy.core.calls import guarded
+from luxpy.core.checks.inputs import as_array
 from luxpy.core.display import label
 from luxpy.core.errors import DTypeError, ShapeError, StructureError, naming
-from luxpy.core.inputs import as_array
 from luxpy.core.layer import Layer
 from luxpy.core.layout import layout
 from luxpy.core.trees import Tree, describe

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.backend.leaves import is_concrete
 from luxpy.bijectors.base import Bijector, Pair, Result, as_real
 from luxpy.bijectors.spline import rational_quadratic
-from luxpy.core.checks import check_number, check_size, is_concrete
+from luxpy.core.checks.inputs import with_features
+from luxpy.core.checks.settings import check_number, check_size
 from luxpy.core.errors import ArgumentError, LuxError, ShapeError
-from luxpy.core.inputs import as_host_array, with_features
+from luxpy.core.inputs import as_host_array
 from luxpy.core.trees import Tree, describe
 from luxpy.layers.basic import Child, as_layer
 

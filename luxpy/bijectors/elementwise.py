@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.backend.leaves import is_concrete
 from luxpy.bijectors.base import Bijector, Pair, Result
 from luxpy.core.caches import cached_by_layer
-from luxpy.core.checks import is_concrete, poison
+from luxpy.core.checks.inputs import as_array
+from luxpy.core.checks.values import poison
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError
-from luxpy.core.inputs import as_array
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, describe
 

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.activations import log_sigmoid, logcosh, sigmoid, softplus
+from luxpy.backend.leaves import is_concrete
 from luxpy.bijectors.base import Bijector, Pair, Result
-from luxpy.core.checks import check_number, check_shape, is_concrete
+from luxpy.core.checks.inputs import with_features
+from luxpy.core.checks.settings import check_number, check_shape
 from luxpy.core.errors import ArgumentError
-from luxpy.core.inputs import as_host_array, with_features
+from luxpy.core.inputs import as_host_array
 from luxpy.core.trees import Tree
-from luxpy.kernels.activations import log_sigmoid, logcosh, sigmoid, softplus
 
 PerFeature: TypeAlias = float | Sequence[float] | Any  # or an array
 

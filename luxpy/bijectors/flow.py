@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from luxpy.bijectors.base import Bijector, accumulate, check_bijector_given
-from luxpy.core.checks import as_key, check_size
+from luxpy.core.checks.inputs import with_features
+from luxpy.core.checks.settings import as_key, check_size
 from luxpy.core.errors import naming
-from luxpy.core.inputs import with_features
 from luxpy.core.layer import Wrapper
 from luxpy.core.trees import Tree
 

@@ -9,20 +9,18 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 
+from luxpy.core.checks.trees import check_trees
 from luxpy.core.display import label
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import LuxError, ShapeError, StructureError, lacks_subject, warn
 from luxpy.core.inputs import as_input
-from luxpy.core.layout import check_trees
+from luxpy.core.node import Node
 from luxpy.core.trees import Path, Tree, describe, dotted, same_leaves, subtree
 from luxpy.core.vector import as_tree
-
-if TYPE_CHECKING:
-    from luxpy.core.layer import Layer
 
 F = TypeVar("F", bound=Callable[..., Any])
 Call: TypeAlias = Callable[[Any, Tree, Tree], tuple[Any, Tree]]
@@ -33,7 +31,7 @@ Interceptor: TypeAlias = Callable[["Frame", Call], tuple[Any, Tree]]
 class Frame:
     """One call of a layer."""
 
-    layer: "Layer"
+    layer: Node
     x: Any
     params: Tree
     state: Tree
@@ -104,7 +102,7 @@ def guarded(method: F) -> F:
     body = getattr(method, "_unguarded", method)
 
     @functools.wraps(body)
-    def guard(layer: "Layer", /, *args: Any, **kwargs: Any) -> Any:
+    def guard(layer: Node, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(type(layer), body.__name__, guard) is not guard:  # reached through super()
             return body(layer, *args, **kwargs)
         x, params, state, *rest = args if len(args) >= 3 else _bind(body, layer, args, kwargs)
@@ -129,7 +127,7 @@ def guarded(method: F) -> F:
     return cast(F, guard)
 
 
-def _bind(body: Callable[..., Any], layer: "Layer", args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _bind(body: Callable[..., Any], layer: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """Complete the input, params and state with those of them that came by keyword."""
     names = list(inspect.signature(body).parameters)[1 + len(args) : 4]
     if len(args) + sum(name in kwargs for name in names) < 3:
@@ -172,7 +170,7 @@ def _warn_if_state_is_lost(frame: Frame, new_state: Tree) -> None:
             )
 
 
-def subject(layer: "Layer", path: Path) -> str:
+def subject(layer: Node, path: Path) -> str:
     """Name a layer as messages do: `branch.layer_2 = Dense(8, 8)`."""
     return f"{dotted(path)} = {label(layer)}" if path else label(layer)
 

@@ -3,30 +3,24 @@
 import contextlib
 import textwrap
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from luxpy.core.layout import count, layout
+from luxpy.core.node import Node
 from luxpy.core.value import call_text, show
-
-if TYPE_CHECKING:
-    from luxpy.core.layer import Layer
-
-
-def _is_layer(value: Any) -> bool:
-    return hasattr(value, "_lux_children")
 
 
 def _holds_layers(value: Any) -> bool:
     entries = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else ()
-    return _is_layer(value) or any(map(_holds_layers, entries))
+    return isinstance(value, Node) or any(map(_holds_layers, entries))
 
 
-def _fits_a_line(layer: "Layer") -> bool:
+def _fits_a_line(layer: Node) -> bool:
     """Tell whether a layer is a leaf, or only wrappers around one."""
     return all(path == () and _fits_a_line(child) for path, child in layer._lux_children.items())
 
 
-def label(layer: "Layer") -> str:
+def label(layer: Node) -> str:
     """Write a layer on one line, without the children of a container."""
     name = type(layer).__name__
     if not _fits_a_line(layer):
@@ -34,7 +28,7 @@ def label(layer: "Layer") -> str:
     return call_text(name, [(keyword, show(value)) for keyword, value in layer._lux_arguments()])
 
 
-def tree_text(layer: "Layer") -> str:
+def tree_text(layer: Node) -> str:
     """Write a layer with a line for each child, and the counts of parameters as comments."""
     return label(layer) if _fits_a_line(layer) else _text(layer) + _comment(layer)
 
@@ -68,6 +62,6 @@ def _block(opening: str, entries: list[tuple[str, Any]], closing: str) -> str:
 
 def _comment(value: Any) -> str:
     with contextlib.suppress(Exception):  # a layer whose init_params is broken must still print
-        if _is_layer(value) and (size := count(layout(value, "params"))):
+        if isinstance(value, Node) and (size := count(layout(value, "params"))):
             return f"  # {size:,} parameter{'s' * (size != 1)}"
     return ""

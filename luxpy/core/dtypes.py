@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from luxpy.backend.host import to_jax
 from luxpy.core.errors import DTypeError, naming
-from luxpy.core.host import to_jax
 from luxpy.core.trees import Tree
 
 ENABLE_X64 = 'call `jax.config.update("jax_enable_x64", True)` at the start of the program'
@@ -86,3 +86,23 @@ def full_precision() -> contextlib.AbstractContextManager[Any]:
     if jax.default_matmul_precision.value is None:
         return jax.default_matmul_precision("highest")
     return contextlib.nullcontext()
+
+
+def inexact(x: jax.Array) -> np.dtype:
+    """Return the dtype of an average of `x`: its own, or the default float for integers."""
+    return jnp.result_type(x.dtype, float)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """Return an array in float32 at least. Half precision is too coarse for sums, angles and variances."""
+    return x.astype(jnp.promote_types(inexact(x), jnp.float32))
+
+
+def is_half(dtype: Any) -> bool:
+    """Tell whether a dtype is floating and narrower than float32."""
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
+
+
+def without_halves(tree: Any) -> Any:
+    """Cast the half-precision arrays of a tree to float32, and leave all else."""
+    return jax.tree.map(lambda leaf: widened(jnp.asarray(leaf)) if is_half(jax.typeof(leaf).dtype) else leaf, tree)

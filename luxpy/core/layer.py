@@ -1,25 +1,21 @@
 """The layer contract, and how a layer finds its children."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import jax
-from jax.typing import DTypeLike
 
-from luxpy.core import keys
 from luxpy.core.calls import guarded
 from luxpy.core.display import tree_text
 from luxpy.core.errors import StructureError
 from luxpy.core.modes import Mode
-from luxpy.core.trees import Path, Tree, describe, dotted, nest
-from luxpy.core.value import FrozenDict, Value
+from luxpy.core.node import Node
+from luxpy.core.trees import Path, Tree, describe, dotted
 
 Initializer: TypeAlias = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
-MAX_DEPTH = 100
 
-
-class Layer(Value):
+class Layer(Node):
     """A function of an input, params and state, which holds no arrays itself.
 
     Subclass it with annotated fields and a `__call__`. The subclass is a frozen dataclass, equal and hashable by
@@ -42,17 +38,11 @@ class Layer(Value):
         (5, 3)
     """
 
+    _lux_children: ClassVar[dict[Path, "Layer"]]  # type: ignore[assignment]
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         type.__setattr__(cls, "__call__", guarded(cls.__call__))
-
-    def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
-        """Return the arrays that train, as a dict. By default there is one entry a child."""
-        return self._lux_from_children(key, lambda child, key: child.init_params(key, dtype))
-
-    def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
-        """Return all that does not train, as a dict. By default there is one entry a child."""
-        return self._lux_from_children(key, lambda child, key: child.init_state(key, dtype))
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         """Return the output and the new state, which has the structure and dtypes of the old."""
@@ -61,10 +51,6 @@ class Layer(Value):
     def __repr__(self) -> str:
         return tree_text(self)
 
-    def _lux_place(self, address: Path) -> Path:
-        """Return where in params and state the child at `address`, a path through the fields, has its trees."""
-        return address
-
     def _lux_cuts(self, x: Any) -> list[Tree]:
         """Tell `predict` how `x` may be cut into pieces.
 
@@ -72,18 +58,6 @@ class Layer(Value):
         input, or None.
         """
         return [0]
-
-    def _lux_from_children(self, key: jax.Array, make: Callable[["Layer", jax.Array], Tree]) -> Tree:
-        if () in self._lux_children:  # wrapping a layer does not change its initial weights
-            return make(self._lux_children[()], key)
-        children = enumerate(self._lux_children.items())
-        return nest({path: make(child, keys.fold_in(key, index)) for index, (path, child) in children})
-
-    def _lux_map_children(self, f: Callable[[Path, "Layer"], "Layer"]) -> Self:
-        """Return a copy with `f(path, child)` in place of each child."""
-        return self._lux_replace(
-            **map_layers(lambda address, child: f(self._lux_place(address), child), self._lux_fields)
-        )
 
     def _lux_seal(self, fields: Mapping[str, Any]) -> None:
         super()._lux_seal(fields)
@@ -100,40 +74,12 @@ class Layer(Value):
                 'Return `super().init_state(key, dtype) | {"mode": lux.Mode()}` from `init_state`.'
             )
 
-        children: dict[Path, Layer] = {}
-        map_layers(lambda address, child: children.setdefault(self._lux_place(address), child), self._lux_fields)
-        depth = 1 + max((child._lux_depth for child in children.values()), default=0)
-        if depth > MAX_DEPTH:
-            raise StructureError(
-                f"expects layers nested at most {MAX_DEPTH} deep, but got {depth}. "
-                "Put the layers side by side in one Chain, which can be of any length."
-            )
-        self._lux_children: dict[Path, Layer]
-        self._lux_depth: int
-        vars(self).update(_lux_children=children, _lux_depth=depth)
-
 
 class Wrapper(Layer):
     """A layer with one child, whose params and state are the child's own."""
 
     def _lux_place(self, address: Path) -> Path:
         return ()
-
-
-def positional_name(index: int) -> str:
-    """Return the name of the child at a position, counted from 0."""
-    return f"layer_{index + 1}"
-
-
-def map_layers(f: Callable[[Path, Layer], Any], value: Any, address: Path = ()) -> Any:
-    """Apply `f` to each layer in a field, also within tuples and dicts."""
-    if isinstance(value, Layer):
-        return f(address, value)
-    if isinstance(value, dict | FrozenDict):
-        return {name: map_layers(f, entry, (*address, name)) for name, entry in value.items()}
-    if type(value) is tuple:
-        return tuple(map_layers(f, entry, (*address, positional_name(i))) for i, entry in enumerate(value))
-    return value
 
 
 def check_layer_given(value: Any, name: str | Path = "model") -> Layer:

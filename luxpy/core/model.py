@@ -2,19 +2,16 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.core import keys
-from luxpy.core.checks import as_key, check_size
+from luxpy.backend import keys
+from luxpy.backend.programs import jit_for_users_code
+from luxpy.core.checks.settings import as_key
 from luxpy.core.dtypes import check_dtype
 from luxpy.core.errors import StructureError, naming
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import Layer, check_layer_given
-from luxpy.core.modes import testmode
-from luxpy.core.pieces import in_pieces
-from luxpy.core.programs import jit_for_users_code
 from luxpy.core.trees import Tree, describe
 
 _APPLY = naming("apply")
@@ -47,26 +44,3 @@ def apply(model: Layer, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
     """Return `model(x, params, state)`, compiled once for each model and shape. Equal models share the code."""
     with _APPLY:
         return _apply(check_layer_given(model), as_host_tree(x), params, state)
-
-
-@jit_for_users_code
-def _output(model: Layer, x: Any, params: Tree, state: Tree) -> Any:
-    return model(x, params, testmode(state) if state else state)[0]
-
-
-@naming("predict")
-def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int | None = None) -> Any:
-    """Return a model's output in test mode, compiled.
-
-    With `batch_size`, every array of `x` that is not `Shared` is cut along its first axis, and only one piece at a
-    time is worked on. A DeepONet's query points are cut too. The model must treat samples apart, as all built-in
-    layers do in test mode but BatchNorm without running statistics.
-    """
-    model, x = check_layer_given(model), as_host_tree(x)
-    if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves((params, state))):
-        jax.eval_shape(lambda x: model(x, params, testmode(state)), x)  # names a wrong tree, where jit would not
-
-    def output(x: Any) -> Any:
-        return _output(model, x, params, state)
-
-    return output(x) if batch_size is None else in_pieces(output, model, x, check_size("batch_size", batch_size))

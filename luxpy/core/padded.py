@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.checks import check_values, poison
+from luxpy.core.checks.inputs import as_array
+from luxpy.core.checks.values import check_values, poison
 from luxpy.core.errors import ArgumentError, ShapeError, naming
-from luxpy.core.inputs import as_array, as_host_array
+from luxpy.core.inputs import as_host_array
 from luxpy.core.trees import Tree
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-Tree: TypeAlias = Any
+from luxpy.backend.leaves import Tree as Tree
+from luxpy.backend.leaves import structure_of as structure_of
+
 Path: TypeAlias = tuple[str, ...]
 
 
@@ -38,11 +40,6 @@ def dotted(path: tuple[Any, ...]) -> str:
 def named_leaves(tree: Tree) -> dict[str, Any]:
     """Return a tree's leaves under their dotted paths."""
     return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def structure_of(tree: Tree, is_leaf: Any = None) -> Any:
-    """Return `jax.tree.structure`, whose own type is hidden from type checkers."""
-    return jax.tree.structure(tree, is_leaf)
 
 
 def same_leaves(a: Tree, b: Tree) -> bool:

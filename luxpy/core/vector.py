@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from luxpy.core.checks.inputs import as_array
 from luxpy.core.dtypes import with_firm_dtypes
 from luxpy.core.errors import DTypeError, ShapeError, StructureError, naming, suggestion
-from luxpy.core.inputs import as_array
 from luxpy.core.trees import Tree, describe, named_leaves
 from luxpy.core.watch import Watch
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 from numpy.typing import ArrayLike, DTypeLike
 
-from luxpy.core.checks import check_number, check_size
+from luxpy.core.checks.settings import check_number, check_size
 from luxpy.core.errors import naming
 from luxpy.datasets.fields import Series, locations
 from luxpy.datasets.settings import check_host_dtype

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from luxpy.core.checks import check_flag, check_number, check_size, check_values
+from luxpy.core.checks.settings import check_flag, check_number, check_size
+from luxpy.core.checks.values import check_values
 from luxpy.core.errors import ShapeError, naming
 from luxpy.core.inputs import as_host_array
 from luxpy.datasets.settings import check_host_dtype, generator

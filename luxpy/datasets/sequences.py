@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from luxpy.core.checks import check_number, check_size
+from luxpy.core.checks.settings import check_number, check_size
 from luxpy.core.errors import naming
 from luxpy.datasets.settings import check_host_dtype, generator
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.checks import check_size
+from luxpy.core.checks.settings import check_size
 from luxpy.core.errors import DTypeError
 
 

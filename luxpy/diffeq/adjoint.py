@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.checks import poison
+from luxpy.core.checks.values import poison
 from luxpy.core.dtypes import full_precision
 from luxpy.core.trees import Tree
 from luxpy.diffeq.derivatives import Varied, constant, differentiated_as, if_any

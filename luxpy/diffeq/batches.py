@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.autodiff.mixing import Dependence
-from luxpy.core.checks import is_concrete, poison
+from luxpy.backend.leaves import is_concrete
+from luxpy.core.checks.values import poison
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.padded import Padded
 from luxpy.core.trees import Tree

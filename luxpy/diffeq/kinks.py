@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from luxpy.core.fingerprint import WITH_CUSTOM_RULES
-from luxpy.core.jaxprs import body_of
+from luxpy.backend.fingerprint import WITH_CUSTOM_RULES
+from luxpy.backend.jaxprs import body_of
 from luxpy.diffeq.traced import TracedField
 
 SWITCHES = frozenset({"gt", "ge", "lt", "le", "max", "min", "abs", "sign", "clamp"})

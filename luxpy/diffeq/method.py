@@ -8,7 +8,7 @@ import diffrax
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.checks import check_choice, check_number, check_size
+from luxpy.core.checks.settings import check_choice, check_number, check_size
 from luxpy.core.dtypes import ENABLE_X64
 from luxpy.core.errors import ArgumentError
 from luxpy.core.trees import describe

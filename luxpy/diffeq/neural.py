@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from luxpy.core.calls import subject
-from luxpy.core.checks import check_number
+from luxpy.core.checks.inputs import as_array, as_tuple
+from luxpy.core.checks.settings import check_number
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError
-from luxpy.core.inputs import as_array, as_host_array, as_input, as_tuple
+from luxpy.core.inputs import as_host_array, as_input
 from luxpy.core.layer import Layer
 from luxpy.core.padded import Padded, with_mask
 from luxpy.core.trees import Path, Tree, describe, same_leaves, subtree

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from luxpy.core.checks import is_concrete
+from luxpy.backend.equality import Static
+from luxpy.backend.leaves import is_concrete
+from luxpy.backend.programs import jit_for_users_code, result_shapes
+from luxpy.core.checks.inputs import UNPACK_FIRST, as_array, is_layer_result
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import ArgumentError, DTypeError, RangeError, ShapeError, StructureError, naming
-from luxpy.core.inputs import UNPACK_FIRST, as_array, as_host_tree, as_input, is_layer_result
-from luxpy.core.programs import jit_for_users_code, result_shapes
+from luxpy.core.inputs import as_host_tree, as_input
 from luxpy.core.trees import Tree, describe, dotted, structure_of
-from luxpy.core.value import Static
 from luxpy.diffeq.derivatives import as_real, from_real
 from luxpy.diffeq.integration import Problem, integrate
 from luxpy.diffeq.method import Method

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.checks import poison
+from luxpy.core.checks.values import poison
 from luxpy.core.trees import Tree
 from luxpy.diffeq.derivatives import Varied, apply_jacobian, mask_of, no_tangents
 from luxpy.diffeq.fields import WithSensitivities, with_forward_mode

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.arrays import abs_squared
-from luxpy.core.checks import check_number, check_size, is_concrete, poison
+from luxpy.backend.leaves import is_concrete
+from luxpy.core.checks.inputs import as_array
+from luxpy.core.checks.settings import check_number, check_size
+from luxpy.core.checks.values import poison
 from luxpy.core.errors import ArgumentError, ShapeError, naming
-from luxpy.core.inputs import as_array, as_host_array
+from luxpy.core.inputs import as_host_array
 from luxpy.core.trees import Tree
 from luxpy.diffeq.problem import solve
 from luxpy.diffeq.times import check_times
+from luxpy.kernels.ranges import abs_squared
 
 
 @naming("multiple_shooting")

@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple
 import jax
 import numpy as np
 
-from luxpy.core.checks import is_concrete
+from luxpy.backend.leaves import is_concrete
 from luxpy.core.trees import Tree
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from luxpy.core.checks import check_number
+from luxpy.core.checks.inputs import as_array
+from luxpy.core.checks.settings import check_number
 from luxpy.core.errors import ArgumentError, ShapeError
-from luxpy.core.inputs import as_array
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
 from luxpy.diffeq.neural import call_as_field, static_times

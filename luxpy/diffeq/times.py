@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.checks import check_number, check_values, is_concrete
+from luxpy.backend.leaves import is_concrete
+from luxpy.core.checks.settings import check_number
+from luxpy.core.checks.values import check_values
 from luxpy.core.dtypes import ENABLE_X64
 from luxpy.core.errors import ArgumentError, DTypeError, ShapeError
 from luxpy.core.inputs import as_host_array

@@ -13,10 +13,10 @@ import equinox as eqx
 import jax
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from luxpy.core.checks import is_concrete, numbers_of
-from luxpy.core.fingerprint import WITH_CUSTOM_RULES
-from luxpy.core.jaxprs import all_equations, body_of
-from luxpy.core.programs import Code, Program, trace
+from luxpy.backend.fingerprint import WITH_CUSTOM_RULES
+from luxpy.backend.jaxprs import all_equations, body_of
+from luxpy.backend.leaves import is_concrete, numbers_of
+from luxpy.backend.programs import Code, Program, trace
 
 
 @jax.tree_util.register_dataclass

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from luxpy.core.checks import is_key
+from luxpy.backend.leaves import is_key
 from luxpy.core.dtypes import cast
 from luxpy.core.errors import StructureError
 from luxpy.core.trees import Path, Tree, dotted

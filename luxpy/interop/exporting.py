@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.checks import is_key
+from luxpy.backend.leaves import is_key
+from luxpy.checkpoint.atomic import FilePath, check_path, replacing
 from luxpy.core.errors import LuxError, ShapeError, naming
-from luxpy.core.files import FilePath, check_path, replacing
-from luxpy.core.inputs import as_host_tree, unshare
+from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import Layer, check_layer_given
-from luxpy.core.model import predict
-from luxpy.core.pieces import cuts_by_leaf, sparing_shared
+from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree
+from luxpy.tools.predict import cuts_by_leaf, predict, sparing_shared
 
 
 @naming("export")

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
+from luxpy.core.checks.inputs import as_array
+from luxpy.core.checks.trees import check_trees
 from luxpy.core.errors import ArgumentError, StructureError, naming, needs_extra
-from luxpy.core.inputs import as_array
 from luxpy.core.layer import Layer, check_layer_given
-from luxpy.core.layout import check_trees
 from luxpy.core.padded import Padded
 from luxpy.core.trees import Tree, describe
 from luxpy.core.vector import as_tree

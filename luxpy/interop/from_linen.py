@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from flax.linen import Module
 from jax.typing import DTypeLike
 
+from luxpy.backend.equality import key_of
 from luxpy.core.dtypes import cast
 from luxpy.core.errors import StructureError, naming
 from luxpy.core.inputs import as_input
 from luxpy.core.modes import Mode
 from luxpy.core.trees import Tree
-from luxpy.core.value import Value, key_of
+from luxpy.core.value import Value
 from luxpy.interop.bridge import FLAGS, Call, Snapshot, arguments_of, cast_state, keeping_dtypes, run
 
 _NO_MODE = (

@@ -5,7 +5,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from luxpy.core.checks import is_key
+from luxpy.backend.leaves import is_key
 from luxpy.core.errors import StructureError
 from luxpy.core.layer import Layer
 from luxpy.core.layout import layout

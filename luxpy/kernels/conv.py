@@ -7,14 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from luxpy.core.checks import check_groups
-from luxpy.core.errors import ShapeError, naming
-from luxpy.core.inputs import as_array
-from luxpy.kernels.activations import ActivationLike
-from luxpy.kernels.fused import check_bias, fuse
-from luxpy.kernels.native import library, operations
-from luxpy.kernels.native.conv import ConvKernel
-from luxpy.kernels.windows import (
+from luxpy.activations import ActivationLike
+from luxpy.core.checks.windows import (
     Padding,
     Pairs,
     PerAxis,
@@ -25,8 +19,10 @@ from luxpy.kernels.windows import (
     spans,
     with_space,
 )
-
-PADDINGS = ("same", "valid", "circular")
+from luxpy.core.errors import ShapeError
+from luxpy.kernels.fused import fuse
+from luxpy.kernels.native import library, operations
+from luxpy.kernels.native.conv import ConvKernel
 
 # Inside a loop, such as `fit`'s, XLA's CPU back end runs a convolution fast only in the usual layouts, and JAX's own
 # gradients come in others. So each tangent is written in the layouts whose transpose, the gradient, is in the usual.
@@ -70,7 +66,7 @@ def _product_jvp(settings: Any, primals: Any, tangents: Any) -> tuple[jax.Array,
     return _product(settings, x, weight), functools.reduce(jnp.add, terms)
 
 
-def _correlate(
+def correlate(
     x: jax.Array,
     weight: jax.Array,
     *,
@@ -81,6 +77,7 @@ def _correlate(
     wrap: bool = False,
     spread: Sizes | None = None,
 ) -> jax.Array:
+    """Correlate `x` with `weight`. `wrap` pads periodically, and `spread` puts zeros between the input's entries."""
     dtype = jnp.result_type(x, weight)
     if wrap:
         x, padding = jnp.pad(x, ((0, 0), *padding, (0, 0)), "wrap"), ((0, 0),) * len(padding)
@@ -93,57 +90,12 @@ def _correlate(
     return _product(settings, x, weight)
 
 
-def _correlate_back(x: jax.Array, weight: jax.Array, *, stride: Sizes, groups: int, **options: Any) -> jax.Array:
+def correlate_back(x: jax.Array, weight: jax.Array, *, stride: Sizes, groups: int, **options: Any) -> jax.Array:
     """Correlate the input, spread out by the stride, with the mirrored kernel, its channels swapped in each group."""
     *kernel, outputs, inputs = weight.shape
     mirrored = jnp.flip(weight, range(len(kernel))).reshape(*kernel, outputs, groups, inputs // groups)
     swapped = mirrored.swapaxes(-3, -1).reshape(*kernel, inputs // groups, groups * outputs)
-    return _correlate(x, swapped, stride=(1,) * len(kernel), spread=stride, groups=groups, **options)
-
-
-@naming("fused_conv_bias_activation")
-def fused_conv_bias_activation(
-    activation: ActivationLike,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    *,
-    stride: PerAxis = 1,
-    padding: Padding = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> jax.Array:
-    """Return `activation(correlation(x, weight) + bias)`, over 1 to 3 spatial axes.
-
-    The arrays are `x (batch, *space, in)`, `weight (*kernel, in / groups, out)` and `bias (out,)` or None, and their
-    dtypes promote as in JAX. The options are those of `Conv`.
-
-    Examples:
-        >>> x, difference = jnp.array([1.0, 4.0, 9.0]).reshape(1, 3, 1), jnp.array([-1.0, 1.0]).reshape(2, 1, 1)
-        >>> lux.kernels.fused_conv_bias_activation(None, x, difference, None, padding="circular").ravel().tolist()
-        [3.0, 5.0, -8.0]
-    """
-    weight = as_array(weight)
-    if not 3 <= weight.ndim <= 5 or 0 in weight.shape:
-        raise ShapeError(
-            f"expects a weight of shape (*kernel, in / groups, out), but got {weight.shape}. "
-            "Give it 1 to 3 spatial axes, and leave no axis empty."
-        )
-    rank, groups = weight.ndim - 2, check_groups(groups, out=weight.shape[-1])
-    x = with_space(x, rank, groups * weight.shape[-2])
-    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    given = check_padding(padding, rank, PADDINGS)
-    return fuse(
-        activation,
-        _correlate,
-        (x, weight),
-        check_bias(bias, weight.shape[-1:]),
-        stride=stride,
-        padding=padding_pairs(given, x.shape[1:-1], spans(weight.shape[:-2], dilation), stride),
-        dilation=dilation,
-        groups=groups,
-        wrap=given == "circular",
-    )
+    return correlate(x, swapped, stride=(1,) * len(kernel), spread=stride, groups=groups, **options)
 
 
 def conv_transpose(
@@ -179,4 +131,4 @@ def conv_transpose(
             f"leaves {sizes}. Use less padding, or a larger input."
         )
     options = {"stride": stride, "padding": pairs, "dilation": dilation, "groups": groups}
-    return fuse(activation, _correlate_back, (x, weight), bias, **options)
+    return fuse(activation, correlate_back, (x, weight), bias, **options)

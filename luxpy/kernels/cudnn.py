@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.checks import poison
-from luxpy.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from luxpy.core.checks.values import poison
+from luxpy.core.errors import DeviceError
 
 # JAX gives cuDNN a mask as a finite number to add to the logits: -2**15 in float16 and -2**41 in bfloat16.
 # That hides a key completely as long as no logit is larger in size than this.
@@ -14,49 +14,6 @@ _LARGEST_MASKED_LOGIT = {"float16": 1.6e4, "bfloat16": 1e12}
 
 # Under a mask, sequences are padded to a multiple of this. That makes their lengths even, and aligns the mask's rows.
 _LENGTH_MULTIPLE = 8
-
-
-def check_options(dropout: float, return_scores: bool) -> None:
-    """Refuse the options that need the scores."""
-    if dropout:
-        raise ArgumentError(
-            f"expects no `dropout` with cudnn=True, but got {dropout}. cuDNN cannot draw from a JAX key. "
-            "Pass dropout=0 or cudnn=False."
-        )
-    if return_scores:
-        raise ArgumentError(
-            "expects return_scores=False with cudnn=True, since cuDNN does not store the scores. "
-            "Pass cudnn=False to get them."
-        )
-
-
-def check_head_size(features: int) -> None:
-    """Require a size of head that cuDNN has a kernel for on every GPU that it supports."""
-    if features % 8 or features > 128:
-        raise ShapeError(
-            f"expects a multiple of 8 features in each head, and at most 128, with cudnn=True, but got {features}. "
-            "Change the number of heads or of features, or pass cudnn=False."
-        )
-
-
-def check_inputs(q: jax.Array, k: jax.Array, v: jax.Array, scale: float) -> None:
-    """Require what cuDNN can compute. The same holds on a CPU, so that a mistake shows before the move to a GPU."""
-    if (dtype := jnp.result_type(q, k, v)) not in (jnp.float16, jnp.bfloat16):
-        raise DTypeError(
-            f"expects float16 or bfloat16 with cudnn=True, but q, k and v together are {dtype}. Cast the inputs and "
-            "params with `lux.bf16`, wrap the layer in `lux.MixedPrecision(layer, jnp.bfloat16)`, or pass cudnn=False."
-        )
-    check_head_size(q.shape[-1])
-    if v.shape[-1] != q.shape[-1]:
-        raise ShapeError(
-            f"expects q and v with as many features with cudnn=True, but got {q.shape[-1]} and {v.shape[-1]}. "
-            "Make them equal, or pass cudnn=False."
-        )
-    if not 1e-9 <= scale <= 1e9:
-        raise ArgumentError(
-            f"expects a `scale` from 1e-9 to 1e9 with cudnn=True, but got {scale}. "
-            "Multiply q by it yourself and pass scale=1, or pass cudnn=False."
-        )
 
 
 def on_cuda(fused: Callable[[], jax.Array], plain: Callable[[], jax.Array]) -> jax.Array:

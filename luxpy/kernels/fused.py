@@ -7,12 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.arrays import fits, is_half, widened
-from luxpy.core.dtypes import full_precision
-from luxpy.core.errors import ShapeError, naming
-from luxpy.core.inputs import as_array, with_features
-from luxpy.kernels import activations as act
-from luxpy.kernels.activations import Activation, ActivationLike, resolve
+from luxpy import activations as act
+from luxpy.activations import Activation, ActivationLike, resolve
+from luxpy.core.dtypes import full_precision, is_half, widened
 from luxpy.kernels.slopes import times_slope
 
 # The tangent of an activation's output, from that output `y` and its input's tangent `t`.
@@ -89,36 +86,3 @@ def fuse(activation: ActivationLike, linear: Any, operands: tuple[Any, ...], bia
         return _compiled(activation, linear, tuple(options.items()), operands, bias)
     # A user's function may close over values that change, so it stays out of the cache of compiled kernels.
     return activation(_compiled(None, linear, tuple(options.items()), operands, bias))
-
-
-def check_bias(bias: Any, shape: tuple[int, ...]) -> jax.Array | None:
-    """Require None, or a bias that broadcasts to the trailing axes of `shape` without enlarging it."""
-    if bias is None:
-        return None
-    bias = as_array(bias)
-    if not fits(bias.shape, shape):
-        raise ShapeError(
-            f"expects a bias that fits the last axes of {shape}, but got {bias.shape}. Give one a feature."
-        )
-    return bias
-
-
-@naming("bias_activation")
-def bias_activation(activation: ActivationLike, x: Any, bias: Any) -> jax.Array:
-    """Return `activation(x + bias)`, for `x (..., features)` and `bias (features,)` or None.
-
-    The identity keeps nothing for the backward pass. An activation whose derivative follows from its output (relu,
-    sigmoid, tanh, ...) keeps only that output. Any other function goes through ordinary autodiff.
-    """
-    x = as_array(x)
-    return fuse(activation, act.identity, (x,), check_bias(bias, x.shape))
-
-
-@naming("fused_dense_bias_activation")
-def fused_dense_bias_activation(activation: ActivationLike, x: Any, weight: Any, bias: Any) -> jax.Array:
-    """Return `activation(x @ weight + bias)`, for `x (..., in)`, `weight (in, out)` and `bias (out,)` or None."""
-    weight = as_array(weight)
-    if weight.ndim != 2:
-        raise ShapeError(f"expects a weight of shape (in, out), but got {weight.shape}. Pass a matrix.")
-    x = with_features(x, weight.shape[0])
-    return fuse(activation, jnp.matmul, (x, weight), check_bias(bias, (*x.shape[:-1], weight.shape[1])))

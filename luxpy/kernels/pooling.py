@@ -11,18 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.arrays import abs_squared, inexact, largest, widened
-from luxpy.core.checks import poison
-from luxpy.core.errors import DTypeError, ShapeError
-from luxpy.kernels.windows import (
-    Padding,
-    PerAxis,
-    Sizes,
-    check_padding,
-    padding_pairs,
-    per_axis,
-    spans,
-)
+from luxpy.core.checks.values import poison
+from luxpy.core.checks.windows import Sizes
+from luxpy.core.dtypes import inexact, widened
+from luxpy.core.errors import DTypeError
+from luxpy.kernels.ranges import abs_squared, largest
 
 _MOST_SLICES = 16  # a longer window is gathered, or the compiled program would grow with it
 
@@ -33,25 +26,6 @@ class Windows(NamedTuple):
     starts: range | Sizes  # a range if the windows are evenly spaced and of one length
     lengths: Sizes  # one for each, or one for all
     dilation: int = 1
-
-
-def sliding(space: Sizes, window: Sizes, stride: PerAxis, padding: Padding, dilation: PerAxis) -> tuple[Windows, ...]:
-    """Return evenly spaced windows, and require that each holds some of the input."""
-    rank = len(window)
-    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    span = spans(window, dilation)
-    pairs = padding_pairs(check_padding(padding, rank), space, span, stride)
-    found = []
-    for axis, (size, (low, high), reach, gap) in enumerate(zip(space, pairs, span, dilation, strict=True)):
-        starts = range(-low, size + high - reach + 1, stride[axis])
-        steps_over = any(start % gap >= size for start in range(-low, min(0, starts.stop), starts.step))
-        if low >= reach or starts[-1] >= size or steps_over:
-            raise ShapeError(
-                f"expects each window to hold some of the input, but got one wholly in the padding {(low, high)} of "
-                f"axis {axis + 1}, whose length is {size}. Use less padding or dilation."
-            )
-        found.append(Windows(starts, (window[axis],), gap))
-    return tuple(found)
 
 
 def adaptive(space: Sizes, counts: Sizes) -> tuple[Windows, ...]:

@@ -11,11 +11,12 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from luxpy.activations import ActivationLike, tanh
 from luxpy.core.dtypes import full_precision
-from luxpy.kernels.activations import ActivationLike, tanh
-from luxpy.kernels.fused import activate, bias_activation
+from luxpy.kernels.fused import activate
 from luxpy.kernels.native import library, operations
 from luxpy.kernels.native.cell import WEIGHTS, CellKernel
+from luxpy.kernels.public import bias_activation
 from luxpy.kernels.scanning import scan_in_time
 
 Carry: TypeAlias = tuple[jax.Array, ...]

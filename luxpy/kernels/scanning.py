@@ -11,7 +11,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.jaxprs import all_equations, body_of, has_loop
+from luxpy.backend.jaxprs import all_equations, body_of, has_loop
 from luxpy.core.trees import Tree
 
 Step: TypeAlias = Callable[[Tree, Tree], tuple[Tree, Tree]]

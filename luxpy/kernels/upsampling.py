@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.arrays import inexact, widened
-from luxpy.kernels.windows import Sizes
+from luxpy.core.checks.windows import Sizes
+from luxpy.core.dtypes import inexact, widened
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -7,14 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.core.checks import check_flag, check_size
+from luxpy.core.checks.attention import (
+    Causal,
+    check_causal,
+    check_cudnn_options,
+    check_head_size,
+    check_mask,
+    check_sequences,
+)
+from luxpy.core.checks.dropout import check_rate
+from luxpy.core.checks.inputs import UNPACK_FIRST, is_layer_result, with_axes, with_features
+from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ArgumentError, StructureError
-from luxpy.core.inputs import UNPACK_FIRST, is_layer_result, with_axes, with_features
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, describe
-from luxpy.kernels.attention import Causal, check_causal, check_mask, check_sequences, scaled_dot_product_attention
-from luxpy.kernels.cudnn import check_head_size, check_options
-from luxpy.kernels.masks import check_rate
+from luxpy.kernels.public import scaled_dot_product_attention
 from luxpy.layers.dropout import next_key, random_state
 from luxpy.layers.linear import Dense
 
@@ -72,7 +79,7 @@ class MultiHeadAttention(Layer):
             setattr(self, name, check_flag(name, getattr(self, name)))
         self.dropout = check_rate(self.dropout, "dropout")
         if self.cudnn:
-            check_options(self.dropout, self.return_scores)
+            check_cudnn_options(self.dropout, self.return_scores)
             check_head_size(self.features // self.heads)
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
             Dense(self.features, self.features, use_bias=self.use_bias) for _ in range(4)

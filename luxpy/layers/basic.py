@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 import jax
 from jax.typing import DTypeLike
 
-from luxpy.core.checks import check_number, check_shape
+from luxpy.activations import identity, resolve
+from luxpy.core.checks.inputs import as_array, is_layer_result
+from luxpy.core.checks.settings import check_number, check_shape
 from luxpy.core.errors import LuxError, StructureError
-from luxpy.core.inputs import as_array, is_layer_result
 from luxpy.core.layer import Initializer, Layer, check_layer_given
 from luxpy.core.padded import Padded
 from luxpy.core.trees import Tree, describe
-from luxpy.kernels.activations import identity, resolve
 from luxpy.layers.weights import draw
 
 LayerLike: TypeAlias = Layer | Callable[[Any], Any]

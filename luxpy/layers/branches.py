@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from luxpy.core.checks.inputs import as_array
 from luxpy.core.errors import ShapeError, StructureError
-from luxpy.core.inputs import as_array
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Path, Tree
 from luxpy.core.value import show

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.core.arrays import is_half, without_halves
-from luxpy.core.checks import check_flag, check_size
+from luxpy.activations import ActivationLike, resolve, tanh
+from luxpy.core.checks.inputs import UNPACK_FIRST, as_array, as_tuple, with_features
+from luxpy.core.checks.settings import check_flag, check_size
+from luxpy.core.dtypes import is_half, without_halves
 from luxpy.core.errors import ShapeError, StructureError, warn
-from luxpy.core.inputs import UNPACK_FIRST, as_array, as_tuple, with_features
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree, describe, structure_of
 from luxpy.core.vector import as_tree
-from luxpy.kernels.activations import ActivationLike, resolve, tanh
 from luxpy.kernels.recurrent import Carry, Gated, gated_step, gru, lstm, rnn_step
 from luxpy.layers.weights import check_initializer, draw, uniform
 

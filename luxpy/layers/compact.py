@@ -8,8 +8,9 @@ import jax
 from jax.typing import DTypeLike
 
 from luxpy.core.errors import StructureError, naming, suggestion
-from luxpy.core.layer import Layer, map_layers
+from luxpy.core.layer import Layer
 from luxpy.core.modes import Mode
+from luxpy.core.node import map_layers
 from luxpy.core.stateful import Stateful
 from luxpy.core.trees import Path, Tree, describe, nest, subtree
 from luxpy.layers.basic import as_layer

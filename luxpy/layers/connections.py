@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from luxpy.core.checks.inputs import as_array
 from luxpy.core.errors import LuxError, ShapeError, StructureError, naming
-from luxpy.core.inputs import as_array
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.padded import Padded, with_mask, zero_padding
 from luxpy.core.trees import Path, Tree, describe

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from luxpy.core.checks import check_values, is_concrete
+from luxpy.backend.leaves import is_concrete
+from luxpy.core.checks.values import check_values
 from luxpy.core.errors import DTypeError
 from luxpy.core.inputs import as_host_array
 from luxpy.core.value import Value

@@ -5,14 +5,15 @@ from typing import Any, overload
 
 import jax
 
+from luxpy.activations import ActivationLike, tanh
 from luxpy.core.calls import guarded
-from luxpy.core.checks import check_shape
+from luxpy.core.checks.inputs import UNPACK_FIRST, is_layer_result
+from luxpy.core.checks.settings import check_shape
 from luxpy.core.display import label
 from luxpy.core.errors import ArgumentError, RangeError, StructureError, suggestion
-from luxpy.core.inputs import UNPACK_FIRST, is_layer_result
-from luxpy.core.layer import Layer, positional_name
+from luxpy.core.layer import Layer
+from luxpy.core.node import positional_name
 from luxpy.core.trees import Path, Tree
-from luxpy.kernels.activations import ActivationLike, tanh
 from luxpy.layers.basic import LayerLike, as_layer
 from luxpy.layers.connections import Connected, Connection, check_connection
 from luxpy.layers.linear import Dense

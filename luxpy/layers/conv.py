@@ -8,13 +8,14 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from luxpy.core.checks import check_flag, check_groups, check_size
+from luxpy.activations import ActivationLike, resolve
+from luxpy.core.checks.settings import check_flag, check_groups, check_size
+from luxpy.core.checks.windows import PADDINGS, Padding, PerAxis, check_extent, check_padding, per_axis, shortest
 from luxpy.core.errors import ArgumentError
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree
-from luxpy.kernels.activations import ActivationLike, resolve
-from luxpy.kernels.conv import PADDINGS, conv_transpose, fused_conv_bias_activation
-from luxpy.kernels.windows import Padding, PerAxis, check_extent, check_padding, per_axis, shortest
+from luxpy.kernels.conv import conv_transpose
+from luxpy.kernels.public import fused_conv_bias_activation
 from luxpy.layers.weights import check_initializer, draw, kaiming_uniform, uniform
 
 

@@ -7,14 +7,16 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from luxpy.core.arrays import as_inexact, with_trailing
-from luxpy.core.checks import check_shape, check_size
+from luxpy.core.checks.dropout import check_axes, check_rate, mask_shape
+from luxpy.core.checks.inputs import as_inexact, with_trailing
+from luxpy.core.checks.settings import check_shape, check_size
 from luxpy.core.errors import StructureError
 from luxpy.core.layer import Layer
 from luxpy.core.modes import Mode
 from luxpy.core.padded import stepwise
 from luxpy.core.trees import Tree, describe
-from luxpy.kernels.masks import alpha_dropout, check_axes, check_rate, drop, mask_shape
+from luxpy.kernels.masks import drop
+from luxpy.kernels.public import alpha_dropout
 
 
 def random_state(key: jax.Array) -> Tree:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from luxpy.core.arrays import as_inexact, inexact, widened
-from luxpy.core.checks import check_flag, check_number, check_size, check_values, poison
+from luxpy.core.checks.inputs import as_array, as_inexact, as_tuple, not_empty, with_axes, with_features
+from luxpy.core.checks.settings import check_flag, check_number, check_size
+from luxpy.core.checks.values import check_values, poison
+from luxpy.core.dtypes import inexact, widened
 from luxpy.core.errors import ArgumentError, DTypeError, ShapeError
-from luxpy.core.inputs import as_array, as_tuple, not_empty, with_axes, with_features
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree
 from luxpy.layers.weights import check_initializer, draw

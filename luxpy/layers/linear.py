@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.core.arrays import with_trailing
-from luxpy.core.checks import check_flag, check_shape, check_size
+from luxpy.activations import ActivationLike, resolve
+from luxpy.core.checks.inputs import as_array, as_tuple, with_features, with_trailing
+from luxpy.core.checks.settings import check_flag, check_shape, check_size
 from luxpy.core.errors import ShapeError
-from luxpy.core.inputs import as_array, as_tuple, with_features
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.padded import stepwise
 from luxpy.core.trees import Tree
-from luxpy.kernels.activations import ActivationLike, resolve
-from luxpy.kernels.fused import fuse, fused_dense_bias_activation
+from luxpy.kernels.fused import fuse
+from luxpy.kernels.public import fused_dense_bias_activation
 from luxpy.layers.weights import check_initializer, draw, kaiming_uniform, uniform
 
 

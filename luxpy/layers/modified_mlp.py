@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from luxpy.core.checks import check_shape
+from luxpy.activations import ActivationLike, tanh
+from luxpy.core.checks.settings import check_shape
 from luxpy.core.errors import ArgumentError
 from luxpy.core.layer import Layer
 from luxpy.core.padded import stepwise
 from luxpy.core.trees import Path, Tree
-from luxpy.kernels.activations import ActivationLike, tanh
 from luxpy.layers.containers import MLP, layer_arguments
 from luxpy.layers.linear import Dense
 

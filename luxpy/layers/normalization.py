@@ -7,21 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.core.checks import check_flag, check_groups, check_number, check_shape, check_size
+from luxpy.activations import ActivationLike, resolve
+from luxpy.core.checks.inputs import with_features
+from luxpy.core.checks.norms import check_epsilon, check_normalized_shape
+from luxpy.core.checks.settings import check_flag, check_groups, check_number, check_shape, check_size
 from luxpy.core.errors import ShapeError
-from luxpy.core.inputs import with_features
 from luxpy.core.layer import Layer
 from luxpy.core.modes import Mode
 from luxpy.core.padded import Padded, stepwise
 from luxpy.core.trees import Tree
-from luxpy.kernels.activations import ActivationLike, resolve
-from luxpy.kernels.normalization import (
-    check_epsilon,
-    check_normalized_shape,
-    normalize_channels,
-    normalize_groups,
-    normalize_trailing,
-)
+from luxpy.kernels.normalization import normalize_channels, normalize_groups, normalize_trailing
 
 
 def _affine(shape: int | tuple[int, ...], dtype: DTypeLike, *, scale: bool, bias: bool) -> Tree:

@@ -6,11 +6,23 @@ from typing import Any, ClassVar
 
 import jax
 
-from luxpy.core.checks import check_number
+from luxpy.core.checks.settings import check_number
+from luxpy.core.checks.windows import (
+    Padding,
+    PerAxis,
+    Sizes,
+    check_extent,
+    check_padding,
+    padding_pairs,
+    per_axis,
+    shortest,
+    spans,
+    with_space,
+)
+from luxpy.core.errors import ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
-from luxpy.kernels.pooling import Windows, adaptive, lp_pool, max_pool, mean_pool, sliding
-from luxpy.kernels.windows import Padding, PerAxis, check_extent, check_padding, per_axis, shortest, with_space
+from luxpy.kernels.pooling import Windows, adaptive, lp_pool, max_pool, mean_pool
 
 
 class _Pool(Layer):
@@ -154,3 +166,22 @@ class GlobalLPPool(_LP, _Global):
 
     _: KW_ONLY
     p: float = 2.0
+
+
+def sliding(space: Sizes, window: Sizes, stride: PerAxis, padding: Padding, dilation: PerAxis) -> tuple[Windows, ...]:
+    """Return evenly spaced windows, and require that each holds some of the input."""
+    rank = len(window)
+    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    span = spans(window, dilation)
+    pairs = padding_pairs(check_padding(padding, rank), space, span, stride)
+    found = []
+    for axis, (size, (low, high), reach, gap) in enumerate(zip(space, pairs, span, dilation, strict=True)):
+        starts = range(-low, size + high - reach + 1, stride[axis])
+        steps_over = any(start % gap >= size for start in range(-low, min(0, starts.stop), starts.step))
+        if low >= reach or starts[-1] >= size or steps_over:
+            raise ShapeError(
+                f"expects each window to hold some of the input, but got one wholly in the padding {(low, high)} of "
+                f"axis {axis + 1}, whose length is {size}. Use less padding or dilation."
+            )
+        found.append(Windows(starts, (window[axis],), gap))
+    return tuple(found)

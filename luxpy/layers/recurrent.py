@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.arrays import without_halves
 from luxpy.core.calls import is_watched
-from luxpy.core.checks import check_flag
+from luxpy.core.checks.inputs import as_array
+from luxpy.core.checks.settings import check_flag
 from luxpy.core.display import label
+from luxpy.core.dtypes import without_halves
 from luxpy.core.errors import ShapeError, StructureError
-from luxpy.core.inputs import as_array
 from luxpy.core.layer import Layer, Wrapper, check_layer_given
 from luxpy.core.padded import Padded, where, with_mask, zero_padding
 from luxpy.core.trees import Path, Tree

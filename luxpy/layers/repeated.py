@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.checks import check_flag, check_size
+from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.display import label
 from luxpy.core.edits import changes, with_changes
 from luxpy.core.errors import StructureError

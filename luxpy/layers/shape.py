@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.checks import check_shape, check_size
+from luxpy.core.checks.inputs import as_array, with_axes
+from luxpy.core.checks.settings import check_shape, check_size
 from luxpy.core.errors import ArgumentError, RangeError, ShapeError
-from luxpy.core.inputs import as_array, with_axes
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
 

@@ -10,13 +10,16 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from luxpy.core.arrays import nan_if_infinite
-from luxpy.core.checks import check_flag, check_shape, check_values, is_concrete
+from luxpy.backend.leaves import is_concrete
+from luxpy.core.checks.inputs import as_array
+from luxpy.core.checks.settings import check_flag, check_shape
+from luxpy.core.checks.values import check_values
 from luxpy.core.errors import ShapeError, naming, warn
-from luxpy.core.inputs import as_array, as_host_array
+from luxpy.core.inputs import as_host_array
 from luxpy.core.layer import Layer
 from luxpy.core.padded import stepwise
 from luxpy.core.trees import Tree
+from luxpy.kernels.ranges import nan_if_infinite
 from luxpy.layers.constant import Constant, real_array
 
 _LEAST_STEPS = 30  # how many distinct numbers one deviation should span

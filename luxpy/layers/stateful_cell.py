@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.core.checks import check_size
+from luxpy.core.checks.inputs import as_array
+from luxpy.core.checks.settings import check_size
 from luxpy.core.edits import entries, restricted, with_entries
 from luxpy.core.errors import ShapeError, StructureError, naming
-from luxpy.core.inputs import as_array
 from luxpy.core.layer import Layer, Wrapper
 from luxpy.core.layout import layout
 from luxpy.core.trees import Tree, describe, subtree

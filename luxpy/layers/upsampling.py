@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from luxpy.core.checks import check_choice, check_flag, check_number, check_size
+from luxpy.core.checks.settings import check_choice, check_flag, check_number, check_size
+from luxpy.core.checks.windows import check_extent, is_sequence, with_space
 from luxpy.core.errors import ArgumentError, ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
 from luxpy.kernels.upsampling import linear, nearest, pixel_shuffle
-from luxpy.kernels.windows import check_extent, is_sequence, with_space
 
 
 def _check_scale(value: Any) -> float:

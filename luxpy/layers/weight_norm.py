@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.core.arrays import abs_squared, gain_for, largest, widened
-from luxpy.core.checks import check_values
+from luxpy.core.checks.values import check_values
 from luxpy.core.display import label
+from luxpy.core.dtypes import widened
 from luxpy.core.edits import entries, with_entries, without
 from luxpy.core.errors import ArgumentError, suggestion
 from luxpy.core.layer import Layer
 from luxpy.core.layout import layout, owner
 from luxpy.core.trees import Path, Tree, describe, dotted
+from luxpy.kernels.ranges import abs_squared, gain_for, largest
 from luxpy.layers.wrappers import Transparent
 
 

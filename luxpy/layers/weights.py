@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from luxpy.core import keys
-from luxpy.core.checks import is_concrete
+from luxpy import activations
+from luxpy.backend import keys
+from luxpy.backend.host import to_jax
+from luxpy.backend.leaves import is_concrete
 from luxpy.core.errors import ArgumentError, ShapeError
-from luxpy.core.host import to_jax
 from luxpy.core.layer import Initializer
 from luxpy.core.trees import describe
-from luxpy.kernels import activations
 
 _SMALL = 2**14
 _GAINS = {activations.tanh: 5 / 3, activations.relu: 2**0.5, activations.leaky_relu: 2**0.5, activations.selu: 3 / 4}

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.core.arrays import is_half
+from luxpy.backend.jaxprs import body_of
 from luxpy.core.display import label
-from luxpy.core.dtypes import cast, check_dtype
+from luxpy.core.dtypes import cast, check_dtype, is_half
 from luxpy.core.edits import changes, entries, with_changes, with_entries
 from luxpy.core.errors import DTypeError, StructureError
 from luxpy.core.inputs import as_input
-from luxpy.core.jaxprs import body_of
 from luxpy.core.layer import Layer, Wrapper
 from luxpy.core.layout import layout
 from luxpy.core.trees import Tree

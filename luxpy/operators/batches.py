@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.checks import check_size
+from luxpy.core.checks.inputs import as_array
+from luxpy.core.checks.settings import check_size
 from luxpy.core.errors import ArgumentError, ShapeError, naming
-from luxpy.core.inputs import as_array, as_input
+from luxpy.core.inputs import as_input
 from luxpy.core.padded import Padded, where
 from luxpy.core.trees import Tree
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from luxpy.backend.platforms import is_for_gpu
 from luxpy.core.calls import is_watched
-from luxpy.core.checks import check_flag, check_size
+from luxpy.core.checks.inputs import as_array, as_tuple
+from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ShapeError, StructureError
-from luxpy.core.inputs import as_array, as_tuple
 from luxpy.core.layer import Layer
-from luxpy.core.platforms import is_for_gpu
 from luxpy.core.trees import Tree, describe
 from luxpy.core.vector import as_tree
 from luxpy.layers.basic import Child, as_layer

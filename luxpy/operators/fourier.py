@@ -7,13 +7,14 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from luxpy.core.checks import check_shape, check_size
+from luxpy.activations import ActivationLike, gelu, resolve
+from luxpy.core.checks.inputs import as_array, with_features
+from luxpy.core.checks.settings import check_shape, check_size
 from luxpy.core.errors import ArgumentError, ShapeError
-from luxpy.core.inputs import as_array, with_features
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
-from luxpy.kernels.activations import ActivationLike, gelu, resolve
-from luxpy.kernels.fused import bias_activation, fuse
+from luxpy.kernels.fused import fuse
+from luxpy.kernels.public import bias_activation
 from luxpy.kernels.spectral import spectral_conv
 from luxpy.layers.containers import MLP, Chain
 from luxpy.layers.linear import Dense

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from luxpy.core.checks import check_size
+from luxpy.core.checks.settings import check_size
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError, naming
 from luxpy.core.layer import Layer
 from luxpy.core.model import setup

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.checks import check_choice, numbers_of
+from luxpy.backend.leaves import numbers_of
+from luxpy.core.checks.settings import check_choice
 from luxpy.core.display import label
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, named_leaves

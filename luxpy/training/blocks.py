@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from luxpy.core.programs import Program
+from luxpy.backend.programs import Program
 from luxpy.training.tuning import is_light
 
 T = TypeVar("T")
@@ -42,3 +42,11 @@ def repeat(step: Callable[[T], T], carry: T, length: int) -> T:
         lambda loop: loop[0] < length, lambda loop: (loop[0] + 1, step(loop[1])), (np.int32(0), carry)
     )
     return set_xla_metadata(carry, **_KEEP_THE_LOOP)  # this marks the operation that made the arrays
+
+
+_SECONDS_A_CALL = 0.25  # long enough to hide the cost of a call, and short enough for the bar and for Ctrl-C
+
+
+def steps_for_next_call(steps: int, seconds: float) -> int:
+    """Return how many steps a compiled call should make, given how long the last one took."""
+    return max(1, int(steps * _SECONDS_A_CALL / max(seconds, 1e-6)))

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from luxpy.core.checks import numbers_of
-from luxpy.core.programs import Program, is_jit_disabled, trace
+from luxpy.backend.leaves import numbers_of
+from luxpy.backend.programs import Program, is_jit_disabled, trace
 from luxpy.core.trees import Tree
 from luxpy.training.placement import Placement
 from luxpy.training.tuning import compile_tuned

@@ -1,14 +1,15 @@
 """Cutting arrays into batches."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from luxpy.core.checks import check_flag, check_size
+from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError, naming
-from luxpy.core.inputs import as_host_array, as_host_tree, is_number_list, is_shared, unshare
+from luxpy.core.inputs import as_host_array, as_host_tree, is_number_list
+from luxpy.core.samples import is_shared, map_samples, unshare
 from luxpy.core.trees import Tree, describe, dotted
 
 _INDICES_SHUFFLED_AT_ONCE = 2**15
@@ -115,16 +116,6 @@ def as_batch(data: Any) -> Tree:
 def is_pytree(value: Any) -> bool:
     """Tell whether JAX can see into a value."""
     return jax.tree_util.is_tree_node(type(value))
-
-
-def map_samples(f: Callable[[Any], Any], tree: Tree) -> Tree:
-    """Apply `f` to every array of a tree that is not `Shared`."""
-    return jax.tree.map(lambda node: node if is_shared(node) else f(node), tree, is_leaf=is_shared)
-
-
-def sample_arrays(tree: Tree) -> list[Any]:
-    """Return the arrays of a tree that are not `Shared`."""
-    return [node for node in jax.tree.leaves(tree, is_leaf=is_shared) if not is_shared(node)]
 
 
 def _stacked(node: Any) -> Any:

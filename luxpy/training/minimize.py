@@ -11,20 +11,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from luxpy.core.arrays import widened
-from luxpy.core.checks import check_number, check_size
-from luxpy.core.dtypes import full_precision
+from luxpy.backend.platforms import tracing_for
+from luxpy.backend.programs import Program, trace
+from luxpy.core.checks.settings import check_number, check_size
+from luxpy.core.dtypes import full_precision, widened
 from luxpy.core.errors import DivergenceError, StructureError, naming
-from luxpy.core.platforms import tracing_for
-from luxpy.core.programs import Program, trace
 from luxpy.core.trees import Tree, describe
 from luxpy.training import optimizers
-from luxpy.training.blocks import block_length, call_lengths, repeat
+from luxpy.training.blocks import block_length, call_lengths, repeat, steps_for_next_call
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.compiling import Compiled, is_debugging
-from luxpy.training.divergence import FAILED_SOLVE
-from luxpy.training.loop import steps_for_next_call
-from luxpy.training.objective import check_scalar
+from luxpy.training.objective import FAILED_SOLVE, check_scalar
 from luxpy.training.placement import Placement
 
 _STALL = 3  # after one failed line search L-BFGS often recovers

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from luxpy.backend.equality import Static
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import DTypeError, ShapeError, StructureError
-from luxpy.core.inputs import unshare
+from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree, describe, dotted, named_leaves, structure_of
-from luxpy.core.value import Static, show
-from luxpy.training.losses.base import Loss
+from luxpy.core.value import show
+from luxpy.losses.base import Loss
 
 _FORM = "`objective(model, params, state, batch) -> (loss, state, aux)`"
 
@@ -101,3 +102,6 @@ def _like_old_state(new: Tree, old: Tree) -> Tree:
         return leaf
 
     return jax.tree.map_with_path(check, new, old)
+
+
+FAILED_SOLVE = "With a differential equation in the loss, a failed solve is a likely cause: see `solution.reason`."

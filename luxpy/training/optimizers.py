@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from luxpy.backend.host import with_fills_from_host
 from luxpy.core.dtypes import full_precision, with_firm_dtypes
 from luxpy.core.errors import DTypeError, LuxError, StructureError
-from luxpy.core.host import with_fills_from_host
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.trees import Tree, describe, dotted, named_leaves
 

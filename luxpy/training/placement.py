@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from luxpy.core.checks import is_key, numbers_of
+from luxpy.backend.leaves import is_key, numbers_of
 from luxpy.core.errors import ArgumentError, warn
+from luxpy.core.samples import map_samples
 from luxpy.core.trees import Tree, describe
-from luxpy.training.loader import map_samples
 
 _ROOM_WITHOUT_STATISTICS = 2**30
 

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 import optax
 
+from luxpy.backend.host import to_jax
+from luxpy.backend.programs import jit_for_users_code
 from luxpy.core.dtypes import with_firm_dtypes
 from luxpy.core.errors import ShapeError, StructureError, naming
-from luxpy.core.host import to_jax
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import check_layer_given
 from luxpy.core.layout import count
-from luxpy.core.programs import jit_for_users_code
 from luxpy.core.trees import Tree, describe, dotted, structure_of
 from luxpy.training import optimizers
 from luxpy.training.objective import as_objective, evaluate

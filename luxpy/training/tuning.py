@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from luxpy.core.jaxprs import body_of, has_loop
+from luxpy.backend.jaxprs import body_of, has_loop
 
 Option: TypeAlias = tuple[str, Any]
 

@@ -112,7 +112,7 @@ def test_a_move_keeps_dtypes_and_warns_where_it_cannot():
 def test_without_a_gpu_it_warns_once_or_raises():
     if has_gpu():
         pytest.skip("there is a GPU")
-    lux.core.devices._warn_of_no_gpu.cache_clear()
+    lux.tools.devices._warn_of_no_gpu.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert lux.gpu_device() == lux.gpu_device() == lux.cpu_device()

@@ -66,3 +66,10 @@ def test_a_half_done_run_resumes_to_the_end_that_it_would_have_had(release, job,
     assert_close(
         (run.params, history.loss, history.aux, history.validation), lux.load(release / "ends.safetensors")[job]
     )
+
+
+def test_a_pickle_finds_each_class_and_function_where_the_release_had_it(release):
+    """The list has what is public, and the private names that a model or a result may hold."""
+    for line in (release.parent / f"names_{release.name}.txt").read_text().splitlines():
+        module, name = line.split()
+        assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
+from luxpy.core.checks.windows import Pairs, Sizes, spans
 from luxpy.kernels.native import library
 from luxpy.kernels.native.operations import Arrays, Moving, Shapes
-from luxpy.kernels.windows import Pairs, Sizes, spans
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,99 @@
+"""Making small arrays without compiling anything.
+
+Outside `jax.jit`, JAX compiles a program for each operation and shape, even for `jnp.zeros`. That takes from ten to
+some hundreds of milliseconds, and a script starts with dozens of such operations. Those whose result is exact are done
+in NumPy instead. Arithmetic that rounds is always left to JAX, so no bit changes.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, find_top_trace
+from jax.extend.core.primitives import broadcast_in_dim_p
+from jax.typing import DTypeLike
+
+from luxpy.backend.jaxprs import body_of
+from luxpy.backend.leaves import Tree
+
+_SMALL = 2**18  # entries; a larger array is made on the device, so that nothing large is copied
+
+
+def is_eager() -> bool:
+    """Tell whether an operation would run at once and on one device: no transform is active, and no mesh is set."""
+    current = find_top_trace(())
+    with jax.core.eval_context():
+        is_transformed = current is not find_top_trace(())
+    return not is_transformed and jax.sharding.get_abstract_mesh().empty
+
+
+def is_unplaced(value: Any) -> bool:
+    """Tell whether a value is a concrete JAX array that nobody has tied to a device."""
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and not value.committed
+
+
+def to_jax(value: Any) -> jax.Array:
+    """Return `jnp.asarray(value)`, which in JAX 0.12 compiles a program for each shape of NumPy array."""
+    is_numpy = type(value) is np.ndarray or isinstance(value, np.generic)
+    if is_numpy and value.size <= _SMALL and jnp.issubdtype(value.dtype, jnp.number) and is_eager():
+        return jax.device_put(np.array(value))  # a copy, since a CPU device may share the memory that it is given
+    return jnp.asarray(value)
+
+
+def converted(array: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Return `array.astype(dtype)` for a floating dtype. NumPy converts a few labels on a CPU, which is exact."""
+    if array.dtype.kind in "biu" and array.size <= _SMALL and is_eager() and _is_on_one_cpu(array):
+        labels = np.asarray(array)
+        if np.array_equal(numbers := labels.astype(dtype), labels):
+            return jax.device_put(numbers, array.sharding if array.committed else None)
+    return array.astype(dtype)
+
+
+def _is_on_one_cpu(array: jax.Array) -> bool:
+    return not isinstance(array, jax.core.Tracer) and [device.platform for device in array.devices()] == ["cpu"]
+
+
+def with_fills_from_host(f: Callable[[Tree], Tree], arrays: Tree) -> Tree:
+    """Return `f(arrays)`, for a function such as an optimizer's `init`, whose work is mostly `jnp.zeros_like`.
+
+    `f` is traced, and the arrays that it fills with one number come from NumPy. Its other operations run one by one.
+    If it cannot be traced, it is called a second time, in the usual way.
+    """
+    if not (is_eager() and all(map(is_unplaced, jax.tree.leaves(arrays)))):
+        return f(arrays)  # `zeros_like` follows the devices of its argument, which a trace does not show
+    try:
+        with jax.checking_leaks():
+            traced, shapes = jax.make_jaxpr(lambda: f(arrays), return_shape=True)()
+    except Exception:  # it needs concrete numbers, keeps an array for later, or has an error of its own to raise
+        traced = None
+    if traced is None:
+        return f(arrays)
+
+    body = body_of(traced)
+    fills = {eqn.outvars[0]: _filled(eqn.outvars[0], eqn.invars[0]) for eqn in body.eqns if _is_small_fill(eqn)}
+    others = [eqn for eqn in body.eqns if not _is_small_fill(eqn)]
+    inputs, names = [*body.constvars, *body.invars, *fills], body.debug_info.with_unknown_names()
+    rest = Jaxpr([], inputs, body.outvars, others, body.effects, names)
+    results = jax.core.eval_jaxpr(rest, [], *traced.consts, *fills.values())
+    for index, atom in enumerate(body.outvars):
+        if isinstance(atom, Literal) and not _is_weak(atom):
+            results[index] = _filled(atom, atom)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _is_small_fill(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is not broadcast_in_dim_p or not isinstance(eqn.invars[0], Literal):
+        return False
+    is_plain = not _is_weak(eqn.outvars[0]) and eqn.params["sharding"] is None
+    return is_plain and np.ndim(eqn.invars[0].val) == 0 and math.prod(eqn.params["shape"]) <= _SMALL
+
+
+def _is_weak(atom: Any) -> bool:
+    return atom.aval.weak_type
+
+
+def _filled(like: Any, number: Any) -> jax.Array:
+    return jax.device_put(np.full(like.aval.shape, number.val, like.aval.dtype))

@@ -1,0 +1,1 @@
+"""What is done to a model. Private: import the public names from `luxpy`."""
