@@ -1,4 +1,4 @@
-"""Convolution and its adjoint, each fused with its bias and activation."""
+"""Convolution and its adjoint."""
 
 import functools
 from typing import Any
@@ -7,20 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from luxpy.activations import ActivationLike
 from luxpy.core.checks.windows import (
-    Padding,
     Pairs,
-    PerAxis,
     Sizes,
-    check_padding,
-    padding_pairs,
-    per_axis,
-    spans,
-    with_space,
 )
-from luxpy.core.errors import ShapeError
-from luxpy.kernels.fused import fuse
 from luxpy.kernels.native import library, operations
 from luxpy.kernels.native.conv import ConvKernel
 
@@ -96,39 +86,3 @@ def correlate_back(x: jax.Array, weight: jax.Array, *, stride: Sizes, groups: in
     mirrored = jnp.flip(weight, range(len(kernel))).reshape(*kernel, outputs, groups, inputs // groups)
     swapped = mirrored.swapaxes(-3, -1).reshape(*kernel, inputs // groups, groups * outputs)
     return correlate(x, swapped, stride=(1,) * len(kernel), spread=stride, groups=groups, **options)
-
-
-def conv_transpose(
-    activation: ActivationLike,
-    x: Any,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    *,
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
-    groups: int,
-    output_padding: PerAxis,
-) -> jax.Array:
-    """Apply the adjoint of the correlation with `weight (*kernel, out / groups, in)`, a bias and an activation."""
-    rank = weight.ndim - 2
-    x = with_space(x, rank, weight.shape[-1])
-    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    space, span = x.shape[1:-1], spans(weight.shape[:-2], dilation)
-    crop, extra = check_padding(padding, rank), per_axis("output_padding", output_padding, rank, least=0)
-    if isinstance(crop, str):
-        crop = padding_pairs(crop, tuple(n * step for n, step in zip(space, stride, strict=True)), span, stride)
-        extra = tuple(max(step - reach, 0) for step, reach in zip(stride, span, strict=True))
-    pairs = tuple(
-        (reach - 1 - low, reach - 1 - high + more) for reach, (low, high), more in zip(span, crop, extra, strict=True)
-    )
-    sizes = tuple(
-        (n - 1) * step + 2 + sum(pair) - reach for n, step, pair, reach in zip(space, stride, pairs, span, strict=True)
-    )
-    if min(sizes) < 1:
-        raise ShapeError(
-            f"expects an input that leaves an output after `padding` is cropped, but got shape {x.shape}, which "
-            f"leaves {sizes}. Use less padding, or a larger input."
-        )
-    options = {"stride": stride, "padding": pairs, "dilation": dilation, "groups": groups}
-    return fuse(activation, correlate_back, (x, weight), bias, **options)

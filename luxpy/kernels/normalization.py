@@ -9,18 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.activations import ActivationLike
-from luxpy.core.checks.inputs import as_inexact, with_trailing
-from luxpy.core.checks.norms import (
-    check_count,
-    check_epsilon,
-    check_normalized_shape,
-    per_feature,
-    warn_if_too_coarse,
-    with_channels,
-)
-from luxpy.core.checks.settings import check_flag, check_groups, check_number
 from luxpy.core.dtypes import widened
-from luxpy.core.errors import ArgumentError
 from luxpy.kernels.fused import fuse
 from luxpy.kernels.ranges import abs_squared, gain_for, largest, nan_if_infinite
 
@@ -118,7 +107,7 @@ def _tracked(running: tuple[Any, Any], batch: tuple[Any, Any], count: int, momen
 
 
 def normalize_channels(
-    x: Any,
+    x: jax.Array,
     affine: tuple[Any, Any],
     running: tuple[Any, Any],
     activation: ActivationLike,
@@ -128,49 +117,27 @@ def normalize_channels(
     momentum: float,
     epsilon: float,
 ) -> tuple[jax.Array, Any, Any]:
-    """Do `batch_norm`, or with `per_sample` `instance_norm`, leaving the subject of errors to the caller."""
-    x = with_channels(x, 3 if per_sample else 1)
-    momentum, epsilon = check_number("momentum", momentum, "[0, 1]"), check_epsilon(epsilon)
-    scale, bias, mean, variance = per_feature(
-        x.shape[-1:], scale=affine[0], bias=affine[1], running_mean=running[0], running_var=running[1]
-    )
-    if (mean is None) != (variance is None):
-        raise ArgumentError("expects both `running_mean` and `running_var` or neither, but got one. Give the other.")
-
-    if not check_flag("training", training) and mean is not None:
-        return fuse(activation, _by_running, (x, scale, (mean, variance)), bias, epsilon=epsilon), mean, variance
+    """Do `batch_norm`, or with `per_sample` `instance_norm`, on a floating `x`."""
+    (scale, bias), (mean, variance) = affine, running
+    if not training and mean is not None:
+        return fuse(activation, _by_running, (x, scale, running), bias, epsilon=epsilon), mean, variance
 
     axes = tuple(range(per_sample, x.ndim - 1))
-    count = math.prod(x.shape[axis] for axis in axes)
-    if per_sample:
-        check_count(count, x, "in a sample's channel", "Use LayerNorm or GroupNorm on features with no extent.")
-    else:
-        other = "track running statistics" if mean is None else "predict with `lux.testmode(state)`"
-        check_count(count, x, "a channel", f"Use larger batches (`drop_last=True` drops a short one), or {other}.")
-    batch = _over_axes(x, axes, epsilon)
+    batch, count = _over_axes(x, axes, epsilon), math.prod(x.shape[axis] for axis in axes)
     if mean is not None:
-        for dtype in {mean.dtype, variance.dtype}:
-            warn_if_too_coarse(dtype, momentum)
-        mean, variance = _tracked((mean, variance), (batch.mean, batch.variance), count, momentum)
+        mean, variance = _tracked(running, (batch.mean, batch.variance), count, momentum)
     return fuse(activation, _scaled, (batch.y, scale), bias, dtype=_output_dtype(x, scale)), mean, variance
 
 
 def normalize_groups(
-    x: Any, scale: Any, bias: Any, activation: ActivationLike, *, groups: int, epsilon: float
+    x: jax.Array, scale: Any, bias: Any, activation: ActivationLike, *, groups: int, epsilon: float
 ) -> jax.Array:
-    """Do `group_norm`, leaving the subject of errors to the caller."""
-    x = with_channels(x, 2)
-    groups = check_groups(groups, channels=x.shape[-1])
-    check_count(math.prod(x.shape[1:]) // groups, x, "a group", "Use fewer groups.")
-    scale, bias = per_feature(x.shape[-1:], scale=scale, bias=bias)
-    return fuse(activation, _over_groups, (x, scale), bias, groups=groups, epsilon=check_epsilon(epsilon))
+    """Do `group_norm` on a floating `x`."""
+    return fuse(activation, _over_groups, (x, scale), bias, groups=groups, epsilon=epsilon)
 
 
 def normalize_trailing(
-    x: Any, scale: Any, bias: Any, activation: ActivationLike, *, shape: Any, center: bool, epsilon: float
+    x: jax.Array, scale: Any, bias: Any, activation: ActivationLike, *, rank: int, center: bool, epsilon: float
 ) -> jax.Array:
-    """Do `layer_norm`, or without `center` divide by the root mean square."""
-    shape, epsilon = check_normalized_shape(shape, center=center), check_epsilon(epsilon)
-    x = as_inexact(with_trailing(x, shape))
-    scale, bias = per_feature(shape, scale=scale, bias=bias)
-    return fuse(activation, _over_trailing, (x, scale), bias, rank=len(shape), center=center, epsilon=epsilon)
+    """Do `layer_norm` over the last `rank` axes of a floating `x`. Without `center`, divide by the root mean square."""
+    return fuse(activation, _over_trailing, (x, scale), bias, rank=rank, center=center, epsilon=epsilon)

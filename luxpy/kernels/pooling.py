@@ -14,7 +14,6 @@ import numpy as np
 from luxpy.core.checks.values import poison
 from luxpy.core.checks.windows import Sizes
 from luxpy.core.dtypes import inexact, widened
-from luxpy.core.errors import DTypeError
 from luxpy.kernels.ranges import abs_squared, largest
 
 _MOST_SLICES = 16  # a longer window is gathered, or the compiled program would grow with it
@@ -63,8 +62,6 @@ def _cut(x: jax.Array, axis: int, windows: Windows, fill: Any) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def max_pool(x: jax.Array, windows: tuple[Windows, ...]) -> jax.Array:
     """Return each window's largest entry, or NaN if it holds one. Equal entries share the gradient."""
-    if jnp.iscomplexobj(x):
-        raise DTypeError(f"expects real numbers, but got {x.dtype}, which has no order. Pool `jnp.abs(x)` instead.")
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return _largest(x, windows, False if x.dtype == bool else jnp.iinfo(x.dtype).min)
     y = _largest(widened(x), windows, -np.inf)  # the gradient counts the equal entries, and adds over the windows

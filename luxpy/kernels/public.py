@@ -13,20 +13,25 @@ from luxpy.core.checks.attention import (
     check_cudnn_inputs,
     check_cudnn_options,
     check_mask,
+    check_real,
     check_sequences,
     warn_if_keys_are_hidden,
 )
 from luxpy.core.checks.dropout import check_axes, check_rate, mask_shape
-from luxpy.core.checks.inputs import as_array, as_inexact, fits, with_axes, with_features
+from luxpy.core.checks.inputs import as_array, as_inexact, fits, with_axes, with_features, with_trailing
+from luxpy.core.checks.norms import (
+    check_channel_statistics,
+    check_epsilon,
+    check_group_statistics,
+    check_normalized_shape,
+    per_feature,
+    with_channels,
+)
 from luxpy.core.checks.settings import as_key, check_flag, check_groups, check_number
 from luxpy.core.checks.windows import (
-    PADDINGS,
     Padding,
     PerAxis,
-    check_padding,
-    padding_pairs,
-    per_axis,
-    spans,
+    conv_options,
     with_space,
 )
 from luxpy.core.errors import ArgumentError, ShapeError, naming
@@ -100,19 +105,8 @@ def fused_conv_bias_activation(
         )
     rank, groups = weight.ndim - 2, check_groups(groups, out=weight.shape[-1])
     x = with_space(x, rank, groups * weight.shape[-2])
-    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    given = check_padding(padding, rank, PADDINGS)
-    return fuse(
-        activation,
-        correlate,
-        (x, weight),
-        check_bias(bias, weight.shape[-1:]),
-        stride=stride,
-        padding=padding_pairs(given, x.shape[1:-1], spans(weight.shape[:-2], dilation), stride),
-        dilation=dilation,
-        groups=groups,
-        wrap=given == "circular",
-    )
+    options = conv_options(x, weight.shape[:-2], stride, padding, dilation)
+    return fuse(activation, correlate, (x, weight), check_bias(bias, weight.shape[-1:]), groups=groups, **options)
 
 
 @naming("dropout")
@@ -138,6 +132,30 @@ def alpha_dropout(key: Any, x: Any, rate: float) -> jax.Array:
     """
     key, x, rate = as_key(key), as_inexact(x), check_rate(rate)
     return alpha_drop(key, x, rate) if rate else x
+
+
+def _channel_norm(
+    x: Any,
+    affine: tuple[Any, Any],
+    running: tuple[Any, Any],
+    activation: ActivationLike,
+    *,
+    per_sample: bool,
+    training: bool,
+    momentum: float,
+    epsilon: float,
+) -> tuple[jax.Array, Any, Any]:
+    x = with_channels(x, 3 if per_sample else 1)
+    momentum, epsilon = check_number("momentum", momentum, "[0, 1]"), check_epsilon(epsilon)
+    scale, bias, mean, variance = per_feature(
+        x.shape[-1:], scale=affine[0], bias=affine[1], running_mean=running[0], running_var=running[1]
+    )
+    if (mean is None) != (variance is None):
+        raise ArgumentError("expects both `running_mean` and `running_var` or neither, but got one. Give the other.")
+    if check_flag("training", training) or mean is None:
+        check_channel_statistics(x, (mean, variance), per_sample=per_sample, momentum=momentum)
+    options: dict[str, Any] = {"per_sample": per_sample, "training": training, "momentum": momentum, "epsilon": epsilon}
+    return normalize_channels(x, (scale, bias), (mean, variance), activation, **options)
 
 
 @naming("batch_norm")
@@ -168,7 +186,7 @@ def batch_norm(
         ([[-1.0], [1.0]], [1.0], [1.5])
     """
     options: dict[str, Any] = {"training": training, "momentum": momentum, "epsilon": epsilon}
-    return normalize_channels(x, (scale, bias), (running_mean, running_var), activation, per_sample=False, **options)
+    return _channel_norm(x, (scale, bias), (running_mean, running_var), activation, per_sample=False, **options)
 
 
 @naming("instance_norm")
@@ -189,7 +207,7 @@ def instance_norm(
     Arguments and results are those of `batch_norm`. The running statistics follow the mean of the samples' own.
     """
     options: dict[str, Any] = {"training": training, "momentum": momentum, "epsilon": epsilon}
-    return normalize_channels(x, (scale, bias), (running_mean, running_var), activation, per_sample=True, **options)
+    return _channel_norm(x, (scale, bias), (running_mean, running_var), activation, per_sample=True, **options)
 
 
 @naming("group_norm")
@@ -206,7 +224,11 @@ def group_norm(
 
     Returns `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`; `scale` and `bias` are `(channels,)` or None.
     """
-    return normalize_groups(x, scale, bias, activation, groups=groups, epsilon=epsilon)
+    x = with_channels(x, 2)
+    groups = check_groups(groups, channels=x.shape[-1])
+    check_group_statistics(x, groups)
+    scale, bias = per_feature(x.shape[-1:], scale=scale, bias=bias)
+    return normalize_groups(x, scale, bias, activation, groups=groups, epsilon=check_epsilon(epsilon))
 
 
 @naming("layer_norm")
@@ -224,8 +246,10 @@ def layer_norm(
     Returns `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`; `scale` and `bias` are of `shape`, or None.
     """
     x = as_inexact(x)
-    shape = x.shape[-1:] if shape is None else shape
-    return normalize_trailing(x, scale, bias, activation, shape=shape, center=True, epsilon=epsilon)
+    shape = check_normalized_shape(x.shape[-1:] if shape is None else shape, center=True)
+    x, epsilon = with_trailing(x, shape), check_epsilon(epsilon)
+    scale, bias = per_feature(shape, scale=scale, bias=bias)
+    return normalize_trailing(x, scale, bias, activation, rank=len(shape), center=True, epsilon=epsilon)
 
 
 @naming("scaled_dot_product_attention")
@@ -272,6 +296,7 @@ def scaled_dot_product_attention(
     """
     q, k, v = (as_inexact(with_axes(x, "batch", "time", "heads", "features")) for x in (q, k, v))
     check_sequences(q, k, v)
+    check_real(q, k, v)
     if q.shape[2:] != k.shape[2:] or v.shape[2] != q.shape[2]:
         raise ShapeError(
             f"expects q, k and v with as many heads, and q and k with as many features, but got shapes {q.shape}, "

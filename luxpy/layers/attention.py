@@ -10,18 +10,21 @@ from jax.typing import DTypeLike
 from luxpy.core.checks.attention import (
     Causal,
     check_causal,
+    check_cudnn_inputs,
     check_cudnn_options,
     check_head_size,
     check_mask,
+    check_real,
     check_sequences,
+    warn_if_keys_are_hidden,
 )
 from luxpy.core.checks.dropout import check_rate
-from luxpy.core.checks.inputs import UNPACK_FIRST, is_layer_result, with_axes, with_features
+from luxpy.core.checks.inputs import UNPACK_FIRST, as_inexact, is_layer_result, with_axes, with_features
 from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ArgumentError, StructureError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, describe
-from luxpy.kernels.public import scaled_dot_product_attention
+from luxpy.kernels.attention import attend, attend_with_cudnn
 from luxpy.layers.dropout import next_key, random_state
 from luxpy.layers.linear import Dense
 
@@ -94,6 +97,8 @@ class MultiHeadAttention(Layer):
         q, k, v = (with_features(with_axes(x, "batch", "time", "features"), self.features) for x in sequences)
         check_sequences(q, k, v)
         mask = check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
+        if self.causal is True:
+            warn_if_keys_are_hidden(q.shape[1], k.shape[1])
         key, state = next_key(self.dropout, state)
         state = dict(state)
 
@@ -102,23 +107,20 @@ class MultiHeadAttention(Layer):
             return y
 
         def in_heads(name: str, x: jax.Array) -> jax.Array:
-            return project(name, x).reshape(*x.shape[:2], self.heads, -1)
+            return as_inexact(project(name, x)).reshape(*x.shape[:2], self.heads, -1)
 
         queries, keys, values = in_heads("q_proj", q), in_heads("k_proj", k), in_heads("v_proj", v)
+        check_real(queries, keys, values)
         keys = jnp.where(jnp.isinf(keys), jnp.nan, keys)  # or a key that overflows could get a weight of zero
-        result = scaled_dot_product_attention(
-            queries,
-            keys,
-            values,
-            mask=mask,
-            causal=self.causal,
-            dropout=0.0 if key is None else self.dropout,
-            key=key,
-            return_scores=self.return_scores,
-            cudnn=self.cudnn,
-        )
-        y = project("out_proj", (result[0] if self.return_scores else result).reshape(q.shape))
-        return ((y, result[1]) if self.return_scores else y), state
+        options: dict[str, Any] = {"causal": self.causal, "scale": queries.shape[-1] ** -0.5}
+        if self.cudnn:
+            check_cudnn_inputs(queries, keys, values, options["scale"])
+            y, scores = attend_with_cudnn(queries, keys, values, mask, **options), None
+        else:
+            rate = 0.0 if key is None else self.dropout
+            y, scores = attend(queries, keys, values, mask, key, rate=rate, return_scores=self.return_scores, **options)
+        y = project("out_proj", y.reshape(q.shape))
+        return ((y, scores) if self.return_scores else y), state
 
 
 def _unpack(x: Any) -> tuple[Any, Any, Any, Any]:

@@ -10,12 +10,24 @@ from jax.typing import DTypeLike
 
 from luxpy.activations import ActivationLike, resolve
 from luxpy.core.checks.settings import check_flag, check_groups, check_size
-from luxpy.core.checks.windows import PADDINGS, Padding, PerAxis, check_extent, check_padding, per_axis, shortest
-from luxpy.core.errors import ArgumentError
+from luxpy.core.checks.windows import (
+    PADDINGS,
+    Padding,
+    PerAxis,
+    check_extent,
+    check_padding,
+    conv_options,
+    padding_pairs,
+    per_axis,
+    shortest,
+    spans,
+    with_space,
+)
+from luxpy.core.errors import ArgumentError, ShapeError
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree
-from luxpy.kernels.conv import conv_transpose
-from luxpy.kernels.public import fused_conv_bias_activation
+from luxpy.kernels.conv import correlate, correlate_back
+from luxpy.kernels.fused import fuse
 from luxpy.layers.weights import check_initializer, draw, kaiming_uniform, uniform
 
 
@@ -59,9 +71,6 @@ class _Convolution(Layer):
             bias=(self.init_bias or bias, (self.out_features,)) if self.use_bias else None,
         )
 
-    def _options(self) -> dict[str, Any]:
-        return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
-
 
 class Conv(_Convolution):
     """The convolutional layer `activation(correlation(x, weight) + bias)`. The kernel is not flipped.
@@ -98,8 +107,10 @@ class Conv(_Convolution):
         return self._draw(key, dtype, shape, kaiming_uniform(self.activation, fan_in), uniform(1 / math.sqrt(fan_in)))
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
-        weight, bias = params["weight"], params.get("bias")
-        return fused_conv_bias_activation(self.activation, x, weight, bias, **self._options()), state
+        x = with_space(x, len(self.kernel), self.in_features)
+        options = conv_options(x, self.kernel, self.stride, self.padding, self.dilation)
+        operands = x, params["weight"]
+        return fuse(self.activation, correlate, operands, params.get("bias"), groups=self.groups, **options), state
 
 
 class ConvTranspose(_Convolution):
@@ -150,6 +161,27 @@ class ConvTranspose(_Convolution):
         return self._draw(key, dtype, shape, uniform(math.sqrt(6 / fans)), jax.nn.initializers.zeros)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
-        weight, bias = params["weight"], params.get("bias")
-        y = conv_transpose(self.activation, x, weight, bias, output_padding=self.output_padding, **self._options())
-        return y, state
+        x = with_space(x, len(self.kernel), self.in_features)
+        operands, options = (x, params["weight"]), self._options(x.shape)
+        return fuse(self.activation, correlate_back, operands, params.get("bias"), groups=self.groups, **options), state
+
+    def _options(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        """Return the geometry of the correlation that is the adjoint, for an input of this shape."""
+        rank, space = len(self.kernel), shape[1:-1]
+        stride, dilation = per_axis("stride", self.stride, rank), per_axis("dilation", self.dilation, rank)
+        span = spans(self.kernel, dilation)
+        crop, extra = check_padding(self.padding, rank), per_axis("output_padding", self.output_padding, rank, least=0)
+        if isinstance(crop, str):
+            crop = padding_pairs(crop, tuple(n * step for n, step in zip(space, stride, strict=True)), span, stride)
+            extra = tuple(max(step - reach, 0) for step, reach in zip(stride, span, strict=True))
+
+        pairs, sizes = [], []
+        for n, step, reach, (low, high), more in zip(space, stride, span, crop, extra, strict=True):
+            pairs.append((reach - 1 - low, reach - 1 - high + more))
+            sizes.append((n - 1) * step + reach - low - high + more)
+        if min(sizes) < 1:
+            raise ShapeError(
+                f"expects an input that leaves an output after `padding` is cropped, but got shape {shape}, which "
+                f"leaves {tuple(sizes)}. Use less padding, or a larger input."
+            )
+        return {"stride": stride, "padding": tuple(pairs), "dilation": dilation}

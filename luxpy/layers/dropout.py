@@ -15,8 +15,7 @@ from luxpy.core.layer import Layer
 from luxpy.core.modes import Mode
 from luxpy.core.padded import stepwise
 from luxpy.core.trees import Tree, describe
-from luxpy.kernels.masks import drop
-from luxpy.kernels.public import alpha_dropout
+from luxpy.kernels.masks import alpha_drop, drop
 
 
 def random_state(key: jax.Array) -> Tree:
@@ -91,7 +90,7 @@ class AlphaDropout(_Dropout):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = as_inexact(x)
         key, state = next_key(self.rate, state)
-        return x if key is None else alpha_dropout(key, x, self.rate), state
+        return x if key is None else alpha_drop(key, x, self.rate), state
 
 
 class VariationalHiddenDropout(_Dropout):

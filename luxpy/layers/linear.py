@@ -16,7 +16,6 @@ from luxpy.core.layer import Initializer, Layer
 from luxpy.core.padded import stepwise
 from luxpy.core.trees import Tree
 from luxpy.kernels.fused import fuse
-from luxpy.kernels.public import fused_dense_bias_activation
 from luxpy.layers.weights import check_initializer, draw, kaiming_uniform, uniform
 
 
@@ -64,7 +63,7 @@ class Dense(Layer):
     @stepwise
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         x = with_features(x, self.in_features)
-        return fused_dense_bias_activation(self.activation, x, params["weight"], params.get("bias")), state
+        return fuse(self.activation, jnp.matmul, (x, params["weight"]), params.get("bias")), state
 
 
 class Scale(Layer):

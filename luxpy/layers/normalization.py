@@ -8,8 +8,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from luxpy.activations import ActivationLike, resolve
-from luxpy.core.checks.inputs import with_features
-from luxpy.core.checks.norms import check_epsilon, check_normalized_shape
+from luxpy.core.checks.inputs import as_inexact, with_features, with_trailing
+from luxpy.core.checks.norms import (
+    check_channel_statistics,
+    check_epsilon,
+    check_group_statistics,
+    check_normalized_shape,
+    with_channels,
+)
 from luxpy.core.checks.settings import check_flag, check_groups, check_number, check_shape, check_size
 from luxpy.core.errors import ShapeError
 from luxpy.core.layer import Layer
@@ -53,10 +59,14 @@ class _ChannelNorm(Layer):
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         training = self.track_stats and state["mode"].training
+        x = with_channels(with_features(x, self.features, "channels"), 3 if self._per_sample else 1)
+        running = state.get("running_mean"), state.get("running_var")
+        if training or not self.track_stats:
+            check_channel_statistics(x, running, per_sample=self._per_sample, momentum=self.momentum)
         y, mean, variance = normalize_channels(
-            with_features(x, self.features, "channels"),
+            x,
             (params.get("scale"), params.get("bias")),
-            (state.get("running_mean"), state.get("running_var")),
+            running,
             self.activation,
             per_sample=self._per_sample,
             training=training,
@@ -140,7 +150,9 @@ class GroupNorm(Layer):
         return _affine(self.features, dtype, scale=self.affine, bias=self.affine)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
-        x, scale, bias = with_features(x, self.features, "channels"), params.get("scale"), params.get("bias")
+        x = with_channels(with_features(x, self.features, "channels"), 2)
+        check_group_statistics(x, self.groups)
+        scale, bias = params.get("scale"), params.get("bias")
         return normalize_groups(x, scale, bias, self.activation, groups=self.groups, epsilon=self.epsilon), state
 
 
@@ -172,7 +184,9 @@ class _TrailingNorm(Layer):
 
     @stepwise
     def _normalize(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        options: dict[str, Any] = {"shape": self.shape, "center": self._center, "epsilon": self.epsilon}
+        shape = check_shape("shape", self.shape)
+        x = as_inexact(with_trailing(x, shape))
+        options: dict[str, Any] = {"rank": len(shape), "center": self._center, "epsilon": self.epsilon}
         return normalize_trailing(x, params.get("scale"), params.get("bias"), self.activation, **options), state
 
 

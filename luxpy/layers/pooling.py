@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from luxpy.core.checks.settings import check_number
 from luxpy.core.checks.windows import (
@@ -19,10 +20,35 @@ from luxpy.core.checks.windows import (
     spans,
     with_space,
 )
-from luxpy.core.errors import ShapeError
+from luxpy.core.errors import DTypeError, ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
 from luxpy.kernels.pooling import Windows, adaptive, lp_pool, max_pool, mean_pool
+
+
+def _sliding(space: Sizes, window: Sizes, stride: PerAxis, padding: Padding, dilation: PerAxis) -> tuple[Windows, ...]:
+    """Return evenly spaced windows, and require that each holds some of the input."""
+    rank = len(window)
+    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    span = spans(window, dilation)
+    pairs = padding_pairs(check_padding(padding, rank), space, span, stride)
+    found = []
+    for axis, (size, (low, high), reach, gap) in enumerate(zip(space, pairs, span, dilation, strict=True)):
+        starts = range(-low, size + high - reach + 1, stride[axis])
+        steps_over = any(start % gap >= size for start in range(-low, min(0, starts.stop), starts.step))
+        if low >= reach or starts[-1] >= size or steps_over:
+            raise ShapeError(
+                f"expects each window to hold some of the input, but got one wholly in the padding {(low, high)} of "
+                f"axis {axis + 1}, whose length is {size}. Use less padding or dilation."
+            )
+        found.append(Windows(starts, (window[axis],), gap))
+    return tuple(found)
+
+
+def _max_pool(x: jax.Array, windows: tuple[Windows, ...]) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        raise DTypeError(f"expects real numbers, but got {x.dtype}, which has no order. Pool `jnp.abs(x)` instead.")
+    return max_pool(x, windows)
 
 
 class _Pool(Layer):
@@ -59,7 +85,7 @@ class _Sliding(_Pool):
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = with_space(x, len(self.window))
-        windows = sliding(x.shape[1:-1], self.window, self.stride or self.window, self.padding, self.dilation)
+        windows = _sliding(x.shape[1:-1], self.window, self.stride or self.window, self.padding, self.dilation)
         return self._reduce(x, windows), state
 
 
@@ -99,7 +125,7 @@ class MaxPool(_Sliding):
         [4, 3]
     """
 
-    _reduce = staticmethod(max_pool)
+    _reduce = staticmethod(_max_pool)
 
 
 class MeanPool(_Sliding):
@@ -133,7 +159,7 @@ class AdaptiveMaxPool(_Adaptive):
         [5, 5]
     """
 
-    _reduce = staticmethod(max_pool)
+    _reduce = staticmethod(_max_pool)
 
 
 class AdaptiveMeanPool(_Adaptive):
@@ -152,7 +178,7 @@ class AdaptiveLPPool(_LP, _Adaptive):
 class GlobalMaxPool(_Global):
     """Each channel's largest entry: `(batch, *space, channels)` becomes `(batch, channels)`. No params and no state."""
 
-    _reduce = staticmethod(max_pool)
+    _reduce = staticmethod(_max_pool)
 
 
 class GlobalMeanPool(_Global):
@@ -166,22 +192,3 @@ class GlobalLPPool(_LP, _Global):
 
     _: KW_ONLY
     p: float = 2.0
-
-
-def sliding(space: Sizes, window: Sizes, stride: PerAxis, padding: Padding, dilation: PerAxis) -> tuple[Windows, ...]:
-    """Return evenly spaced windows, and require that each holds some of the input."""
-    rank = len(window)
-    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    span = spans(window, dilation)
-    pairs = padding_pairs(check_padding(padding, rank), space, span, stride)
-    found = []
-    for axis, (size, (low, high), reach, gap) in enumerate(zip(space, pairs, span, dilation, strict=True)):
-        starts = range(-low, size + high - reach + 1, stride[axis])
-        steps_over = any(start % gap >= size for start in range(-low, min(0, starts.stop), starts.step))
-        if low >= reach or starts[-1] >= size or steps_over:
-            raise ShapeError(
-                f"expects each window to hold some of the input, but got one wholly in the padding {(low, high)} of "
-                f"axis {axis + 1}, whose length is {size}. Use less padding or dilation."
-            )
-        found.append(Windows(starts, (window[axis],), gap))
-    return tuple(found)

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from luxpy.activations import ActivationLike, gelu, resolve
+from luxpy.activations import ActivationLike, gelu, identity, resolve
 from luxpy.core.checks.inputs import as_array, with_features
 from luxpy.core.checks.settings import check_shape, check_size
 from luxpy.core.errors import ArgumentError, ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
 from luxpy.kernels.fused import fuse
-from luxpy.kernels.public import bias_activation
 from luxpy.kernels.spectral import spectral_conv
 from luxpy.layers.containers import MLP, Chain
 from luxpy.layers.linear import Dense
@@ -84,7 +83,7 @@ class FourierBlock(Layer):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         far, spectral = self.spectral(x, params["spectral"], state["spectral"])
         near, pointwise = self.pointwise(x, params["pointwise"], state["pointwise"])
-        return bias_activation(self.activation, far + near, None), {"spectral": spectral, "pointwise": pointwise}
+        return fuse(self.activation, identity, (far + near,), None), {"spectral": spectral, "pointwise": pointwise}
 
 
 class FourierNeuralOperator(Chain):

@@ -13,12 +13,16 @@ Causal: TypeAlias = bool | Literal["end"]
 
 
 def check_sequences(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
-    """Require real queries, keys and values of one batch size, with as many values as keys."""
+    """Require queries, keys and values of one batch size, with as many values as keys."""
     if not (q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1]):
         raise ShapeError(
             f"expects q, k and v of one batch size, and k and v of one length, but got shapes {q.shape}, {k.shape} "
             f"and {v.shape}. Put the batch first and time second, and pass them in that order."
         )
+
+
+def check_real(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
+    """Require real queries, keys and values."""
     if jnp.issubdtype(dtype := jnp.result_type(q, k, v), jnp.complexfloating):
         raise DTypeError(f"expects real numbers, but got {dtype}. Make the real and imaginary parts separate features.")
 

@@ -15,7 +15,7 @@ from luxpy.core.errors import ArgumentError, ShapeError, warn
 _MOST_LAG = 1e-3  # how far a running statistic may stay from its goal, relative to its size, without a warning
 
 
-def warn_if_too_coarse(dtype: np.dtype, momentum: float) -> None:
+def _warn_if_too_coarse(dtype: np.dtype, momentum: float) -> None:
     """Warn if running statistics of this dtype can stall. An update below half a rounding step is lost."""
     if momentum == 0:
         return
@@ -72,10 +72,27 @@ def with_channels(x: Any, least_axes: int) -> jax.Array:
     return x
 
 
-def check_count(count: int, x: jax.Array, unit: str, fix: str) -> None:
+def _check_count(count: int, x: jax.Array, unit: str, fix: str) -> None:
     """Require more than one value to take statistics of."""
     if count == 1:
         raise ShapeError(
             f"expects more than one value {unit} to take statistics of, but got shape {x.shape}, "
             f"so the input would be lost. {fix}"
         )
+
+
+def check_channel_statistics(x: jax.Array, running: tuple[Any, Any], *, per_sample: bool, momentum: float) -> None:
+    """Require an input that has statistics of its own, and warn if the `running` ones could not follow them."""
+    count = math.prod(x.shape[per_sample:-1])
+    if per_sample:
+        _check_count(count, x, "in a sample's channel", "Use LayerNorm or GroupNorm on features with no extent.")
+    else:
+        other = "track running statistics" if running[0] is None else "predict with `lux.testmode(state)`"
+        _check_count(count, x, "a channel", f"Use larger batches (`drop_last=True` drops a short one), or {other}.")
+    for dtype in {jnp.result_type(statistic) for statistic in running if statistic is not None}:
+        _warn_if_too_coarse(dtype, momentum)
+
+
+def check_group_statistics(x: jax.Array, groups: int) -> None:
+    """Require more than one value in each group of a sample."""
+    _check_count(math.prod(x.shape[1:]) // groups, x, "a group", "Use fewer groups.")

@@ -115,3 +115,11 @@ def with_space(x: Any, rank: int | None = None, channels: int | None = None) -> 
 
 
 PADDINGS = ("same", "valid", "circular")
+
+
+def conv_options(x: jax.Array, kernel: Sizes, stride: PerAxis, padding: Padding, dilation: PerAxis) -> dict[str, Any]:
+    """Return the geometry of a convolution of `x`, with an entry for each spatial axis."""
+    stride, dilation = per_axis("stride", stride, len(kernel)), per_axis("dilation", dilation, len(kernel))
+    given = check_padding(padding, len(kernel), PADDINGS)
+    pairs = padding_pairs(given, x.shape[1:-1], spans(kernel, dilation), stride)
+    return {"stride": stride, "padding": pairs, "dilation": dilation, "wrap": given == "circular"}
