@@ -184,14 +184,14 @@ _OURS_FOR_JAX = {id(getattr(jax.nn, name)): f for name, f in BY_NAME.items() if 
 }
 
 
-def resolve(activation: ActivationLike, name: str = "activation") -> Activation | None:
+def resolve(value: ActivationLike, name: str = "activation") -> Activation | None:
     """Return the one function that stands for all spellings of an activation, or None for the identity."""
-    if isinstance(activation, str):
-        activation = BY_NAME[check_choice(name, activation, BY_NAME)]
-    elif activation is not None and (isinstance(activation, type | Layer) or not callable(activation)):
+    if isinstance(value, str):
+        value = BY_NAME[check_choice(name, value, BY_NAME)]
+    elif value is not None and (isinstance(value, type | Layer) or not callable(value)):
         raise ArgumentError(
-            f"expects a function, a name or None for `{name}`, but got {describe(activation)}. "
+            f"expects a function, a name or None for `{name}`, but got {describe(value)}. "
             "Pass one such as lux.relu, without calling it; a layer goes after this one in a Chain."
         )
-    activation = _OURS_FOR_JAX.get(id(activation), activation)
-    return None if activation is identity else activation
+    value = _OURS_FOR_JAX.get(id(value), value)
+    return None if value is identity else value

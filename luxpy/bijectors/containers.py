@@ -15,16 +15,14 @@ from luxpy.core.errors import ArgumentError, ShapeError, StructureError
 from luxpy.core.layer import Wrapper
 from luxpy.core.node import positional_name
 from luxpy.core.trees import Path, Tree, describe
+from luxpy.core.value import checked
 from luxpy.layers.containers import layer_arguments, name_layers
 
 
 class Inverse(Bijector, Wrapper):
     """The bijector `b`, run backwards. Params and state are its own."""
 
-    b: Bijector
-
-    def __post_init__(self) -> None:
-        check_bijector_given(self.b, "b")
+    b: Bijector = checked(check_bijector_given)
 
     def with_logabsdet_jacobian(self, x: Any, params: Tree, state: Tree) -> Result:
         return self.b.inverse_with_logabsdet_jacobian(x, params, state)

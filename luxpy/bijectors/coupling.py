@@ -16,6 +16,7 @@ from luxpy.core.checks.settings import check_number, check_size
 from luxpy.core.errors import ArgumentError, LuxError, ShapeError
 from luxpy.core.inputs import as_host_array
 from luxpy.core.trees import Tree, describe
+from luxpy.core.value import checked
 from luxpy.layers.basic import Child, as_layer
 
 
@@ -23,9 +24,10 @@ class _Coupling(Bijector):
     """What couplings share: the mask, and the call of the conditioner."""
 
     mask: Sequence[bool] | Any  # or an array
-    conditioner: Child
+    conditioner: Child = checked(as_layer)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         is_sequence = isinstance(self.mask, tuple | list | np.ndarray | jax.Array) and is_concrete(self.mask)
         entries = as_host_array(self.mask).tolist() if is_sequence else None
         if not (isinstance(entries, list) and all(entry in (0, 1) for entry in entries) and len(set(entries)) == 2):
@@ -34,7 +36,6 @@ class _Coupling(Bijector):
                 f"changes, some of both, but got {entries or describe(self.mask)}. Write, say, [True, False]."
             )
         self.mask = tuple(map(bool, entries))
-        self.conditioner = as_layer(self.conditioner, "conditioner")
 
     def with_logabsdet_jacobian(self, x: Any, params: Tree, state: Tree) -> Result:
         return self._couple(x, params, state, inverse=False)
@@ -162,14 +163,9 @@ class SplineCoupling(_Coupling):
         [0.5, 7.0]
     """
 
-    bins: int
+    bins: int = checked(check_size, least=2)
     _: KW_ONLY
-    bound: float = 3.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.bins = check_size("bins", self.bins, least=2)
-        self.bound = check_number("bound", self.bound, "(0, inf)")
+    bound: float = checked(check_number, default=3.0, interval="(0, inf)")
 
     def _map(self, x: jax.Array, output: Any, *, inverse: bool) -> Pair:
         count = 3 * self.bins - 1

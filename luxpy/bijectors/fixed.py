@@ -16,6 +16,7 @@ from luxpy.core.checks.settings import check_number, check_shape
 from luxpy.core.errors import ArgumentError
 from luxpy.core.inputs import as_host_array
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 
 PerFeature: TypeAlias = float | Sequence[float] | Any  # or an array
 
@@ -180,10 +181,10 @@ class Affine(_Diagonal):
 class Permute(Bijector):
     """The bijector `y = x[..., order]`, where `order` has each feature's index once. No params and no state."""
 
-    order: Sequence[int] | Any  # or an array
+    order: Sequence[int] | Any = checked(check_shape, least=0)
 
     def __post_init__(self) -> None:
-        self.order = check_shape("order", self.order, least=0)
+        super().__post_init__()
         if not self.order or sorted(self.order) != list(range(len(self.order))):
             raise ArgumentError(
                 f"expects an `order` with each feature's index once, but got {self.order}. Indices start at 0."

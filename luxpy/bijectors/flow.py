@@ -12,6 +12,7 @@ from luxpy.core.checks.settings import as_key, check_size
 from luxpy.core.errors import naming
 from luxpy.core.layer import Wrapper
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 
 
 class Flow(Wrapper):
@@ -33,12 +34,8 @@ class Flow(Wrapper):
         (100, 1)
     """
 
-    bijector: Bijector
-    features: int
-
-    def __post_init__(self) -> None:
-        check_bijector_given(self.bijector, "bijector")
-        self.features = check_size("features", self.features)
+    bijector: Bijector = checked(check_bijector_given)
+    features: int = checked(check_size)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = with_features(x, self.features)

@@ -94,7 +94,19 @@ def _unpickle(cls: type[V], fields: dict[str, Any], by_name: list[str]) -> V:
     return rebuild(cls, fields | {field: getattr(jnp, fields[field]) for field in by_name})
 
 
-@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
+def checked(check: Callable[..., Any], *, default: Any = dataclasses.MISSING, **options: Any) -> Any:
+    """Declare a field whose value is replaced by `check(name=..., value=..., **options)` when the object is made.
+
+    A field whose default is None may be None. A subclass that declares the field again keeps its check.
+    """
+
+    def run(name: str, value: Any) -> Any:
+        return None if value is None and default is None else check(name=name, value=value, **options)
+
+    return dataclasses.field(default=default, metadata={"check": run})
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, checked))
 class _Dataclass:
     """Makes every subclass a dataclass, and a pytree without leaves."""
 
@@ -136,7 +148,9 @@ class Value(_Dataclass):
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        """Check the fields, and bring them to one form."""
+        """Run the checks that the fields declare. Override it, after `super()`, for those between several fields."""
+        for name, check in _checks_of(type(self)).items():
+            setattr(self, name, check(name, getattr(self, name)))
 
     def _lux_seal(self, fields: Mapping[str, Any]) -> None:
         # Every attribute counts, declared or not: one left out would let two different values share compiled code.
@@ -181,6 +195,11 @@ class Value(_Dataclass):
 
     def __repr__(self) -> str:
         return call_text(type(self).__name__, [(name, show(value)) for name, value in self._lux_arguments()])
+
+
+def _checks_of(cls: type) -> dict[str, Callable[[str, Any], Any]]:
+    fields = (field for base in reversed(cls.__mro__) for field in vars(base).get("__dataclass_fields__", {}).values())
+    return {field.name: field.metadata["check"] for field in fields if "check" in field.metadata}
 
 
 def call_text(name: str, arguments: list[tuple[str | None, str]]) -> str:

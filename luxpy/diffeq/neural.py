@@ -15,6 +15,7 @@ from luxpy.core.inputs import as_host_array, as_input
 from luxpy.core.layer import Layer
 from luxpy.core.padded import Padded, with_mask
 from luxpy.core.trees import Path, Tree, describe, same_leaves, subtree
+from luxpy.core.value import checked
 from luxpy.diffeq.batches import fill_padding, solve_batch
 from luxpy.diffeq.method import TOLERANCE, Method
 from luxpy.diffeq.problem import Field, as_state, check_like_state, solve_checked, widest_dtype, working_dtype
@@ -52,7 +53,7 @@ class NeuralODE(Layer):
         (8, 5, 2)
     """
 
-    model: Child
+    model: Child = checked(as_layer)
     tspan: tuple[float, float]
     _: KW_ONLY
     known: Callable[..., Any] | None = None
@@ -67,7 +68,7 @@ class NeuralODE(Layer):
     dt: float | None = None
 
     def __post_init__(self) -> None:
-        self.model = as_layer(self.model, "model")
+        super().__post_init__()
         if not (self.known is None or callable(self.known)) or isinstance(self.known, type):
             raise ArgumentError(f"expects a function or a layer for `known`, but got {describe(self.known)}. Give one.")
         self.tspan, self.saveat, self.tstops = static_times(self.tspan, self.saveat, self.tstops)

@@ -14,6 +14,7 @@ from luxpy.core.checks.settings import check_number
 from luxpy.core.errors import ArgumentError, ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 from luxpy.diffeq.neural import call_as_field, static_times
 from luxpy.diffeq.problem import as_state, check_like_state, working_dtype
 from luxpy.layers.basic import Child, as_layer
@@ -46,17 +47,16 @@ class NeuralSDE(Layer):
         (8, 5, 2)
     """
 
-    drift: Child
-    diffusion: Child
+    drift: Child = checked(as_layer)
+    diffusion: Child = checked(as_layer)
     tspan: tuple[float, float]
-    dt: float
+    dt: float = checked(check_number, interval="(0, inf)")
     _: KW_ONLY
     saveat: Any = None
 
     def __post_init__(self) -> None:
-        self.drift, self.diffusion = as_layer(self.drift, "drift"), as_layer(self.diffusion, "diffusion")
+        super().__post_init__()
         self.tspan, self.saveat, _ = static_times(self.tspan, self.saveat)
-        self.dt = check_number("dt", self.dt, "(0, inf)")
         start, end = self.tspan
         if end < start:
             raise ArgumentError(f"expects a `tspan` that runs forwards, but got {self.tspan}. Put the start first.")

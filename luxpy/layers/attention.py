@@ -24,6 +24,7 @@ from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ArgumentError, StructureError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, describe
+from luxpy.core.value import checked
 from luxpy.kernels.attention import attend, attend_with_cudnn
 from luxpy.layers.dropout import next_key, random_state
 from luxpy.layers.linear import Dense
@@ -61,26 +62,22 @@ class MultiHeadAttention(Layer):
         ((3, 5, 8), (3, 2, 5, 5))
     """
 
-    features: int
-    heads: int
+    features: int = checked(check_size)
+    heads: int = checked(check_size)
     _: KW_ONLY
-    causal: Causal = False
-    use_bias: bool = False
-    dropout: float = 0.0
-    return_scores: bool = False
-    cudnn: bool = False
+    causal: Causal = checked(check_causal, default=False)
+    use_bias: bool = checked(check_flag, default=False)
+    dropout: float = checked(check_rate, default=0.0)
+    return_scores: bool = checked(check_flag, default=False)
+    cudnn: bool = checked(check_flag, default=False)
 
     def __post_init__(self) -> None:
-        self.features, self.heads = check_size("features", self.features), check_size("heads", self.heads)
+        super().__post_init__()
         if self.features % self.heads:
             raise ArgumentError(
                 f"expects `heads` to divide the {self.features} features, but got {self.heads}. "
                 "Give a number that does: `features` counts all heads together."
             )
-        self.causal = check_causal(self.causal)
-        for name in ("use_bias", "return_scores", "cudnn"):
-            setattr(self, name, check_flag(name, getattr(self, name)))
-        self.dropout = check_rate(self.dropout, "dropout")
         if self.cudnn:
             check_cudnn_options(self.dropout, self.return_scores)
             check_head_size(self.features // self.heads)

@@ -13,6 +13,7 @@ from luxpy.core.errors import LuxError, StructureError
 from luxpy.core.layer import Initializer, Layer, check_layer_given
 from luxpy.core.padded import Padded
 from luxpy.core.trees import Tree, describe
+from luxpy.core.value import checked
 from luxpy.layers.weights import draw
 
 LayerLike: TypeAlias = Layer | Callable[[Any], Any]
@@ -47,6 +48,10 @@ class NoOp(Layer):
         return x, state
 
 
+def _check_start(name: str, value: Any) -> Any:
+    return value if callable(value) else check_number(name, value)
+
+
 class Parameter(Layer):
     """A learnable constant: the layer that ignores its input and gives `params["value"]`.
 
@@ -57,13 +62,8 @@ class Parameter(Layer):
     Params: `value`, of `shape`. No state.
     """
 
-    shape: int | tuple[int, ...]
-    init: Initializer | float
-
-    def __post_init__(self) -> None:
-        self.shape = check_shape("shape", self.shape)
-        if not callable(self.init):
-            self.init = check_number("init", self.init)
+    shape: int | tuple[int, ...] = checked(check_shape)
+    init: Initializer | float = checked(_check_start)
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         init = self.init if callable(self.init) else jax.nn.initializers.constant(self.init)

@@ -12,7 +12,7 @@ from luxpy.core.checks.inputs import as_array
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Path, Tree
-from luxpy.core.value import show
+from luxpy.core.value import checked, show
 from luxpy.layers.basic import Child, LayerLike, as_layer
 from luxpy.layers.connections import Connected, Connection, check_connection, concatenate
 from luxpy.layers.containers import call_each, deal, layer_arguments, name_layers
@@ -104,13 +104,12 @@ class SkipConnection(Connected):
         (5, 7)
     """
 
-    layer: Child
-    connection: Connection
+    layer: Child = checked(as_layer)
+    connection: Connection = checked(check_connection)
 
     def __post_init__(self) -> None:
         _refuse_connection_first([self.layer], "Swap the two arguments.")
-        self.layer = as_layer(self.layer, "layer")
-        check_connection(self.connection)
+        super().__post_init__()
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         y, own_state = self.layer(x, self._own(params), self._own(state))

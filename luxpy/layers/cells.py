@@ -15,6 +15,7 @@ from luxpy.core.dtypes import is_half, without_halves
 from luxpy.core.errors import ShapeError, StructureError, warn
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree, describe, structure_of
+from luxpy.core.value import checked
 from luxpy.core.vector import as_tree
 from luxpy.kernels.recurrent import Carry, Gated, gated_step, gru, lstm, rnn_step
 from luxpy.layers.weights import check_initializer, draw, uniform
@@ -25,24 +26,16 @@ _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 class _Cell(Layer):
     """A built-in cell. With half precision it makes its step in float32, and rounds only the new carry."""
 
-    in_features: int
-    hidden_features: int
+    in_features: int = checked(check_size)
+    hidden_features: int = checked(check_size)
     _: KW_ONLY
-    use_bias: bool = True
-    train_state: bool = False
-    init_weight: Initializer | None = None
-    init_recurrent_weight: Initializer | None = None
-    init_bias: Initializer | None = None
+    use_bias: bool = checked(check_flag, default=True)
+    train_state: bool = checked(check_flag, default=False)
+    init_weight: Initializer | None = checked(check_initializer, default=None)
+    init_recurrent_weight: Initializer | None = checked(check_initializer, default=None)
+    init_bias: Initializer | None = checked(check_initializer, default=None)
 
     _gates: ClassVar[int]
-
-    def __post_init__(self) -> None:
-        self.in_features = check_size("in_features", self.in_features)
-        self.hidden_features = check_size("hidden_features", self.hidden_features)
-        check_flag("use_bias", self.use_bias)
-        check_flag("train_state", self.train_state)
-        for name in ("init_weight", "init_recurrent_weight", "init_bias"):
-            check_initializer(name, getattr(self, name))
 
     def _carry_params(self) -> dict[str, bool]:
         """For each array of the carry, the name of its first value in params, and whether that is trained."""
@@ -137,13 +130,9 @@ class RNNCell(_Cell):
     `1 / sqrt(hidden)`. With `train_state`, also the first h, `hidden_state (hidden,)`, at first zeros. No state.
     """
 
-    activation: ActivationLike = tanh
+    activation: ActivationLike = checked(resolve, default=tanh)
 
     _gates = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.activation = resolve(self.activation)
 
     def _step(self, x: jax.Array, carry: Carry, params: Tree) -> Carry:
         return rnn_step(self.activation, x, carry, params)
@@ -175,13 +164,9 @@ class LSTMCell(_Cell):
     """
 
     _: KW_ONLY
-    train_memory: bool = False
+    train_memory: bool = checked(check_flag, default=False)
 
     _gates = 4
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_flag("train_memory", self.train_memory)
 
     def _carry_params(self) -> dict[str, bool]:
         return {"hidden_state": self.train_state, "memory": self.train_memory}

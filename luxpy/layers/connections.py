@@ -31,15 +31,16 @@ def concatenate(*arrays: Any) -> jax.Array:
     return jnp.concatenate(parts, axis=-1)
 
 
-def check_connection(connection: Any) -> None:
+def check_connection(value: Any, name: str = "connection") -> Connection:
     """Require None, a function or a layer."""
-    if isinstance(connection, type):
-        check_layer_given(connection, "connection")
-    if any(connection is builtin for builtin in (sum, max, min)) or not (connection is None or callable(connection)):
+    if isinstance(value, type):
+        check_layer_given(value, name)
+    if any(value is builtin for builtin in (sum, max, min)) or not (value is None or callable(value)):
         raise StructureError(
-            f"expects a function of arrays, a layer or None for `connection`, but got {describe(connection)}. "
+            f"expects a function of arrays, a layer or None for `{name}`, but got {describe(value)}. "
             "Pass one such as operator.add or lux.concatenate."
         )
+    return value
 
 
 class Connected(Layer):

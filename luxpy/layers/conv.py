@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jax.typing import DTypeLike
@@ -26,6 +26,7 @@ from luxpy.core.checks.windows import (
 from luxpy.core.errors import ArgumentError, ShapeError
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 from luxpy.kernels.conv import correlate, correlate_back
 from luxpy.kernels.fused import fuse
 from luxpy.layers.weights import check_initializer, draw, kaiming_uniform, uniform
@@ -34,32 +35,28 @@ from luxpy.layers.weights import check_initializer, draw, kaiming_uniform, unifo
 class _Convolution(Layer):
     """The settings that Conv and ConvTranspose share."""
 
-    in_features: int
-    out_features: int
-    kernel: tuple[int, ...]
-    activation: ActivationLike = None
+    in_features: int = checked(check_size)
+    out_features: int = checked(check_size)
+    kernel: tuple[int, ...] = checked(check_extent)
+    activation: ActivationLike = checked(resolve, default=None)
     _: KW_ONLY
     stride: PerAxis = 1
     padding: Padding = 0
     dilation: PerAxis = 1
     groups: int = 1
-    use_bias: bool = True
-    init_weight: Initializer | None = None
-    init_bias: Initializer | None = None
+    use_bias: bool = checked(check_flag, default=True)
+    init_weight: Initializer | None = checked(check_initializer, default=None)
+    init_bias: Initializer | None = checked(check_initializer, default=None)
 
-    def _check(self, paddings: Collection[str]) -> None:
-        self.in_features = check_size("in_features", self.in_features)
-        self.out_features = check_size("out_features", self.out_features)
-        self.kernel = check_extent("kernel", self.kernel)
-        self.activation = resolve(self.activation)
+    _paddings: ClassVar[Collection[str]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         rank = len(self.kernel)
         self.stride = shortest(per_axis("stride", self.stride, rank))
-        self.padding = shortest(check_padding(self.padding, rank, paddings))
+        self.padding = shortest(check_padding(self.padding, rank, self._paddings))
         self.dilation = shortest(per_axis("dilation", self.dilation, rank))
         self.groups = check_groups(self.groups, in_features=self.in_features, out_features=self.out_features)
-        check_flag("use_bias", self.use_bias)
-        check_initializer("init_weight", self.init_weight)
-        check_initializer("init_bias", self.init_bias)
 
     def _draw(
         self, key: jax.Array, dtype: DTypeLike, shape: tuple[int, ...], weight: Initializer, bias: Initializer
@@ -98,8 +95,7 @@ class Conv(_Convolution):
         (5, 14, 14, 8)
     """
 
-    def __post_init__(self) -> None:
-        self._check(PADDINGS)
+    _paddings = PADDINGS
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         shape = (*self.kernel, self.in_features // self.groups, self.out_features)
@@ -138,8 +134,10 @@ class ConvTranspose(_Convolution):
     _: KW_ONLY
     output_padding: PerAxis = 0
 
+    _paddings = "same", "valid"
+
     def __post_init__(self) -> None:
-        self._check(("same", "valid"))
+        super().__post_init__()
         rank = len(self.kernel)
         extra = per_axis("output_padding", self.output_padding, rank, least=0)
         self.output_padding = shortest(extra)

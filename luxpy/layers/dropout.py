@@ -15,6 +15,7 @@ from luxpy.core.layer import Layer
 from luxpy.core.modes import Mode
 from luxpy.core.padded import stepwise
 from luxpy.core.trees import Tree, describe
+from luxpy.core.value import checked
 from luxpy.kernels.masks import alpha_drop, drop
 
 
@@ -32,10 +33,7 @@ def next_key(rate: float, state: Tree) -> tuple[jax.Array | None, Tree]:
 
 
 class _Dropout(Layer):
-    rate: float
-
-    def __post_init__(self) -> None:
-        self.rate = check_rate(self.rate)
+    rate: float = checked(check_rate)
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         return random_state(key)
@@ -64,11 +62,7 @@ class Dropout(_Dropout):
     """
 
     _: KW_ONLY
-    shared_axes: int | tuple[int, ...] = ()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.shared_axes = check_axes(self.shared_axes)
+    shared_axes: int | tuple[int, ...] = checked(check_axes, default=())
 
     @stepwise
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:

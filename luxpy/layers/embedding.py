@@ -16,6 +16,7 @@ from luxpy.core.dtypes import inexact, widened
 from luxpy.core.errors import ArgumentError, DTypeError, ShapeError
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 from luxpy.layers.weights import check_initializer, draw
 
 _BITS = 12  # the product of two numbers with this many bits is exact in float32
@@ -99,14 +100,10 @@ class Embedding(Layer):
         (1, 3, 4)
     """
 
-    count: int
-    features: int
+    count: int = checked(check_size)
+    features: int = checked(check_size)
     _: KW_ONLY
-    init_weight: Initializer | None = None
-
-    def __post_init__(self) -> None:
-        self.count, self.features = check_size("count", self.count), check_size("features", self.features)
-        check_initializer("init_weight", self.init_weight)
+    init_weight: Initializer | None = checked(check_initializer, default=None)
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         return draw(key, dtype, weight=(self.init_weight or _normal(1.0), (self.count, self.features)))
@@ -143,19 +140,16 @@ class SinusoidalPositionalEmbedding(Layer):
         [0.0, 0.0, 1.0, 1.0]
     """
 
-    features: int
+    features: int = checked(_check_even)
     _: KW_ONLY
     min_freq: float = 1e-4
-    max_freq: float = 1.0
-    scale: float | None = None
-    full_turns: bool = False
+    max_freq: float = checked(check_number, default=1.0, interval="(0, inf)")
+    scale: float | None = checked(check_number, default=None)
+    full_turns: bool = checked(check_flag, default=False)
 
     def __post_init__(self) -> None:
-        self.features = _check_even("features", self.features)
-        self.max_freq = check_number("max_freq", self.max_freq, "(0, inf)")
+        super().__post_init__()
         self.min_freq = check_number("min_freq", self.min_freq, f"(0, {self.max_freq}]")
-        self.scale = None if self.scale is None else check_number("scale", self.scale)
-        self.full_turns = check_flag("full_turns", self.full_turns)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = as_array(x)
@@ -177,13 +171,9 @@ class RotaryPositionalEmbedding(Layer):
     No params and no state.
     """
 
-    features: int
+    features: int = checked(_check_even)
     _: KW_ONLY
-    base: float = 10000.0
-
-    def __post_init__(self) -> None:
-        self.features = _check_even("features", self.features)
-        self.base = check_number("base", self.base, "(0, inf)")
+    base: float = checked(check_number, default=10000.0, interval="(0, inf)")
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x, positions = as_tuple(x, "x", "positions") if isinstance(x, tuple) else (x, None)
@@ -224,15 +214,10 @@ class FourierFeatures(Layer):
         ((5, 16), (2, 8))
     """
 
-    in_features: int
-    out_features: int
+    in_features: int = checked(check_size)
+    out_features: int = checked(_check_even)
     _: KW_ONLY
-    scale: float
-
-    def __post_init__(self) -> None:
-        self.in_features = check_size("in_features", self.in_features)
-        self.out_features = _check_even("out_features", self.out_features)
-        self.scale = check_number("scale", self.scale, "(0, inf)")
+    scale: float = checked(check_number, interval="(0, inf)")
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         def init(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:

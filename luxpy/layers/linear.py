@@ -15,6 +15,7 @@ from luxpy.core.errors import ShapeError
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.padded import stepwise
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 from luxpy.kernels.fused import fuse
 from luxpy.layers.weights import check_initializer, draw, kaiming_uniform, uniform
 
@@ -34,21 +35,13 @@ class Dense(Layer):
         (5, 2)
     """
 
-    in_features: int
-    out_features: int
-    activation: ActivationLike = None
+    in_features: int = checked(check_size)
+    out_features: int = checked(check_size)
+    activation: ActivationLike = checked(resolve, default=None)
     _: KW_ONLY
-    use_bias: bool = True
-    init_weight: Initializer | None = None
-    init_bias: Initializer | None = None
-
-    def __post_init__(self) -> None:
-        self.in_features = check_size("in_features", self.in_features)
-        self.out_features = check_size("out_features", self.out_features)
-        self.activation = resolve(self.activation)
-        check_flag("use_bias", self.use_bias)
-        check_initializer("init_weight", self.init_weight)
-        check_initializer("init_bias", self.init_bias)
+    use_bias: bool = checked(check_flag, default=True)
+    init_weight: Initializer | None = checked(check_initializer, default=None)
+    init_bias: Initializer | None = checked(check_initializer, default=None)
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         init_weight = self.init_weight or kaiming_uniform(self.activation, self.in_features)
@@ -75,19 +68,12 @@ class Scale(Layer):
     Params: `weight` (ones) and `bias` (zeros), both of `shape`. No state.
     """
 
-    shape: int | tuple[int, ...]
-    activation: ActivationLike = None
+    shape: int | tuple[int, ...] = checked(check_shape)
+    activation: ActivationLike = checked(resolve, default=None)
     _: KW_ONLY
-    use_bias: bool = True
-    init_weight: Initializer | None = None
-    init_bias: Initializer | None = None
-
-    def __post_init__(self) -> None:
-        self.shape = check_shape("shape", self.shape)
-        self.activation = resolve(self.activation)
-        self.use_bias = check_flag("use_bias", self.use_bias)
-        check_initializer("init_weight", self.init_weight)
-        check_initializer("init_bias", self.init_bias)
+    use_bias: bool = checked(check_flag, default=True)
+    init_weight: Initializer | None = checked(check_initializer, default=None)
+    init_bias: Initializer | None = checked(check_initializer, default=None)
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         shape = check_shape("shape", self.shape)
@@ -119,22 +105,14 @@ class Bilinear(Layer):
         (5, 2)
     """
 
-    in1_features: int
-    in2_features: int
-    out_features: int
-    activation: ActivationLike = None
+    in1_features: int = checked(check_size)
+    in2_features: int = checked(check_size)
+    out_features: int = checked(check_size)
+    activation: ActivationLike = checked(resolve, default=None)
     _: KW_ONLY
-    use_bias: bool = True
-    init_weight: Initializer | None = None
-    init_bias: Initializer | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("in1_features", "in2_features", "out_features"):
-            setattr(self, name, check_size(name, getattr(self, name)))
-        self.activation = resolve(self.activation)
-        self.use_bias = check_flag("use_bias", self.use_bias)
-        check_initializer("init_weight", self.init_weight)
-        check_initializer("init_bias", self.init_bias)
+    use_bias: bool = checked(check_flag, default=True)
+    init_weight: Initializer | None = checked(check_initializer, default=None)
+    init_bias: Initializer | None = checked(check_initializer, default=None)
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         default = uniform(1 / math.sqrt(self.in1_features))

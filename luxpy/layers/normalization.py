@@ -22,6 +22,7 @@ from luxpy.core.layer import Layer
 from luxpy.core.modes import Mode
 from luxpy.core.padded import Padded, stepwise
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 from luxpy.kernels.normalization import normalize_channels, normalize_groups, normalize_trailing
 
 
@@ -30,23 +31,15 @@ def _affine(shape: int | tuple[int, ...], dtype: DTypeLike, *, scale: bool, bias
 
 
 class _ChannelNorm(Layer):
-    features: int
-    activation: ActivationLike = None
+    features: int = checked(check_size)
+    activation: ActivationLike = checked(resolve, default=None)
     _: KW_ONLY
-    affine: bool = True
-    track_stats: bool = True
-    epsilon: float = 1e-5
-    momentum: float = 0.1
+    affine: bool = checked(check_flag, default=True)
+    track_stats: bool = checked(check_flag, default=True)
+    epsilon: float = checked(check_epsilon, default=1e-05)
+    momentum: float = checked(check_number, default=0.1, interval="[0, 1]")
 
     _per_sample: ClassVar[bool]
-
-    def __post_init__(self) -> None:
-        self.features = check_size("features", self.features)
-        self.activation = resolve(self.activation)
-        self.affine = check_flag("affine", self.affine)
-        self.track_stats = check_flag("track_stats", self.track_stats)
-        self.epsilon = check_epsilon(self.epsilon)
-        self.momentum = check_number("momentum", self.momentum, "[0, 1]")
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         return _affine(self.features, dtype, scale=self.affine, bias=self.affine)
@@ -132,19 +125,16 @@ class GroupNorm(Layer):
     Params: with `affine`, `scale` (ones) and `bias` (zeros), both `(features,)`. No state.
     """
 
-    features: int
+    features: int = checked(check_size)
     groups: int
-    activation: ActivationLike = None
+    activation: ActivationLike = checked(resolve, default=None)
     _: KW_ONLY
-    affine: bool = True
-    epsilon: float = 1e-5
+    affine: bool = checked(check_flag, default=True)
+    epsilon: float = checked(check_epsilon, default=1e-05)
 
     def __post_init__(self) -> None:
-        self.features = check_size("features", self.features)
+        super().__post_init__()
         self.groups = check_groups(self.groups, features=self.features)
-        self.activation = resolve(self.activation)
-        self.affine = check_flag("affine", self.affine)
-        self.epsilon = check_epsilon(self.epsilon)
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         return _affine(self.features, dtype, scale=self.affine, bias=self.affine)
@@ -158,18 +148,16 @@ class GroupNorm(Layer):
 
 class _TrailingNorm(Layer):
     shape: int | tuple[int, ...]
-    activation: ActivationLike = None
+    activation: ActivationLike = checked(resolve, default=None)
     _: KW_ONLY
-    affine: bool = True
-    epsilon: float = 1e-5
+    affine: bool = checked(check_flag, default=True)
+    epsilon: float = checked(check_epsilon, default=1e-05)
 
     _center: ClassVar[bool]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.shape = check_normalized_shape(self.shape, center=self._center)
-        self.activation = resolve(self.activation)
-        self.affine = check_flag("affine", self.affine)
-        self.epsilon = check_epsilon(self.epsilon)
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         return _affine(self.shape, dtype, scale=self.affine, bias=self.affine and self._center)

@@ -23,6 +23,7 @@ from luxpy.core.checks.windows import (
 from luxpy.core.errors import DTypeError, ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 from luxpy.kernels.pooling import Windows, adaptive, lp_pool, max_pool, mean_pool
 
 
@@ -60,23 +61,19 @@ class _LP:
 
     p: float
 
-    def __post_init__(self) -> None:
-        super().__post_init__()  # type: ignore[misc]
-        self.p = check_number("p", self.p, "(0, inf)")
-
     def _reduce(self, x: jax.Array, windows: tuple[Windows, ...]) -> jax.Array:
         return lp_pool(x, windows, self.p)
 
 
 class _Sliding(_Pool):
-    window: tuple[int, ...]
+    window: tuple[int, ...] = checked(check_extent)
     _: KW_ONLY
     stride: PerAxis | None = None
     padding: Padding = 0
     dilation: PerAxis = 1
 
     def __post_init__(self) -> None:
-        self.window = check_extent("window", self.window)
+        super().__post_init__()
         rank = len(self.window)
         stride = self.window if self.stride is None else per_axis("stride", self.stride, rank)
         self.stride = None if stride == self.window else shortest(stride)
@@ -90,10 +87,7 @@ class _Sliding(_Pool):
 
 
 class _Adaptive(_Pool):
-    size: tuple[int, ...]
-
-    def __post_init__(self) -> None:
-        self.size = check_extent("size", self.size)
+    size: tuple[int, ...] = checked(check_extent)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = with_space(x, len(self.size))
@@ -144,7 +138,7 @@ class LPPool(_LP, _Sliding):
     """
 
     _: KW_ONLY
-    p: float = 2.0
+    p: float = checked(check_number, default=2.0, interval="(0, inf)")
 
 
 class AdaptiveMaxPool(_Adaptive):
@@ -172,7 +166,7 @@ class AdaptiveLPPool(_LP, _Adaptive):
     """The `p`-norm of each bin, with the bins and shapes of `AdaptiveMaxPool`. No params and no state."""
 
     _: KW_ONLY
-    p: float = 2.0
+    p: float = checked(check_number, default=2.0, interval="(0, inf)")
 
 
 class GlobalMaxPool(_Global):
@@ -191,4 +185,4 @@ class GlobalLPPool(_LP, _Global):
     """Each channel's `p`-norm: `(batch, *space, channels)` becomes `(batch, channels)`. No params and no state."""
 
     _: KW_ONLY
-    p: float = 2.0
+    p: float = checked(check_number, default=2.0, interval="(0, inf)")

@@ -16,6 +16,7 @@ from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.layer import Layer, Wrapper, check_layer_given
 from luxpy.core.padded import Padded, where, with_mask, zero_padding
 from luxpy.core.trees import Path, Tree
+from luxpy.core.value import checked
 from luxpy.kernels.recurrent import scan_cell
 from luxpy.kernels.scanning import scan_in_time
 from luxpy.layers.cells import KERNELS, check_carry, check_step, computes_in_float32, warn_if_carry_can_stall
@@ -24,13 +25,14 @@ from luxpy.layers.dropout import VariationalHiddenDropout
 from luxpy.layers.wrappers import first_carry
 
 
-def check_cell(cell: Any, name: str = "cell") -> None:
+def check_cell(value: Any, name: str = "cell") -> Any:
     """Require a layer that has `initial_carry`."""
-    if not hasattr(check_layer_given(cell, name), "initial_carry"):
+    if not hasattr(check_layer_given(value, name), "initial_carry"):
         raise StructureError(
-            f"expects a recurrent cell for `{name}`, but got {label(cell)}. Pass an RNNCell, GRUCell or LSTMCell, or "
+            f"expects a recurrent cell for `{name}`, but got {label(value)}. Pass an RNNCell, GRUCell or LSTMCell, or "
             "a layer of your own that defines `initial_carry(x, params)` and maps (x, carry) to (y, carry)."
         )
+    return value
 
 
 class Recurrence(Wrapper):
@@ -57,16 +59,11 @@ class Recurrence(Wrapper):
         (4, 8)
     """
 
-    cell: Layer
+    cell: Layer = checked(check_cell)
     _: KW_ONLY
-    return_sequence: bool = False
-    return_carry: bool = False
-    reverse: bool = False
-
-    def __post_init__(self) -> None:
-        check_cell(self.cell)
-        for name in ("return_sequence", "return_carry", "reverse"):
-            check_flag(name, getattr(self, name))
+    return_sequence: bool = checked(check_flag, default=False)
+    return_carry: bool = checked(check_flag, default=False)
+    reverse: bool = checked(check_flag, default=False)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         return self._scan(x, params, state)
@@ -168,18 +165,15 @@ class BidirectionalRNN(Connected):
     Params and state: `forward` and `backward`, each a cell's.
     """
 
-    cell: Layer
-    backward_cell: Layer | None = None
+    cell: Layer = checked(check_cell)
+    backward_cell: Layer | None = checked(check_cell, default=None)
     _: KW_ONLY
-    connection: Connection = concatenate
-    return_sequence: bool = True
+    connection: Connection = checked(check_connection, default=concatenate)
+    return_sequence: bool = checked(check_flag, default=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.backward_cell = self.cell if self.backward_cell is None else self.backward_cell
-        check_cell(self.cell)
-        check_cell(self.backward_cell, "backward_cell")
-        check_connection(self.connection)
-        check_flag("return_sequence", self.return_sequence)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         x = x if isinstance(x, Padded) else as_array(x)

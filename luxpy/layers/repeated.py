@@ -12,6 +12,7 @@ from luxpy.core.edits import changes, with_changes
 from luxpy.core.errors import StructureError
 from luxpy.core.layer import Wrapper
 from luxpy.core.trees import Tree, structure_of
+from luxpy.core.value import checked
 from luxpy.layers.basic import Child, as_layer
 
 
@@ -34,15 +35,13 @@ class RepeatedLayer(Wrapper):
         [1024.0]
     """
 
-    layer: Child
-    repeats: int
+    layer: Child = checked(as_layer)
+    repeats: int = checked(check_size)
     _: KW_ONLY
-    input_injection: bool = False
+    input_injection: bool = checked(check_flag, default=False)
 
     def __post_init__(self) -> None:
-        self.layer = as_layer(self.layer, "layer")
-        self.repeats = check_size("repeats", self.repeats)
-        self.input_injection = check_flag("input_injection", self.input_injection)
+        super().__post_init__()
         if hasattr(self.layer, "initial_carry"):
             raise StructureError(
                 f"expects a layer that can take its own output, but got the cell {label(self.layer)}, which gives "

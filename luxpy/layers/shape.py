@@ -12,6 +12,7 @@ from luxpy.core.checks.settings import check_shape, check_size
 from luxpy.core.errors import ArgumentError, RangeError, ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 
 
 def _with_leading(x: Any, *axes: str) -> jax.Array:
@@ -48,10 +49,10 @@ class Reshape(Layer):
         (5, 4, 4, 2)
     """
 
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] = checked(check_shape, least=-1)
 
     def __post_init__(self) -> None:
-        self.shape = check_shape("shape", self.shape, least=-1)
+        super().__post_init__()
         if 0 in self.shape or self.shape.count(-1) > 1:
             raise ArgumentError(
                 f"expects positive sizes and at most one -1 in `shape`, but got {self.shape}. "
@@ -80,12 +81,8 @@ class Select(Layer):
         (5, 3)
     """
 
-    axis: int
-    index: int
-
-    def __post_init__(self) -> None:
-        self.axis = check_size("axis", self.axis, least=-sys.maxsize)
-        self.index = check_size("index", self.index, least=-sys.maxsize)
+    axis: int = checked(check_size, least=-sys.maxsize)
+    index: int = checked(check_size, least=-sys.maxsize)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = _with_leading(x, "batch")

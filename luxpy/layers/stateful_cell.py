@@ -14,6 +14,7 @@ from luxpy.core.errors import ShapeError, StructureError, naming
 from luxpy.core.layer import Layer, Wrapper
 from luxpy.core.layout import layout
 from luxpy.core.trees import Tree, describe, subtree
+from luxpy.core.value import checked
 from luxpy.layers.cells import check_carry, check_step, warn_if_carry_can_stall
 from luxpy.layers.recurrent import check_cell
 from luxpy.layers.wrappers import first_carry
@@ -38,12 +39,11 @@ class StatefulRecurrentCell(Wrapper):
         (4, 8)
     """
 
-    cell: Layer
-    batch_size: int
+    cell: Layer = checked(check_cell)
+    batch_size: int = checked(check_size)
 
     def __post_init__(self) -> None:
-        check_cell(self.cell)
-        self.batch_size = check_size("batch_size", self.batch_size)
+        super().__post_init__()
         if "carry" in layout(self.cell, "state"):
             raise StructureError("expects a cell whose state has no entry `carry`, but got one that has. Rename it.")
 

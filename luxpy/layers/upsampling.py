@@ -12,6 +12,7 @@ from luxpy.core.checks.windows import check_extent, is_sequence, with_space
 from luxpy.core.errors import ArgumentError, ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 from luxpy.kernels.upsampling import linear, nearest, pixel_shuffle
 
 
@@ -99,10 +100,7 @@ class PixelShuffle(Layer):
         (5, 16, 16, 3)
     """
 
-    factor: int
-
-    def __post_init__(self) -> None:
-        self.factor = check_size("factor", self.factor)
+    factor: int = checked(check_size)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = with_space(x)

@@ -44,13 +44,14 @@ def kaiming_uniform(activation: Any, fan_in: int) -> Initializer:
     return uniform(gain * math.sqrt(3 / fan_in))
 
 
-def check_initializer(name: str, init: Any) -> None:
+def check_initializer(name: str, value: Any) -> Any:
     """Require None or a function."""
-    if init is not None and not callable(init):
+    if value is not None and not callable(value):
         raise ArgumentError(
-            f"expects a function of (key, shape, dtype) for `{name}`, but got {describe(init)}. "
+            f"expects a function of (key, shape, dtype) for `{name}`, but got {describe(value)}. "
             "Use one of jax.nn.initializers, such as `constant(value)`."
         )
+    return value
 
 
 def draw(

@@ -14,21 +14,18 @@ import numpy as np
 from luxpy.backend.host import converted
 from luxpy.backend.leaves import is_concrete
 from luxpy.core.checks.inputs import as_array
-from luxpy.core.checks.settings import check_choice, check_flag, check_number
+from luxpy.core.checks.settings import check_choice, check_number
 from luxpy.core.dtypes import is_half
 from luxpy.core.errors import ShapeError, StructureError, naming
 from luxpy.core.inputs import as_input
 from luxpy.core.padded import Padded, where
 from luxpy.core.trees import describe
-from luxpy.core.value import Value
+from luxpy.core.value import Value, checked
 from luxpy.kernels.ranges import gain_for
 from luxpy.losses.arithmetic import is_zero, refined, refined_outside_training
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
-_SETTINGS = {"delta": "(0, inf)", "label_smoothing": "[0, 1]"} | dict.fromkeys(
-    ("epsilon", "gamma", "margin", "smooth"), "[0, inf)"
-)
 
 # The slope of the logarithm at 0 is infinite. This one points the same way, and float16 can hold it.
 _SLOPE_AT_ZERO = 1024.0
@@ -50,16 +47,13 @@ class Loss(Value):
     """
 
     _: KW_ONLY
-    reduction: Reduction = "mean"
+    reduction: Reduction = checked(check_choice, default="mean", choices=("mean", "sum", "none"))
 
     def __init__(self, f: Callable[[Any, Any], Any], *, reduction: Reduction = "mean") -> None:
         if not callable(f) or isinstance(f, type):
             raise StructureError(f"expects a function of (prediction, target), but got {describe(f)}. Pass one.")
         self.f, self.reduction = f, reduction
         self.__post_init__()
-
-    def __post_init__(self) -> None:
-        check_choice("reduction", self.reduction, ("mean", "sum", "none"))
 
     def __call__(self, prediction: Any, target: Any) -> jax.Array:
         with naming(type(self).__name__):
@@ -108,13 +102,6 @@ class Formula(Loss):
 
     _one_term_a_sample: ClassVar[bool] = False
     _filler: ClassVar[int] = 0  # a valid target, to stand in masked places
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_flag("logits", vars(self).get("logits", False))
-        for name, interval in _SETTINGS.items():
-            if vars(self).get(name) is not None:
-                setattr(self, name, check_number(name, getattr(self, name), interval))
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -197,7 +184,7 @@ class WithEpsilon(Formula):
     """A loss that takes logarithms. It adds `epsilon` to their arguments or, without one, guards only against 0."""
 
     _: KW_ONLY
-    epsilon: float | None = None
+    epsilon: float | None = checked(check_number, default=None, interval="[0, inf)")
 
     def _log(self, x: jax.Array) -> jax.Array:
         if self.epsilon is not None:

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.core.checks.settings import check_flag, check_number
 from luxpy.core.checks.values import check_values, poison
 from luxpy.core.dtypes import widened
 from luxpy.core.errors import DTypeError, ShapeError
+from luxpy.core.value import checked
 from luxpy.losses.arithmetic import (
     gain_of_each_sample,
     log_ratio,
@@ -129,8 +131,8 @@ class CrossEntropyLoss(_OverClasses):
     """
 
     _: KW_ONLY
-    logits: bool
-    label_smoothing: float = 0.0
+    logits: bool = checked(check_flag)
+    label_smoothing: float = checked(check_number, default=0.0, interval="[0, 1]")
 
     def _takes_logits(self) -> bool:
         return self.logits
@@ -151,8 +153,8 @@ class BinaryCrossEntropyLoss(_OfProbabilities):
     """
 
     _: KW_ONLY
-    logits: bool
-    label_smoothing: float = 0.0
+    logits: bool = checked(check_flag)
+    label_smoothing: float = checked(check_number, default=0.0, interval="[0, 1]")
 
     def _takes_logits(self) -> bool:
         return self.logits
@@ -173,7 +175,7 @@ class KLDivergenceLoss(_OverClasses):
     As in Lux.jl, `label_smoothing` changes only the t that multiplies `log(p)`.
     """
 
-    label_smoothing: float = 0.0
+    label_smoothing: float = checked(check_number, default=0.0, interval="[0, 1]")
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         log_p, epsilon = self._log(p), self.epsilon or 0
@@ -197,7 +199,7 @@ class FocalLoss(_OverClasses):
     The prediction is probabilities. The target is probabilities too, or labels with one axis fewer.
     """
 
-    gamma: float = 2.0
+    gamma: float = checked(check_number, default=2.0, interval="[0, inf)")
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         focus = _focus(_complement(p) - (self.epsilon or 0), self.gamma)
@@ -207,7 +209,7 @@ class FocalLoss(_OverClasses):
 class BinaryFocalLoss(_OfProbabilities):
     """The focal loss for two classes, `-(1 - q)^gamma * log(q)`, where q is the probability given to the target."""
 
-    gamma: float = 2.0
+    gamma: float = checked(check_number, default=2.0, interval="[0, inf)")
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         epsilon = self.epsilon or 0
@@ -251,7 +253,7 @@ class SiameseContrastiveLoss(OfSquares):
     p is the distance between two embeddings, and t is 1 for a pair that should be apart and 0 for one that should not.
     """
 
-    margin: float = 1.0
+    margin: float = checked(check_number, default=1.0, interval="[0, inf)")
 
     def _checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
         p, t = super()._checked(p, t, dtype)
@@ -273,7 +275,7 @@ class DiceCoeffLoss(Formula):
     The sums run over all axes but the first. An array with one axis is one sample.
     """
 
-    smooth: float = 1.0
+    smooth: float = checked(check_number, default=1.0, interval="[0, inf)")
 
     _one_term_a_sample = True
 

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.core.checks.settings import check_number
 from luxpy.core.checks.values import check_values
+from luxpy.core.value import checked
 from luxpy.kernels.ranges import abs_squared
 from luxpy.losses.arithmetic import (
     gain_of_each_sample,
@@ -46,7 +48,7 @@ class MAELoss(Formula):
 class HuberLoss(OfSquares):
     """Huber's loss (1964): `d² / 2` for `d = |p - t|` up to `delta`, and `delta * (d - delta / 2)` beyond."""
 
-    delta: float = 1.0
+    delta: float = checked(check_number, default=1.0, interval="(0, inf)")
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         distance = jnp.abs(p - t)
@@ -92,7 +94,7 @@ class RelativeL2Loss(Formula):
     """
 
     _: KW_ONLY
-    epsilon: float = 0.0
+    epsilon: float = checked(check_number, default=0.0, interval="[0, inf)")
 
     _one_term_a_sample = True
 

@@ -18,6 +18,7 @@ from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, describe
+from luxpy.core.value import checked
 from luxpy.core.vector import as_tree
 from luxpy.layers.basic import Child, as_layer
 from luxpy.layers.containers import MLP, Chain, call_each, name_layers
@@ -49,16 +50,11 @@ class DeepONet(Layer):
         (8, 50)
     """
 
-    branch: Child
-    trunk: Child
+    branch: Child = checked(as_layer)
+    trunk: Child = checked(as_layer)
     _: KW_ONLY
-    outputs: int | None = None
-    use_bias: bool = False
-
-    def __post_init__(self) -> None:
-        self.branch, self.trunk = as_layer(self.branch, "branch"), as_layer(self.trunk, "trunk")
-        self.outputs = None if self.outputs is None else check_size("outputs", self.outputs)
-        check_flag("use_bias", self.use_bias)
+    outputs: int | None = checked(check_size, default=None)
+    use_bias: bool = checked(check_flag, default=False)
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         return super().init_params(key, dtype) | _bias(self, dtype)
@@ -90,21 +86,19 @@ class MIONet(Layer):
     """
 
     branches: Sequence[Child]
-    trunk: Child
+    trunk: Child = checked(as_layer)
     _: KW_ONLY
-    outputs: int | None = None
-    use_bias: bool = False
+    outputs: int | None = checked(check_size, default=None)
+    use_bias: bool = checked(check_flag, default=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not isinstance(self.branches, tuple | list):
             raise StructureError(
                 f"expects a list of layers for `branches`, but got {describe(self.branches)}. "
                 "Give one for each input function."
             )
         self.branches = tuple(name_layers(self.branches, {}, least=1).values())
-        self.trunk = as_layer(self.trunk, "trunk")
-        self.outputs = None if self.outputs is None else check_size("outputs", self.outputs)
-        check_flag("use_bias", self.use_bias)
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         return super().init_params(key, dtype) | _bias(self, dtype)
@@ -146,12 +140,8 @@ class NOMAD(Layer):
         (4, 50, 1)
     """
 
-    approximator: Child
-    decoder: Child
-
-    def __post_init__(self) -> None:
-        self.approximator = as_layer(self.approximator, "approximator")
-        self.decoder = as_layer(self.decoder, "decoder")
+    approximator: Child = checked(as_layer)
+    decoder: Child = checked(as_layer)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         u, y = as_tuple(x, "u", "y")

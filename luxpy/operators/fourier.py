@@ -13,6 +13,7 @@ from luxpy.core.checks.settings import check_shape, check_size
 from luxpy.core.errors import ArgumentError, ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
+from luxpy.core.value import checked
 from luxpy.kernels.fused import fuse
 from luxpy.kernels.spectral import spectral_conv
 from luxpy.layers.containers import MLP, Chain
@@ -41,14 +42,12 @@ class SpectralConv(Layer):
         (2, 16, 12, 5)
     """
 
-    in_features: int
-    out_features: int
-    modes: int | Sequence[int]
+    in_features: int = checked(check_size)
+    out_features: int = checked(check_size)
+    modes: int | Sequence[int] = checked(check_shape)
 
     def __post_init__(self) -> None:
-        self.in_features = check_size("in_features", self.in_features)
-        self.out_features = check_size("out_features", self.out_features)
-        self.modes = check_shape("modes", self.modes)
+        super().__post_init__()
         if not 1 <= len(self.modes) <= 3:
             raise ArgumentError(f"expects `modes` for 1 to 3 axes, but got {self.modes}. Give one a spatial axis.")
 

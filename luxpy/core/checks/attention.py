@@ -27,12 +27,12 @@ def check_real(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
         raise DTypeError(f"expects real numbers, but got {dtype}. Make the real and imaginary parts separate features.")
 
 
-def check_causal(causal: Any) -> Causal:
+def check_causal(value: Any, name: str = "causal") -> Causal:
     """Require True, False or "end"."""
-    if not isinstance(causal, str):
-        return check_flag("causal", causal)
-    if causal != "end":
-        raise ArgumentError(f'expects True, False or "end" for `causal`, but got {causal!r}. Pass one of those.')
+    if not isinstance(value, str):
+        return check_flag(name, value)
+    if value != "end":
+        raise ArgumentError(f'expects True, False or "end" for `{name}`, but got {value!r}. Pass one of those.')
     return "end"
 
 

@@ -7,14 +7,14 @@ from luxpy.core.checks.settings import check_number, check_shape
 from luxpy.core.errors import ShapeError
 
 
-def check_rate(rate: Any, name: str = "rate") -> float:
+def check_rate(value: Any, name: str = "rate") -> float:
     """Require a probability of dropping that leaves something to keep."""
-    return check_number(name, rate, "[0, 1)")
+    return check_number(name, value, "[0, 1)")
 
 
-def check_axes(axes: Any) -> tuple[int, ...]:
+def check_axes(value: Any, name: str = "shared_axes") -> tuple[int, ...]:
     """Require one axis or several, and sort them."""
-    return tuple(sorted(set(check_shape("shared_axes", axes, least=-sys.maxsize))))
+    return tuple(sorted(set(check_shape(name, value, least=-sys.maxsize))))
 
 
 def mask_shape(shape: tuple[int, ...], shared_axes: tuple[int, ...]) -> tuple[int, ...]:

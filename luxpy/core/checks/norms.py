@@ -33,9 +33,9 @@ def _warn_if_too_coarse(dtype: np.dtype, momentum: float) -> None:
     )
 
 
-def check_epsilon(epsilon: Any) -> float:
+def check_epsilon(value: Any, name: str = "epsilon") -> float:
     """Require what can be added to a variance."""
-    return check_number("epsilon", epsilon, "[0, inf)")
+    return check_number(name, value, "[0, inf)")
 
 
 def check_normalized_shape(shape: Any, *, center: bool) -> tuple[int, ...]:
