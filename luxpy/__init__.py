@@ -51,10 +51,11 @@ from luxpy.core.errors import (
 from luxpy.core.layer import Layer
 from luxpy.core.model import apply, setup
 from luxpy.core.modes import Mode, testmode, trainmode
-from luxpy.core.padded import Padded
+from luxpy.core.padded import Padded, stepwise
 from luxpy.core.samples import Shared
 from luxpy.core.stateful import Stateful
 from luxpy.core.vector import ParamVector
+from luxpy.core.wrapper import Wrapper
 from luxpy.layers.attention import MultiHeadAttention
 from luxpy.layers.basic import NoOp, Parameter, WrappedFunction
 from luxpy.layers.branches import BranchLayer, Maxout, PairwiseFusion, SkipConnection
@@ -232,6 +233,7 @@ __all__ = [
     "VariationalHiddenDropout",
     "WeightNorm",
     "WrappedFunction",
+    "Wrapper",
     "apply",
     "apply_gradients",
     "batched_jacobian",
@@ -283,6 +285,7 @@ __all__ = [
     "softplus",
     "softshrink",
     "softsign",
+    "stepwise",
     "summary",
     "swish",
     "tanh",

@@ -1,9 +1,12 @@
 """Reading a traced program in the same way on every supported JAX."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from luxpy.backend.leaves import Tree
 
 
 def body_of(program: Any) -> Jaxpr:
@@ -29,3 +32,13 @@ def all_equations(program: Any) -> Iterator[JaxprEqn]:
 def has_loop(program: Any) -> bool:
     """Tell whether a program holds a `scan` or a `while_loop`, at any depth."""
     return any(eqn.primitive.name in ("scan", "while") for eqn in all_equations(program))
+
+
+def reads_input(f: Callable[[Tree], Tree], tree: Tree) -> bool:
+    """Tell whether the result of `f` depends on the numbers in its argument."""
+    jaxpr = body_of(jax.make_jaxpr(f)(tree))
+    needed = set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(map(id, equation.outvars)):
+            needed.update(map(id, equation.invars))
+    return not needed.isdisjoint(map(id, jaxpr.invars))

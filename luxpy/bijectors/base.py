@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, cast
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.calls import guarded
+from luxpy.core.calls import guarded, unguarded
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.display import label
 from luxpy.core.errors import DTypeError, ShapeError, StructureError, naming
@@ -44,8 +44,8 @@ class Bijector(Layer):
         super().__init_subclass__()
         for name in ("with_logabsdet_jacobian", "inverse_with_logabsdet_jacobian"):
             method = getattr(cls, name)
-            if not (hasattr(method, "_unguarded") and method.__name__ == name):
-                type.__setattr__(cls, name, guarded(_checked(getattr(method, "_unguarded", method), name)))
+            if unguarded(method) is method or method.__name__ != name:
+                type.__setattr__(cls, name, guarded(_checked(unguarded(method), name)))
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         (y, _), state = self.with_logabsdet_jacobian(x, params, state)

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from luxpy.bijectors.base import Bijector, Result, accumulate, check_bijector_given
 from luxpy.core.checks.settings import check_shape
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError
-from luxpy.core.layer import Wrapper
 from luxpy.core.node import positional_name
 from luxpy.core.trees import Path, Tree, describe
 from luxpy.core.value import checked
+from luxpy.core.wrapper import Wrapper
 from luxpy.layers.containers import layer_arguments, name_layers
 
 

@@ -10,9 +10,9 @@ from luxpy.bijectors.base import Bijector, accumulate, check_bijector_given
 from luxpy.core.checks.inputs import with_features
 from luxpy.core.checks.settings import as_key, check_size
 from luxpy.core.errors import naming
-from luxpy.core.layer import Wrapper
 from luxpy.core.trees import Tree
 from luxpy.core.value import checked
+from luxpy.core.wrapper import Wrapper
 
 
 class Flow(Wrapper):

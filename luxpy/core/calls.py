@@ -9,7 +9,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 
@@ -27,6 +27,15 @@ Call: TypeAlias = Callable[[Any, Tree, Tree], tuple[Any, Tree]]
 Interceptor: TypeAlias = Callable[["Frame", Call], tuple[Any, Tree]]
 
 
+class Origin(NamedTuple):
+    """The innermost call that made an output. The calls around it only passed the output on."""
+
+    layer: Node
+    x: Any
+    params: Tree
+    state: Tree
+
+
 @dataclasses.dataclass
 class Frame:
     """One call of a layer."""
@@ -37,6 +46,7 @@ class Frame:
     state: Tree
     parent: "Frame | None"
     y: Any = None
+    origin: Origin | None = None
     last_child: "Frame | None" = None
     outdated: dict[int, Tree] = dataclasses.field(default_factory=dict)  # by id, states that children have changed
 
@@ -97,9 +107,25 @@ def is_watched() -> bool:
     return _interceptor.get() is not None
 
 
+def origin_of(y: Any) -> Origin | None:
+    """Within a layer's call, return what made `y`, if that is the output of the child that was called last."""
+    frame = _frame.get()
+    return None if frame is None else _origin_within(frame, y)
+
+
+def _origin_within(frame: Frame, y: Any) -> Origin | None:
+    child = frame.last_child
+    return child.origin if child is not None and child.y is y else None
+
+
+def unguarded(method: Any) -> Any:
+    """Return a method as its class wrote it."""
+    return getattr(method, "_unguarded", method)
+
+
 def guarded(method: F) -> F:
     """Wrap a layer's `method(self, x, params, state) -> (y, state)`. Subclassing `Layer` does it for `__call__`."""
-    body = getattr(method, "_unguarded", method)
+    body = unguarded(method)
 
     @functools.wraps(body)
     def guard(layer: Node, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +144,7 @@ def guarded(method: F) -> F:
         _warn_if_state_is_lost(frame, result[1])
         if frame.parent is not None:
             frame.y, frame.parent.last_child = result[0], frame
+            frame.origin = _origin_within(frame, frame.y) or Origin(layer, frame.x, frame.params, state)
             if not same_leaves(state, result[1]):
                 frame.parent.outdated[id(state)] = state
         frame.last_child = None  # or parent and child would keep each other's arrays alive
@@ -188,6 +215,6 @@ def _locate(error: Exception, frame: Frame) -> None:
     message = f"{subject(layer, path)}{' ' if lacks_subject(error) else ': '}{error}"
     before = frame.producer()
     if isinstance(error, ShapeError) and before is not None and (shape := getattr(before.y, "shape", ())):
-        gives = shape[-1] if "last axis" in message else f"shape {shape}"
+        gives = shape[-1] if vars(error).get("_is_about_features") else f"shape {shape}"
         message += f"\nThe layer before it, {subject(before.layer, before.path)}, gives {gives}."
     error.path, error.args = dotted(path), (message,)

@@ -106,3 +106,9 @@ def is_half(dtype: Any) -> bool:
 def without_halves(tree: Any) -> Any:
     """Cast the half-precision arrays of a tree to float32, and leave all else."""
     return jax.tree.map(lambda leaf: widened(jnp.asarray(leaf)) if is_half(jax.typeof(leaf).dtype) else leaf, tree)
+
+
+def widest_float(tree: Tree) -> DTypeLike:
+    """Return the dtype to which a tree's floating leaves promote, or float32 if it has none."""
+    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.floating)]
+    return jnp.result_type(*floats) if floats else jnp.float32

@@ -1,11 +1,11 @@
-"""The layer contract, and how a layer finds its children."""
+"""The layer contract: its call, and the hooks by which tools learn more of a layer."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import jax
 
-from luxpy.core.calls import guarded
+from luxpy.core.calls import guarded, unguarded
 from luxpy.core.display import tree_text
 from luxpy.core.errors import StructureError
 from luxpy.core.modes import Mode
@@ -13,6 +13,9 @@ from luxpy.core.node import Node
 from luxpy.core.trees import Path, Tree, describe, dotted
 
 Initializer: TypeAlias = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
+
+# The hooks that let a tool do without a layer's call. They are only true of the call that they were written for.
+_SHORTCUTS = "lux_affine", "lux_scan"
 
 
 class Layer(Node):
@@ -24,6 +27,8 @@ class Layer(Node):
     A field that is a layer is a child, with its params and state under the field's name. In a tuple of layers the
     children are `layer_1`, `layer_2`, ... under that name, and in a dict they have its keys. Layers nest up to 100
     deep.
+
+    The methods whose names start with `lux_` are optional hooks, which tell luxpy's tools more about the layer.
 
     Examples:
         >>> class Residual(lux.Layer):
@@ -43,6 +48,11 @@ class Layer(Node):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         type.__setattr__(cls, "__call__", guarded(cls.__call__))
+        order = cls.__mro__
+        for hook in _SHORTCUTS:
+            hook_owner = next(base for base in order if hook in vars(base))
+            if order.index(call_owner(cls)) < order.index(hook_owner):  # the call was written after the hook
+                type.__setattr__(cls, hook, getattr(Layer, hook))
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         """Return the output and the new state, which has the structure and dtypes of the old."""
@@ -51,13 +61,40 @@ class Layer(Node):
     def __repr__(self) -> str:
         return tree_text(self)
 
-    def _lux_cuts(self, x: Any) -> list[Tree]:
-        """Tell `predict` how `x` may be cut into pieces.
+    def lux_affine(self, params: Tree, state: Tree) -> tuple[jax.Array, jax.Array | None] | None:
+        """Return `(weight, bias)` if the output is `x @ weight + bias`, and else None. The bias may be None.
 
-        Entry k is for axis k of the output. As `in_axes` does for `jax.vmap`, it gives the matching axis of each
-        input, or None.
+        A DeepONet whose trunk ends with such a layer applies it once for each function, not once for each point.
+        A subclass that overrides `__call__` does not inherit this hook.
+        """
+        return None
+
+    def lux_scan(
+        self, x: jax.Array, mask: Any, carry: Tree, params: Tree, state: Tree, *, reverse: bool, return_sequence: bool
+    ) -> tuple[Any, Tree] | None:
+        """Run a cell over whole sequences `x (batch, time, ...)`, and return `(y, carry)` as `Recurrence` would.
+
+        `mask` is None or `(batch, time)`, and a masked step must leave the carry as it is. The state cannot change.
+        With None, the default, `Recurrence` calls the cell step by step. A subclass that overrides `__call__` does not
+        inherit this hook.
+        """
+        return None
+
+    def lux_sample_axes(self, x: Any) -> list[Tree]:
+        """Say along which axes the input `x` holds separate samples, for `predict` and `export`.
+
+        Entry k of the list is for axis k of the output. Like `in_axes` of `jax.vmap`, it has the matching axis of each
+        input, or None. By default every input has the batch on axis 0. The tools find these axes by tracing where they
+        can, so this matters mainly for a layer with a `while_loop`, such as an adaptive solver.
         """
         return [0]
+
+    def lux_weight_by_output(self, name: str, weight: jax.Array) -> jax.Array:
+        """Return the entries of the param `name`, rearranged so that the last axis counts the output features.
+
+        `WeightNorm` goes by it. By default a weight is stored in that way.
+        """
+        return weight
 
     def _lux_seal(self, fields: Mapping[str, Any]) -> None:
         super()._lux_seal(fields)
@@ -75,11 +112,10 @@ class Layer(Node):
             )
 
 
-class Wrapper(Layer):
-    """A layer with one child, whose params and state are the child's own."""
-
-    def _lux_place(self, address: Path) -> Path:
-        return ()
+def call_owner(cls: type) -> type:
+    """Return the class that wrote the `__call__` which this one has."""
+    owners = [base for base in cls.__mro__ if unguarded(vars(base).get("__call__")) is unguarded(cls.__call__)]
+    return owners[-1]
 
 
 def check_layer_given(value: Any, name: str | Path = "model") -> Layer:

@@ -1,6 +1,6 @@
 """A layer as a node in the tree of a model: its children, and where they have their params and state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -71,3 +71,10 @@ def map_layers(f: Callable[[Path, Any], Any], value: Any, address: Path = ()) ->
     if type(value) is tuple:
         return tuple(map_layers(f, entry, (*address, positional_name(i))) for i, entry in enumerate(value))
     return value
+
+
+def walk(layer: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """Yield each path of a model once, in the model's order, with the outermost layer there."""
+    yield path, layer
+    for place, child in layer._lux_children.items():
+        yield from (row for row in walk(child, path + place) if row[0] != path)

@@ -134,7 +134,7 @@ class NeuralODE(Layer):
     def _lux_place(self, address: Path) -> Path:
         return address if isinstance(self.known, Layer) else ()
 
-    def _lux_cuts(self, x: Any) -> list[Tree]:
+    def lux_sample_axes(self, x: Any) -> list[Tree]:
         if not isinstance(x, tuple):
             return [0]
         has_rows = isinstance(x[1], Padded) or np.ndim(x[1]) > 1

@@ -118,8 +118,8 @@ class SkipConnection(Connected):
     def _own_place(self, address: Path) -> Path:
         return ()
 
-    def _lux_cuts(self, x: Any) -> list[Tree]:
-        return self.layer._lux_cuts(x)[:1]  # the connection keeps samples apart, but maybe not points
+    def lux_sample_axes(self, x: Any) -> list[Tree]:
+        return self.layer.lux_sample_axes(x)[:1]  # the connection keeps samples apart, but maybe not points
 
 
 class PairwiseFusion(Connected):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,23 @@ from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree, describe, structure_of
 from luxpy.core.value import checked
 from luxpy.core.vector import as_tree
-from luxpy.kernels.recurrent import Carry, Gated, gated_step, gru, lstm, rnn_step
+from luxpy.core.wrapper import innermost, method_owner
+from luxpy.kernels.recurrent import Carry, gated_step, gru, lstm, rnn_step, scan_cell
 from luxpy.layers.weights import check_initializer, draw, uniform
 
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+class Cell(Protocol):
+    """What makes a layer a recurrent cell. Its call maps `(x, carry)` to `(y, carry)`."""
+
+    def initial_carry(self, x: Any, params: Tree) -> Tree:
+        """Return the carry before the first step, for one step's input."""
+
+
+def is_cell(layer: Layer) -> TypeGuard[Cell]:
+    """Tell whether a layer is a cell. From Python 3.12 on, `isinstance` would not see a method that is passed on."""
+    return callable(getattr(layer, "initial_carry", None))
 
 
 class _Cell(Layer):
@@ -77,9 +90,13 @@ class _Cell(Layer):
 
 def computes_in_float32(cell: Layer) -> bool:
     """Tell whether a cell is a built-in one or a subclass of one, alone or inside wrappers such as WeightNorm."""
-    while () in cell._lux_children:
-        cell = cell._lux_children[()]
-    return isinstance(cell, _Cell)
+    return isinstance(innermost(cell), _Cell)
+
+
+def first_carry(cell: Layer, x: Any, params: Tree, state: Tree) -> Tree:
+    """Return a cell's initial carry. Unlike `initial_carry` it has the state, where frozen weights are."""
+    owner, params, _ = method_owner(cell, "initial_carry", params, state)
+    return owner.initial_carry(x, params)
 
 
 def warn_if_carry_can_stall(carry: Tree, fix: str) -> None:
@@ -138,7 +155,21 @@ class RNNCell(_Cell):
         return rnn_step(self.activation, x, carry, params)
 
 
-class GRUCell(_Cell):
+class _GatedCell(_Cell):
+    """A cell whose whole sequences have a kernel of their own."""
+
+    _formula: ClassVar[Any]
+
+    def _step(self, x: jax.Array, carry: Carry, params: Tree) -> Carry:
+        return gated_step(self._formula, x, carry, params)
+
+    def lux_scan(self, x: jax.Array, mask: Any, carry: Tree, params: Tree, state: Tree, **options: Any) -> Any:
+        if x.ndim != 3 or type(self)._step is not _GatedCell._step:
+            return None
+        return scan_cell(self._formula, x, mask, carry, without_halves(as_tree(params)), **options)
+
+
+class GRUCell(_GatedCell):
     """The gated recurrent unit, with its gates in the order r, z, n.
 
     It maps `x (..., in_features)` or `(x, (h,))` to `(h, (h,))`, with `h (..., hidden_features)`.
@@ -148,12 +179,10 @@ class GRUCell(_Cell):
     """
 
     _gates = 3
-
-    def _step(self, x: jax.Array, carry: Carry, params: Tree) -> Carry:
-        return gated_step(gru, x, carry, params)
+    _formula = staticmethod(gru)
 
 
-class LSTMCell(_Cell):
+class LSTMCell(_GatedCell):
     """The long short-term memory cell, with its gates in the order i, f, g, o.
 
     It maps `x (..., in_features)` or `(x, (h, c))` to `(h, (h, c))`, with `h` and `c (..., hidden_features)`.
@@ -167,13 +196,7 @@ class LSTMCell(_Cell):
     train_memory: bool = checked(check_flag, default=False)
 
     _gates = 4
+    _formula = staticmethod(lstm)
 
     def _carry_params(self) -> dict[str, bool]:
         return {"hidden_state": self.train_state, "memory": self.train_memory}
-
-    def _step(self, x: jax.Array, carry: Carry, params: Tree) -> Carry:
-        return gated_step(lstm, x, carry, params)
-
-
-# The cells that `scan_cell` can run. A subclass is not among them, since it may have changed the step.
-KERNELS: dict[type, Gated] = {GRUCell: gru, LSTMCell: lstm}

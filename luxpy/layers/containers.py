@@ -3,10 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
-import jax
-
 from luxpy.activations import ActivationLike, tanh
-from luxpy.core.calls import guarded
 from luxpy.core.checks.inputs import UNPACK_FIRST, is_layer_result
 from luxpy.core.checks.settings import check_shape
 from luxpy.core.display import label
@@ -15,6 +12,7 @@ from luxpy.core.layer import Layer
 from luxpy.core.node import positional_name
 from luxpy.core.trees import Path, Tree
 from luxpy.layers.basic import LayerLike, as_layer
+from luxpy.layers.cells import is_cell
 from luxpy.layers.connections import Connected, Connection, check_connection
 from luxpy.layers.linear import Dense
 
@@ -85,7 +83,7 @@ class Chain(Layer):
     def __init__(self, /, *layers: LayerLike, **named: LayerLike) -> None:
         self.layers = name_layers(layers, named)
         for name, layer in self.layers.items():
-            if hasattr(layer, "initial_carry"):
+            if is_cell(layer):
                 raise StructureError(
                     f"expects layers that map an input to an output, but {name} = {label(layer)} is a cell, which "
                     f"makes one time step and gives (y, carry). Wrap it: Recurrence({label(layer)})."
@@ -95,15 +93,6 @@ class Chain(Layer):
         new_state = {}
         for name, layer in self.layers.items():
             x, new_state[name] = layer(x, params[name], state[name])
-        return x, new_state
-
-    @guarded
-    def _all_but_last(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        """Return the input of the last layer, a stateless one that is checked and not run, and the whole new state."""
-        new_state, (*others, (last_name, last)) = dict(state), self.layers.items()
-        for name, layer in others:
-            x, new_state[name] = layer(x, params[name], state[name])
-        jax.eval_shape(lambda: last(x, params[last_name], state[last_name]))
         return x, new_state
 
     def __len__(self) -> int:
@@ -130,8 +119,10 @@ class Chain(Layer):
     def _lux_place(self, address: Path) -> Path:
         return address[1:] if address[0] == "layers" else address
 
-    def _lux_cuts(self, x: Any) -> list[Tree]:
-        return self[0]._lux_cuts(x)[:1] if self.layers else [0]  # later layers keep samples apart, but maybe not points
+    def lux_sample_axes(self, x: Any) -> list[Tree]:
+        return (
+            self[0].lux_sample_axes(x)[:1] if self.layers else [0]
+        )  # later layers keep samples apart, but maybe not points
 
     def _lux_arguments(self) -> list[tuple[str | None, Any]]:
         return layer_arguments(self.layers)

@@ -163,6 +163,12 @@ class ConvTranspose(_Convolution):
         operands, options = (x, params["weight"]), self._options(x.shape)
         return fuse(self.activation, correlate_back, operands, params.get("bias"), groups=self.groups, **options), state
 
+    def lux_weight_by_output(self, name: str, weight: jax.Array) -> jax.Array:
+        if name != "weight":
+            return weight
+        by_group = weight.reshape(-1, self.out_features // self.groups, self.groups, self.in_features // self.groups)
+        return by_group.transpose(0, 3, 2, 1).reshape(-1, self.out_features)
+
     def _options(self, shape: tuple[int, ...]) -> dict[str, Any]:
         """Return the geometry of the correlation that is the adjoint, for an input of this shape."""
         rank, space = len(self.kernel), shape[1:-1]

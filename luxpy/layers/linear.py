@@ -58,6 +58,9 @@ class Dense(Layer):
         x = with_features(x, self.in_features)
         return fuse(self.activation, jnp.matmul, (x, params["weight"]), params.get("bias")), state
 
+    def lux_affine(self, params: Tree, state: Tree) -> tuple[jax.Array, jax.Array | None] | None:
+        return (params["weight"], params.get("bias")) if self.activation is None else None
+
 
 class Scale(Layer):
     """The elementwise layer `activation(x * weight + bias)`.

@@ -13,21 +13,27 @@ from luxpy.core.checks.settings import check_flag
 from luxpy.core.display import label
 from luxpy.core.dtypes import without_halves
 from luxpy.core.errors import ShapeError, StructureError
-from luxpy.core.layer import Layer, Wrapper, check_layer_given
+from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.padded import Padded, where, with_mask, zero_padding
 from luxpy.core.trees import Path, Tree
 from luxpy.core.value import checked
-from luxpy.kernels.recurrent import scan_cell
+from luxpy.core.wrapper import Wrapper
 from luxpy.kernels.scanning import scan_in_time
-from luxpy.layers.cells import KERNELS, check_carry, check_step, computes_in_float32, warn_if_carry_can_stall
+from luxpy.layers.cells import (
+    check_carry,
+    check_step,
+    computes_in_float32,
+    first_carry,
+    is_cell,
+    warn_if_carry_can_stall,
+)
 from luxpy.layers.connections import Connected, Connection, check_connection, concatenate
 from luxpy.layers.dropout import VariationalHiddenDropout
-from luxpy.layers.wrappers import first_carry
 
 
 def check_cell(value: Any, name: str = "cell") -> Any:
     """Require a layer that has `initial_carry`."""
-    if not hasattr(check_layer_given(value, name), "initial_carry"):
+    if not is_cell(check_layer_given(value, name)):
         raise StructureError(
             f"expects a recurrent cell for `{name}`, but got {label(value)}. Pass an RNNCell, GRUCell or LSTMCell, or "
             "a layer of your own that defines `initial_carry(x, params)` and maps (x, carry) to (y, carry)."
@@ -93,9 +99,10 @@ class Recurrence(Wrapper):
                 params = without_halves(params)
         warn_if_carry_can_stall(carry, "Have the cell's `initial_carry` return float32.")
 
-        if type(self.cell) in KERNELS and values.ndim == 3 and not is_watched():
-            options = {"reverse": self.reverse, "return_sequence": self.return_sequence}
-            y, carry = scan_cell(KERNELS[type(self.cell)], values, mask, carry, params, **options)
+        options = {"reverse": self.reverse, "return_sequence": self.return_sequence}
+        whole = None if is_watched() else self.cell.lux_scan(values, mask, carry, params, state, **options)
+        if whole is not None:
+            y, carry = whole
         else:
             step = functools.partial(advance, params)
             y, carry, state = self._scan_any_cell(step, values, mask, (last, carry, state))

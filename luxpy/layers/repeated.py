@@ -10,10 +10,11 @@ from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.display import label
 from luxpy.core.edits import changes, with_changes
 from luxpy.core.errors import StructureError
-from luxpy.core.layer import Wrapper
 from luxpy.core.trees import Tree, structure_of
 from luxpy.core.value import checked
+from luxpy.core.wrapper import Wrapper
 from luxpy.layers.basic import Child, as_layer
+from luxpy.layers.cells import is_cell
 
 
 class RepeatedLayer(Wrapper):
@@ -42,7 +43,7 @@ class RepeatedLayer(Wrapper):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if hasattr(self.layer, "initial_carry"):
+        if is_cell(self.layer):
             raise StructureError(
                 f"expects a layer that can take its own output, but got the cell {label(self.layer)}, which gives "
                 "(y, carry). Run a cell with Recurrence."
@@ -62,8 +63,8 @@ class RepeatedLayer(Wrapper):
                 break
         return loop[0], with_changes(state, loop[1])
 
-    def _lux_cuts(self, x: Any) -> list[Tree]:
-        return [0] if self.input_injection else self.layer._lux_cuts(x)[:1]
+    def lux_sample_axes(self, x: Any) -> list[Tree]:
+        return [0] if self.input_injection else self.layer.lux_sample_axes(x)[:1]
 
 
 def _types(tree: Tree) -> tuple[Any, ...]:

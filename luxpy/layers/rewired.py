@@ -57,10 +57,6 @@ class Frozen(Transparent):
         params = self.layer.init_params(jax.random.split(key)[0], dtype)
         return self._outer_trees(params, self.layer.init_state(key, dtype))[1]
 
-    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        y, new_state = super().__call__(x, params, state)
-        return y, with_entries(new_state, {home.path: home.read(params, state) for home in self._moves().values()})
-
     def _moves(self) -> dict[Path, Home]:
         state, moves = layout(self.layer, "state"), {}
         for path in self.paths:
@@ -68,7 +64,7 @@ class Frozen(Transparent):
             moves[path] = Home("state", (*path[:depth], FROZEN, *path[depth:]))
         return moves
 
-    def _inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+    def lux_inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
         weights = {path: home.read(params, state) for path, home in self._moves().items()}
         return with_entries(params, weights), restricted(state, layout(self.layer, "state"))
 
@@ -93,7 +89,7 @@ class Tied(Transparent):
         stored = homes(self.layer)
         return {copy: stored[source] for copy, source in self.ties}
 
-    def _inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+    def lux_inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
         params = copied(params)  # a part of it may be a ParamVector
         return with_entries(params, {copy: home.read(params, state) for copy, home in self._moves().items()}), state
 

@@ -11,13 +11,13 @@ from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_size
 from luxpy.core.edits import entries, restricted, with_entries
 from luxpy.core.errors import ShapeError, StructureError, naming
-from luxpy.core.layer import Layer, Wrapper
+from luxpy.core.layer import Layer
 from luxpy.core.layout import layout
 from luxpy.core.trees import Tree, describe, subtree
 from luxpy.core.value import checked
-from luxpy.layers.cells import check_carry, check_step, warn_if_carry_can_stall
+from luxpy.core.wrapper import Wrapper
+from luxpy.layers.cells import check_carry, check_step, first_carry, warn_if_carry_can_stall
 from luxpy.layers.recurrent import check_cell
-from luxpy.layers.wrappers import first_carry
 
 _STARTED = "carry_started"
 
@@ -48,12 +48,10 @@ class StatefulRecurrentCell(Wrapper):
             raise StructureError("expects a cell whose state has no entry `carry`, but got one that has. Rename it.")
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
-        state, inner = self.cell.init_state(key, dtype), self.cell
-        while not hasattr(inner, "in_features") and inner._lux_children:
-            inner = next(iter(inner._lux_children.values()))
+        state = self.cell.init_state(key, dtype)
 
         def first() -> Tree:
-            x = jnp.zeros((self.batch_size, getattr(inner, "in_features", 1)), dtype)
+            x = jnp.zeros((self.batch_size, _input_width(self.cell)), dtype)
             return first_carry(self.cell, x, self.cell.init_params(key, dtype), state)
 
         carry = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(first))
@@ -77,6 +75,12 @@ class StatefulRecurrentCell(Wrapper):
         y, carry = check_step(result, kept)
         carry = jax.tree.map(lambda new, old: new.astype(old.dtype), carry, kept)
         return y, {**cell_state, "carry": carry, _STARTED: jnp.ones((), bool)}
+
+
+def _input_width(cell: Layer) -> int:
+    """Return the `in_features` of a cell or of its first child. Most carries do not depend on it, so 1 may serve."""
+    first_child = next(iter(cell._lux_children.values()), None)
+    return getattr(cell, "in_features", 1 if first_child is None else _input_width(first_child))
 
 
 @naming("reset_carry")

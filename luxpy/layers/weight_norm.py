@@ -1,7 +1,8 @@
 """Weights stored as a length and a direction."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from luxpy.core.errors import ArgumentError, suggestion
 from luxpy.core.layer import Layer
 from luxpy.core.layout import layout, owner
 from luxpy.core.trees import Path, Tree, describe, dotted
+from luxpy.core.wrapper import innermost
 from luxpy.kernels.ranges import abs_squared, gain_for, largest
 from luxpy.layers.wrappers import Transparent
 
@@ -22,7 +24,7 @@ from luxpy.layers.wrappers import Transparent
 class WeightNorm(Transparent):
     """A layer whose weights are `g * v / |v|`, with one length an output feature (Salimans and Kingma, 2016).
 
-    The output features are on a weight's last axis, except in ConvTranspose.
+    The output features are on a weight's last axis, or where its layer's `lux_weight_by_output` puts them.
 
     Args:
         layer: The layer to wrap.
@@ -73,43 +75,36 @@ class WeightNorm(Transparent):
             parts |= {_part(path, "g"): length.astype(v.dtype), _part(path, "v"): v}
         return with_entries(without(params, self._paths()), parts)
 
-    def _inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+    def lux_inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
         given, weights = entries(params), {}
         for path in self._paths():
             g, v = jnp.asarray(given[_part(path, "g")]), jnp.asarray(given[_part(path, "v")])
-            scaled, _ = _near_one(self._by_output(path, v))
-            factor = widened(g).reshape(1, 1, *scaled.shape[-2:]) / _length(scaled)
-            weight = (scaled * factor).astype(jnp.result_type(g, v))
-            weights[path] = (weight.transpose(0, 3, 2, 1) if self._groups(path) else weight).reshape(v.shape)
+            arranged, put_back = jax.vjp(functools.partial(self._by_output, path), v.astype(jnp.result_type(g, v)))
+            scaled, _ = _near_one(arranged)
+            weight = scaled * (widened(g).reshape(1, -1) / _length(scaled))
+            (weights[path],) = put_back(weight.astype(arranged.dtype))  # a rearrangement's transpose is its inverse
         return with_entries(without(params, [_part(path, part) for path in weights for part in "gv"]), weights), state
 
     def _paths(self) -> list[Path]:
         return [path for path in entries(layout(self.layer, "params")) if dotted(path) in self.names]
 
-    def _groups(self, path: Path) -> int | None:
-        """Return the number of groups if this is the weight of a transposed convolution."""
-        layer: Any = owner(self.layer, path)[0]
-        while isinstance(layer, Layer) and () in layer._lux_children:
-            layer = layer._lux_children[()]
-        return layer.groups if path[-1] == "weight" and hasattr(layer, "output_padding") else None
-
     def _by_output(self, path: Path, v: jax.Array) -> jax.Array:
-        """Arrange a weight as `(kernel, in, groups, out / groups)`."""
-        if groups := self._groups(path):  # stored as (*kernel, out / groups, in)
-            return v.reshape(-1, v.shape[-2], groups, v.shape[-1] // groups).transpose(0, 3, 2, 1)
-        return v.reshape(1, -1, 1, v.shape[-1])
+        """Arrange a weight as a matrix with a column for each output feature."""
+        layer, place = owner(self.layer, path)
+        arranged = innermost(cast(Layer, layer)).lux_weight_by_output(dotted(path[len(place) :]), v)
+        return arranged.reshape(-1, arranged.shape[-1])
 
 
 def _part(path: Path, part: str) -> Path:
     return (*path[:-1], f"{path[-1]}_{part}")
 
 
-def _near_one(split: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _near_one(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Scale each output's weights so that their squares stay in range. Return them with their gain."""
-    split = widened(split)
-    gain = gain_for(largest(split, (0, 1)))
-    return split * gain, gain
+    columns = widened(columns)
+    gain = gain_for(largest(columns, 0))
+    return columns * gain, gain
 
 
-def _length(split: jax.Array) -> jax.Array:
-    return jnp.sqrt(abs_squared(split).sum(axis=(0, 1), keepdims=True))
+def _length(columns: jax.Array) -> jax.Array:
+    return jnp.sqrt(abs_squared(columns).sum(axis=0, keepdims=True))

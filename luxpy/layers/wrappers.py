@@ -1,116 +1,28 @@
 """Wrappers that change how a layer is computed, and not what it takes or gives."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from luxpy.backend.jaxprs import body_of
-from luxpy.core.display import label
-from luxpy.core.dtypes import cast, check_dtype, is_half
+from luxpy.core.dtypes import cast, check_dtype, is_half, widest_float
 from luxpy.core.edits import changes, entries, with_changes, with_entries
-from luxpy.core.errors import DTypeError, StructureError
-from luxpy.core.inputs import as_input
-from luxpy.core.layer import Layer, Wrapper
-from luxpy.core.layout import layout
+from luxpy.core.errors import DTypeError
 from luxpy.core.trees import Tree
-from luxpy.core.vector import as_tree
+from luxpy.core.value import checked
+from luxpy.core.wrapper import Wrapper
 from luxpy.layers.basic import Child, as_layer
 
 FROZEN = "frozen_params"  # the entry of a layer's state that holds its frozen weights
-_OTHER_CALLS = "with_logabsdet_jacobian", "inverse_with_logabsdet_jacobian", "sample"
-
-
-class _OtherCall(Wrapper):
-    """A layer's `method(x, *options, params, state)` as a layer, for a wrapper to wrap."""
-
-    layer: Layer
-    method: str
-    options: tuple[Any, ...]
-
-    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        return getattr(self.layer, self.method)(x, *self.options, params, state)
 
 
 class Transparent(Wrapper):
-    """A wrapper with its layer's inputs and outputs. It is a cell if that layer is one."""
+    """A wrapper with its layer's inputs, outputs and methods."""
 
-    layer: Child
+    layer: Child = checked(as_layer)
 
-    def __post_init__(self) -> None:
-        self.layer = as_layer(self.layer, "layer")
-
-    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        return self.layer(x, *self._inner_trees(params, state))
-
-    def _inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
-        """Return the wrapped layer's params and state, given the wrapper's."""
-        return params, state
-
-    def _lux_cuts(self, x: Any) -> list[Tree]:
-        return self.layer._lux_cuts(x)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Callable[..., tuple[Any, Tree]]:
-            """Offer a wrapped bijector's or flow's other calls, which end with params and state as `__call__` does."""
-            if name not in _OTHER_CALLS or not hasattr(self.layer, name):
-                raise AttributeError(f"{type(self).__name__} has no `{name}`. The layer that it wraps is `.layer`.")
-
-            def call(x: Any, *rest: Any) -> tuple[Any, Tree]:
-                *options, params, state = rest
-                return self._lux_replace(layer=_OtherCall(self.layer, name, tuple(options)))(x, params, state)
-
-            return call
-
-    @property
-    def initial_carry(self) -> Callable[..., Tree]:
-        """A wrapped cell's `initial_carry(x, params)`. If that reads frozen weights, give the state third."""
-        if not hasattr(self.layer, "initial_carry"):
-            raise AttributeError(f"{label(self)} wraps no cell, so it has no `initial_carry`.")
-        return self._initial_carry
-
-    def _initial_carry(self, x: Any, params: Tree, state: Tree = None) -> Tree:
-        def carry(state: Tree) -> Tree:
-            return first_carry(self, x, params, state)
-
-        x, params = as_input(x), as_tree(params)
-        if state is not None:
-            return carry(state)
-        # A cell may look at a frozen weight for its dtype or shape alone, and then zeros do as well.
-        state = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), layout(self, "state"))
-        state = cast(state, widest_float((x, params)))
-        if jax.tree.leaves(state) and _reads(carry, state):
-            raise StructureError(
-                f"{label(self)} expects the state too, for its initial carry is made from frozen weights, but got "
-                "none. Call `initial_carry(x, params, state)`, or freeze the model that holds the cell instead."
-            )
-        return carry(state)
-
-
-def first_carry(cell: Any, x: Any, params: Tree, state: Tree) -> Tree:
-    """Return a cell's initial carry. Unlike `initial_carry` it has the state, where frozen weights are."""
-    while isinstance(cell, Transparent):
-        cell, (params, state) = cell.layer, cell._inner_trees(params, state)
-    return cell.initial_carry(x, params)
-
-
-def _reads(f: Callable[[Tree], Tree], tree: Tree) -> bool:
-    """Tell whether the result of `f` depends on the numbers in its argument."""
-    jaxpr = body_of(jax.make_jaxpr(f)(tree))
-    needed = set(map(id, jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if not needed.isdisjoint(map(id, equation.outvars)):
-            needed.update(map(id, equation.invars))
-    return not needed.isdisjoint(map(id, jaxpr.invars))
-
-
-def widest_float(tree: Tree) -> DTypeLike:
-    """Return the dtype to which a tree's floating leaves promote, or float32 if it has none."""
-    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(getattr(leaf, "dtype", bool), jnp.floating)]
-    return jnp.result_type(*floats) if floats else jnp.float32
+    lux_transparent = True
 
 
 class Remat(Transparent):

@@ -11,18 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from luxpy.backend.leaves import is_concrete
 from luxpy.backend.platforms import is_for_gpu
-from luxpy.core.calls import is_watched
+from luxpy.core.calls import is_watched, origin_of
 from luxpy.core.checks.inputs import as_array, as_tuple
 from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, describe
 from luxpy.core.value import checked
-from luxpy.core.vector import as_tree
 from luxpy.layers.basic import Child, as_layer
-from luxpy.layers.containers import MLP, Chain, call_each, name_layers
-from luxpy.layers.linear import Dense
+from luxpy.layers.containers import call_each, name_layers
 
 # In multiply-adds. Folding the trunk's last layer adds two kernels to a step, each of which takes a GPU microseconds.
 _LEAST_SAVING_ON_A_GPU = 2**25
@@ -66,7 +65,7 @@ class DeepONet(Layer):
         s, trunk = _expand(self, encoding(coefficients, "branch"), y, params, state)
         return s, {"branch": branch, "trunk": trunk}
 
-    def _lux_cuts(self, x: Any) -> list[Tree]:
+    def lux_sample_axes(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
 
@@ -118,7 +117,7 @@ class MIONet(Layer):
         s, trunk = _expand(self, functools.reduce(jnp.multiply, factors), y, params, state)
         return s, {"branches": branches, "trunk": trunk}
 
-    def _lux_cuts(self, x: Any) -> list[Tree]:
+    def lux_sample_axes(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
 
@@ -153,7 +152,7 @@ class NOMAD(Layer):
         s, decoder = self.decoder(jnp.concatenate(parts, axis=-1), params["decoder"], state["decoder"])
         return s, {"approximator": approximator, "decoder": decoder}
 
-    def _lux_cuts(self, x: Any) -> list[Tree]:
+    def lux_sample_axes(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
 
@@ -200,47 +199,45 @@ def _expand(
 ) -> tuple[jax.Array, Tree]:
     """Return the sum of the trunk's basis functions at `y` with these coefficients, and the trunk's state."""
     _check_batch(coefficients, y)
-    offset = None
-    if _can_fold(net, coefficients, y):
-        chain = cast(Chain, net.trunk)
-        basis, trunk = chain._all_but_last(y, params["trunk"], state["trunk"])
-        last = as_tree(params["trunk"])[list(chain.layers)[-1]]
-        coefficients, offset = _fold(coefficients.astype(jnp.result_type(coefficients, basis)), last, net.outputs)
-    else:
-        basis, trunk = net.trunk(y, params["trunk"], state["trunk"])
+    basis, trunk = net.trunk(y, params["trunk"], state["trunk"])
     basis = as_array(basis, "one array from its trunk")
     if basis.shape[:-1] != y.shape[:-1]:
         raise ShapeError(
             f"expects features for each of {y.shape[:-1]} points from its trunk, but got shape {basis.shape}. "
             "Use layers that change the last axis only."
         )
+    coefficients, basis, offset = _folded(coefficients, basis, net.outputs)
     s = _inner_product(coefficients, basis, net.outputs)
     s = s if offset is None else s + offset
     return s + params["bias"] if net.use_bias else s, trunk
 
 
-def _can_fold(net: DeepONet | MIONet, coefficients: jax.Array, y: jax.Array) -> bool:
-    """Tell whether the trunk ends with a linear layer that costs less when it is applied to the coefficients."""
-    last = net.trunk[-1] if type(net.trunk) in (Chain, MLP) and net.trunk._lux_children else None  # type: ignore[index]
-    if type(last) is not Dense or last.activation is not None or is_watched():
-        return False
-    h, p, outputs = last.in_features, last.out_features, net.outputs or 1
-    if coefficients.shape[1] != outputs * p or not all(isinstance(n, int) for n in (coefficients.shape[0], *y.shape)):
-        return False  # a basis for each output, a width that is wrong, or the free sizes of an export
-    rows = len(coefficients) * outputs
-    folded = rows * h * (p + y.shape[-2])
-    plain = p * (math.prod(y.shape[:-1]) * h + rows * y.shape[-2])
-    return plain - folded > (_LEAST_SAVING_ON_A_GPU if is_for_gpu() else 0)
+def _folded(coefficients: jax.Array, basis: jax.Array, outputs: int | None) -> tuple[jax.Array, jax.Array, Any]:
+    """Move the trunk's last layer to the coefficients, if it is affine and costs less there.
 
-
-def _fold(coefficients: jax.Array, dense: Tree, outputs: int | None) -> tuple[jax.Array, jax.Array | None]:
-    """Return `c Wᵀ` and `c · b`.
-
-    As `c · (h W + b) = c Wᵀ · h + c · b`, the layer then runs once a function rather than once a point.
+    As `c · (h W + b) = c Wᵀ · h + c · b`, the layer then runs once a function rather than once a point. The basis that
+    the trunk gave is no longer used, so the compiler leaves it out. Return the coefficients, the basis and `c · b`.
     """
-    dense, rows = as_tree(dense), coefficients.reshape(len(coefficients), *[outputs] * bool(outputs), -1)
-    offset = (rows @ dense["bias"])[:, None] if "bias" in dense else None
-    return (rows @ dense["weight"].T).reshape(len(rows), -1), offset
+    origin = None if is_concrete(basis) or is_watched() else origin_of(basis)
+    affine = origin and cast(Layer, origin.layer).lux_affine(origin.params, origin.state)
+    if not (origin and affine and _folding_saves(coefficients, basis, len(affine[0]), outputs or 1)):
+        return coefficients, basis, None
+    (weight, bias), hidden = affine, as_array(origin.x)
+    rows = coefficients.astype(jnp.result_type(coefficients, hidden))
+    rows = rows.reshape(len(rows), outputs, -1) if outputs else rows
+    offset = None if bias is None else (rows @ bias)[:, None]
+    return (rows @ weight.T).reshape(len(rows), -1), hidden, offset
+
+
+def _folding_saves(coefficients: jax.Array, basis: jax.Array, hidden: int, outputs: int) -> bool:
+    """Compare the multiply-adds with and without folding."""
+    (functions, width), (*points, p) = coefficients.shape, basis.shape
+    if width != outputs * p or not all(isinstance(n, int) for n in (functions, *points)):
+        return False  # a basis for each output, a width that is wrong, or the free sizes of an export
+    rows = functions * outputs
+    folded = rows * hidden * (p + points[-1])
+    plain = p * (math.prod(points) * hidden + rows * points[-1])
+    return plain - folded > (_LEAST_SAVING_ON_A_GPU if is_for_gpu() else 0)
 
 
 def _inner_product(coefficients: jax.Array, basis: jax.Array, outputs: int | None) -> jax.Array:

@@ -21,7 +21,7 @@ from luxpy.core.trees import Tree, structure_of
 
 def cuts_by_leaf(model: Layer, x: Tree) -> list[list[int | None]]:
     """For each leading axis of the output that can be cut, return the matching axis of each array of `x`, or None."""
-    return [_axes_by_leaf(axes, unshare(x)) for axes in model._lux_cuts(unshare(x))]
+    return [_axes_by_leaf(axes, unshare(x)) for axes in model.lux_sample_axes(unshare(x))]
 
 
 def sparing_shared(cut: list[int | None], x: Tree) -> list[int | None]:

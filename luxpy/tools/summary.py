@@ -1,6 +1,5 @@
 """Counting a model's parameters, and listing its layers."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.layout import count, layout
 from luxpy.core.modes import testmode
+from luxpy.core.node import walk
 from luxpy.core.trees import Path, Tree, describe, dotted, subtree
 
 
@@ -51,7 +51,7 @@ def summary(model: Layer, x: Any = None) -> str:
     params, state = layout(check_layer_given(model), "params"), layout(model, "state")
     outputs = {} if x is None else _output_shapes(model, x)
     rows = [["path", "layer", "output", "params", "state"]]
-    for path, layer in dict(_walk(model, ())).items():
+    for path, layer in walk(model):
         sizes = [f"{count(subtree(tree, path)):,}" for tree in (params, state)]
         rows.append([dotted(path), label(layer), outputs.get(path, ""), *sizes])
     columns = [(0, str.ljust), (1, str.ljust), *[(2, str.ljust)] * (x is not None), (3, str.rjust), (4, str.rjust)]
@@ -59,13 +59,6 @@ def summary(model: Layer, x: Any = None) -> str:
     head, *body = ["  ".join(align(row[i], widths[i]) for i, align in columns) for row in rows]
     rule, total = "-" * len(head), f"{count(params):,} parameters, {count(state):,} numbers in the state"
     return _Table("\n".join([head, rule, *body, rule, total]))
-
-
-def _walk(layer: Layer, path: Path) -> Iterator[tuple[Path, Layer]]:
-    """Yield each path once, with the outermost layer there."""
-    yield path, layer
-    for place, child in layer._lux_children.items():
-        yield from (row for row in _walk(child, path + place) if row[0] != path)
 
 
 def _output_shapes(model: Layer, x: Any) -> dict[Path, str]:

@@ -13,6 +13,7 @@ from luxpy.core.edits import copied, restricted, with_entries
 from luxpy.core.errors import ArgumentError, LuxError, ShapeError, StructureError, naming, suggestion
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.layout import layout
+from luxpy.core.node import walk
 from luxpy.core.trees import Path, Tree, describe, dotted, subtree
 from luxpy.core.vector import ParamVector, as_tree
 from luxpy.layers.basic import as_layer
@@ -26,8 +27,8 @@ def freeze(model: Layer, params: Tree, state: Tree, *paths: str) -> Triple:
     """Move weights from params to the state, where no gradient, optimizer or weight decay reaches them.
 
     A path names a layer, such as `"trunk"`, or one weight, such as `"trunk.layer_1.bias"`. With no path, all weights
-    freeze. A shared weight freezes wherever it is used. Modes are left alone, so a frozen BatchNorm in train mode
-    still updates its statistics.
+    freeze. A layer without weights may be among the paths. A shared weight freezes wherever it is used. Modes are left
+    alone, so a frozen BatchNorm in train mode still updates its statistics.
 
     Returns:
         The new model, params and state. Each frozen weight is under `frozen_params` in the state of its layer.
@@ -39,10 +40,12 @@ def freeze(model: Layer, params: Tree, state: Tree, *paths: str) -> Triple:
         ({}, ['bias', 'weight'])
     """
     tree, state = _checked(model, params, state)
-    chosen = {homes(model)[path] for name in paths or [""] for path in _matches(model, name).values()}
+    weightless = [dotted(path) for path, _ in walk(model) if dotted(path) not in _weights_below(model)]
+    names = [name for name in paths if name not in weightless] or paths or [""]  # to freeze nothing at all is a slip
+    chosen = {homes(model)[path] for name in names for path in _matches(model, name).values()}
     fresh = {home.path for home in chosen if home.kind == "params"}
     if isinstance(model, Frozen):  # one wrapper serves, however often this is called
-        tree, state = model._inner_trees(tree, state)
+        tree, state = model.lux_inner_trees(tree, state)
         fresh.update(model.paths)
         model = model.layer
     if fresh:
@@ -150,7 +153,7 @@ def layer_map(f: Callable[[Layer, Tree, Tree, str], Triple], model: Layer, param
 
     def visit(layer: Layer, params: Tree, state: Tree, path: Path) -> Triple:
         if isinstance(layer, Frozen | Tied):
-            return _rewire(layer, params, state, visit(layer.layer, *layer._inner_trees(params, state), path), path)
+            return _rewire(layer, params, state, visit(layer.layer, *layer.lux_inner_trees(params, state), path), path)
         if not _holds_plainly(layer):
             result = f(layer, copied(params), copied(state), dotted(path))
             if not (isinstance(result, tuple) and len(result) == 3):

@@ -5,7 +5,6 @@ import optax
 import pytest
 
 import luxpy as lux
-from luxpy.layers.wrappers import Transparent as Wrapped
 from luxpy.testing import check_layer
 from tests.helpers import assert_close, normal, small_deeponet
 
@@ -95,12 +94,20 @@ def test_a_frozen_deeponet_refuses_batch_statistics_in_its_trunk_only():
     assert_close(slopes, np.einsum("bnn->bn", pointwise[..., 0]))
 
 
+class Unfoldable(lux.Wrapper):
+    layer: lux.Layer
+
+    def __call__(self, x, params, state):
+        y, state = self.layer(x, params, state)
+        return jnp.copy(y), state
+
+
 @pytest.mark.parametrize("y", [normal(40, 2), normal(3, 40, 2)], ids=["shared", "own"])
 @pytest.mark.parametrize(("outputs", "use_bias"), [(None, True), (1, True), (2, True), (2, False)])
 def test_a_linear_last_layer_is_folded_into_the_coefficients_with_the_same_results(y, outputs, use_bias):
     trunk, u = lux.Chain(lux.Dense(2, 5, lux.tanh), lux.Dense(5, 6, use_bias=use_bias)), normal(3, 6 * (outputs or 1))
     trees, results, flops = lux.setup(0, lux.DeepONet(lux.NoOp(), trunk)), [], []
-    for model in (lux.DeepONet(lux.NoOp(), each, outputs=outputs) for each in (trunk, Wrapped(trunk))):
+    for model in (lux.DeepONet(lux.NoOp(), each, outputs=outputs) for each in (trunk, Unfoldable(trunk))):
         f = jax.jit(jax.value_and_grad(lambda params, model=model: jnp.sin(model((u, y), params, trees[1])[0]).mean()))
         results.append(f(trees[0]))
         flops.append(f.lower(trees[0]).cost_analysis()["flops"])

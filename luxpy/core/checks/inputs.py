@@ -73,7 +73,9 @@ def with_features(x: Any, features: int, noun: str = "features") -> jax.Array:
         fix = f"If axis {axis} holds the {noun}, move it last with `jnp.moveaxis(x, {axis}, -1)`; or change the width."
     else:
         fix = "Change the layer's width, or the input's, so that they match."
-    raise ShapeError(f"expects {features} {noun} on the last axis, but got shape {x.shape}. {fix}")
+    error = ShapeError(f"expects {features} {noun} on the last axis, but got shape {x.shape}. {fix}")
+    vars(error)["_is_about_features"] = True  # so the call around this check tells the width of the layer before
+    raise error
 
 
 def with_axes(x: Any, *axes: str) -> jax.Array:

@@ -80,3 +80,8 @@ def check_trees(layer: Node, params: Tree, state: Tree) -> None:
         error = fault.kind(f"expects `{entry}` {fault.complaint}. {fault.fix}")
         vars(error)["_culprit"] = culprit, place  # the call around this check puts it in the message
         raise error
+
+
+def has_layout(layer: Node, kind: str, value: Any) -> bool:
+    """Tell whether a value has the entries and shapes of a layer's `"params"` or `"state"`."""
+    return _first_fault(layer, kind, value) is None

@@ -1,0 +1,194 @@
+"""Layers around one other layer, and how they pass on its hooks and its methods."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from luxpy.backend.jaxprs import reads_input
+from luxpy.core.checks.inputs import is_layer_result
+from luxpy.core.checks.trees import has_layout
+from luxpy.core.display import label
+from luxpy.core.dtypes import cast, widest_float
+from luxpy.core.edits import entries, with_entries
+from luxpy.core.errors import StructureError
+from luxpy.core.inputs import as_input
+from luxpy.core.layer import Layer, call_owner
+from luxpy.core.layout import layout
+from luxpy.core.node import map_layers
+from luxpy.core.trees import Path, Tree
+from luxpy.core.vector import as_tree
+
+
+class Wrapper(Layer):
+    """A layer with one child, whose params and state are the child's own, with no extra level of names.
+
+    Subclass it with one field that is a layer. Override `__call__` to change how the child is run, or
+    `lux_inner_trees` to change the weights that it gets. With neither, the wrapper only calls its child.
+
+    Attributes:
+        lux_transparent: Set this class attribute to True if your `__call__` takes and gives what the child does. The
+            wrapper then has the child's public methods and attributes too, so a wrapped cell is still a cell. A wrapper
+            that keeps the default `__call__` is always transparent.
+
+    Examples:
+        >>> class Positive(lux.Wrapper):
+        ...     layer: lux.Layer
+        ...
+        ...     def lux_inner_trees(self, params, state):
+        ...         return params | {"weight": jnp.exp(params["weight"])}, state
+        >>> model = Positive(lux.Dense(2, 1, use_bias=False))
+        >>> model(jnp.ones(2), {"weight": jnp.zeros((2, 1))}, {})[0].tolist()
+        [2.0]
+    """
+
+    lux_transparent: ClassVar[bool] = False
+
+    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        inner_params, inner_state = self.lux_inner_trees(params, state)
+        y, new_state = child_of(self)(x, inner_params, inner_state)
+        return y, new_state if inner_state is state else with_entries(state, entries(new_state))
+
+    def lux_inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+        """Return the child's params and state, given the wrapper's. Entries left out of the state stay as they are."""
+        return params, state
+
+    def lux_scan(self, x: jax.Array, mask: Any, carry: Tree, params: Tree, state: Tree, **options: Any) -> Any:
+        return child_of(self).lux_scan(x, mask, carry, *self.lux_inner_trees(params, state), **options)
+
+    def lux_sample_axes(self, x: Any) -> list[Tree]:
+        return child_of(self).lux_sample_axes(x) if is_transparent(self) else super().lux_sample_axes(x)
+
+    def _lux_place(self, address: Path) -> Path:
+        return ()
+
+    def _lux_seal(self, fields: Mapping[str, Any]) -> None:
+        super()._lux_seal(fields)
+        children: list[Layer] = []
+        map_layers(lambda _, child: children.append(child), self._lux_fields)
+        if len(children) != 1:
+            raise StructureError(
+                f"expects exactly one layer among the fields of a Wrapper, but got {len(children)}. "
+                "Wrap a function in WrappedFunction, and subclass Layer to hold several layers."
+            )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_") or not is_transparent(self) or "_lux_children" not in vars(self):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            found = getattr(child_of(self), name)
+            if not inspect.ismethod(found):
+                return found
+
+            @functools.wraps(found.__func__, updated=())
+            def method(wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+                return _call_method(wrapper, name, dict(enumerate(args)) | kwargs)
+
+            return types.MethodType(method, self)
+
+
+def child_of(wrapper: Wrapper) -> Layer:
+    """Return the layer that a wrapper holds."""
+    return wrapper._lux_children[()]
+
+
+def is_transparent(layer: Layer) -> bool:
+    """Tell whether a layer is a wrapper that takes and gives what its child does."""
+    return isinstance(layer, Wrapper) and (layer.lux_transparent or call_owner(type(layer)) is Wrapper)
+
+
+def innermost(layer: Layer) -> Layer:
+    """Return the layer inside all those that share their place in params and state with a child."""
+    while () in layer._lux_children:
+        layer = layer._lux_children[()]
+    return layer
+
+
+def method_owner(layer: Any, name: str, params: Tree, state: Tree) -> tuple[Any, Tree, Tree]:
+    """Return the layer behind transparent wrappers that has the method `name`, with its own params and state."""
+    while is_transparent(layer) and not hasattr(type(layer), name):
+        params, state = layer.lux_inner_trees(params, state)
+        layer = child_of(layer)
+    return layer, params, state
+
+
+_Arguments = dict[int | str, Any]  # by position or keyword
+
+
+def _call_method(wrapper: Wrapper, name: str, arguments: _Arguments) -> Any:
+    """Call a method of the child. The arguments that are laid out as the wrapper's trees become the child's trees."""
+    method = getattr(child_of(wrapper), name)
+    params_at = next((at for at, value in arguments.items() if has_layout(wrapper, "params", value)), None)
+    if params_at is None:
+        return _with_arguments(method, arguments)
+    others = {at: value for at, value in arguments.items() if at != params_at}
+    state_at = next((at for at, value in others.items() if has_layout(wrapper, "state", value)), None)
+    if state_at is None:
+        return _call_without_state(wrapper, name, arguments, params_at)
+    try:
+        _with_arguments(inspect.signature(method).bind, arguments)
+    except TypeError:  # the method takes no state, which was only added for the weights in it
+        state = arguments.pop(state_at)
+        return _call_on_params(wrapper, name, arguments, params_at, state)
+    return _call_through(wrapper, method, arguments, params_at, state_at)
+
+
+def _with_arguments(f: Callable[..., Any], arguments: _Arguments) -> Any:
+    by_keyword = {at: value for at, value in arguments.items() if isinstance(at, str)}
+    return f(*(value for at, value in arguments.items() if isinstance(at, int)), **by_keyword)
+
+
+class _OtherCall(Wrapper):
+    """A layer with another of its methods in the place of its call."""
+
+    layer: Layer
+    call: Callable[[Any, Tree, Tree], tuple[Any, Tree]]
+
+    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        return self.call(x, params, state)
+
+
+def _call_through(
+    wrapper: Wrapper, method: Callable[..., Any], arguments: _Arguments, params_at: Any, state_at: Any
+) -> Any:
+    """Run a method of params and state inside the wrapper's own call, so that it is cast or rematerialised too."""
+    x_at = next((at for at in arguments if at not in (params_at, state_at)), None)
+    gives_state = False
+
+    def call(x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        nonlocal gives_state
+        given = arguments | {params_at: params, state_at: state} | ({} if x_at is None else {x_at: x})
+        result = _with_arguments(method, given)
+        gives_state = is_layer_result(result) and has_layout(child_of(wrapper), "state", result[1])
+        return result if gives_state else (result, state)
+
+    around = wrapper._lux_map_children(lambda _, child: _OtherCall(child, call))
+    y, state = around(None if x_at is None else arguments[x_at], arguments[params_at], arguments[state_at])
+    return (y, state) if gives_state else y
+
+
+def _call_on_params(wrapper: Wrapper, name: str, arguments: _Arguments, params_at: Any, state: Tree) -> Any:
+    owner, params, _ = method_owner(wrapper, name, as_tree(arguments[params_at]), state)
+    return _with_arguments(getattr(owner, name), arguments | {params_at: params})
+
+
+def _call_without_state(wrapper: Wrapper, name: str, arguments: _Arguments, params_at: Any) -> Any:
+    """Call a method that takes only params. Zeros stand for frozen weights, unless the result depends on those."""
+    call = functools.partial(_call_on_params, wrapper, name, arguments, params_at)
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), layout(wrapper, "state"))
+    zeros = cast(zeros, widest_float(as_input(list(arguments.values()))))
+
+    def inner_params(state: Tree) -> Tree:
+        return method_owner(wrapper, name, as_tree(arguments[params_at]), state)[1]
+
+    if reads_input(inner_params, zeros) and reads_input(call, zeros):
+        raise StructureError(
+            f"{label(wrapper)} expects the state too, since `{name}` reads frozen weights, but got none. "
+            f"Pass the state as a last argument, as in `{name}(..., params, state)`."
+        )
+    return call(zeros)
