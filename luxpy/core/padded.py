@@ -1,18 +1,20 @@
 """Batches of sequences of unequal length."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.checks.inputs import as_array
+from luxpy.core.checks.inputs import as_array, is_layer_result
 from luxpy.core.checks.values import check_values, poison
-from luxpy.core.errors import ArgumentError, ShapeError, naming
+from luxpy.core.errors import ArgumentError, ShapeError, StructureError, naming
 from luxpy.core.inputs import as_host_array
-from luxpy.core.trees import Tree
+from luxpy.core.trees import describe
+from luxpy.core.value import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -116,19 +118,69 @@ def with_mask(values: jax.Array, mask: jax.Array) -> Padded:
     return Padded(where(mask, values), mask=mask)
 
 
-def stepwise(call: F) -> F:
-    """Let the `__call__` of a layer that treats each time step alone take a `Padded`."""
+@overload
+def stepwise(f: F, /, *, scalar_steps: bool = False) -> F: ...
+@overload
+def stepwise(*, scalar_steps: bool = False) -> Callable[[F], F]: ...
+def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
+    """Say that a layer's `__call__`, or a function, treats each time step alone, so that it takes a `Padded`.
 
-    @functools.wraps(call)
-    def on_values(self: Any, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        if not isinstance(x, Padded):
-            return call(self, x, params, state)
-        if x.values.ndim < 3:
-            raise ShapeError(
-                f"expects padded values of shape (batch, time, features), but got {x.values.shape}. "
-                "Add the last axis with `x[..., None]`."
-            )
-        y, state = call(self, zero_padding(x), params, state)
-        return with_mask(y, x.mask), state
+    The function gets a plain array `(batch, time, ...)`, and its output becomes a `Padded` with the same mask. The
+    masked steps hold a copy of their sequence's first real step, so they give no NaN that the real steps do not give.
+    In a sequence with no real step they hold zeros. Any other input is passed on as it is.
 
-    return cast(F, on_values)
+    Args:
+        f: A `__call__`, a function for `compact`, or a function of an array.
+        scalar_steps: Also accept values of shape `(batch, time)`. Leave it off if the function works on the last axis,
+            which would be the time there.
+
+    Examples:
+        >>> class Cube(lux.Layer):
+        ...     @lux.stepwise
+        ...     def __call__(self, x, params, state):
+        ...         return x**3 + 1, state
+        >>> y, state = Cube()(lux.Padded(jnp.ones((1, 3, 1)), [2]), {}, {})
+        >>> y.values.ravel().tolist()
+        [2.0, 2.0, 0.0]
+    """
+    if f is None:
+        return functools.partial(stepwise, scalar_steps=scalar_steps)
+    if isinstance(f, type | Value) or not callable(f):
+        raise StructureError(
+            f"stepwise expects a function, but got {describe(f)}. Put `@lux.stepwise` above the layer's `__call__`."
+        )
+
+    @functools.wraps(f, updated=())
+    def on_steps(*args: Any, **kwargs: Any) -> Any:
+        masks = [arg.mask for arg in args if isinstance(arg, Padded)]
+        if not masks:
+            return f(*args, **kwargs)
+        result = f(*(_filled(arg, scalar_steps) if isinstance(arg, Padded) else arg for arg in args), **kwargs)
+        as_padded = functools.partial(_steps_as_padded, functools.reduce(operator.and_, masks))
+        if is_layer_result(result):
+            return jax.tree.map(as_padded, result[0]), result[1]
+        return jax.tree.map(as_padded, result)
+
+    return on_steps
+
+
+def _filled(padded: Padded, scalar_steps: bool) -> jax.Array:
+    """Return the values, with each sequence's first real step in the place of its masked ones."""
+    values, mask = padded.values, padded.mask
+    if values.ndim < 3 and not scalar_steps:
+        raise ShapeError(
+            f"expects padded values of shape (batch, time, features), but got {values.shape}. "
+            "Add the last axis with `x[..., None]`."
+        )
+    is_first = mask & (jnp.cumsum(mask, axis=1) == 1)
+    first = where(is_first, jax.lax.stop_gradient(values)).sum(axis=1, keepdims=True)
+    return where(mask, values, first)
+
+
+def _steps_as_padded(mask: jax.Array, y: Any) -> Padded:
+    if jnp.shape(y)[:2] != mask.shape:
+        raise ShapeError(
+            f"expects an output with the batch and the time of its padded input, {mask.shape}, but got shape "
+            f"{jnp.shape(y)}. Use `stepwise` only on what treats each step alone."
+        )
+    return with_mask(y, mask)

@@ -21,6 +21,17 @@ def _causal_mask(queries: int, keys: int, causal: Causal) -> jax.Array:
     return (jnp.arange(keys)[None, :] <= last_seen[:, None])[None, None]
 
 
+def padding_mask(real_queries: jax.Array, real_keys: jax.Array, causal: Causal) -> jax.Array:
+    """Return the mask `(batch, 1, q, kv)` for padded sequences. The causal order counts only the real steps."""
+    allowed = real_queries[:, :, None] & real_keys[:, None, :]
+    if causal:
+        query_ranks, key_ranks = jnp.cumsum(real_queries, axis=1), jnp.cumsum(real_keys, axis=1)
+        if causal == "end":
+            query_ranks += key_ranks[:, -1:] - query_ranks[:, -1:]
+        allowed &= key_ranks[:, None, :] <= query_ranks[:, :, None]
+    return allowed[:, None]
+
+
 def _allowed(mask: Any, queries: int, keys: int, causal: Causal) -> Any:
     """Return the mask and the causal mask as one, or None if there is neither."""
     if not causal:

@@ -10,6 +10,7 @@ import numpy as np
 
 from luxpy.activations import ActivationLike
 from luxpy.core.dtypes import widened
+from luxpy.core.padded import where
 from luxpy.kernels.fused import fuse
 from luxpy.kernels.ranges import abs_squared, gain_for, largest, nan_if_infinite
 
@@ -78,6 +79,23 @@ def _over_axes(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> _Standard
     return _standardized(widened(x), axes, True, epsilon)
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def _over_real_steps(x: jax.Array, mask: jax.Array, epsilon: float) -> _Standardized:
+    """Standardize each channel of `x (batch, time, ...)` over the steps at which `mask` is true."""
+    x, axes = widened(x), tuple(range(x.ndim - 1))
+    share = mask.mean(dtype=jnp.finfo(x.dtype).dtype)
+
+    def mean(values: jax.Array) -> jax.Array:
+        return where(mask, values).mean(axes, keepdims=True) / share
+
+    shift = jax.lax.stop_gradient(mean(x))
+    rest = mean(x - shift)
+    # With zeros at the masked steps and the others stretched, the mean square of all steps is the real ones' variance.
+    stretch = jax.lax.rsqrt(share)
+    result = _standardized(stretch * where(mask, x - shift - rest), axes, False, epsilon)
+    return result._replace(y=result.y / stretch, mean=shift + rest)
+
+
 def _over_groups(x: jax.Array, scale: jax.Array | None, *, groups: int, epsilon: float) -> jax.Array:
     grouped = x.reshape(*x.shape[:-1], groups, -1)
     y = _standardized(widened(grouped), (*range(1, x.ndim - 1), x.ndim), True, epsilon).y
@@ -95,15 +113,15 @@ def _by_running(x: jax.Array, scale: jax.Array | None, running: tuple[Any, Any],
     return _scaled(y, scale, dtype=_output_dtype(x, scale))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _tracked(running: tuple[Any, Any], batch: tuple[Any, Any], count: int, momentum: float) -> tuple[Any, Any]:
-    """Move the running mean and variance towards those of the batch."""
+@functools.partial(jax.jit, static_argnums=3)
+def _tracked(running: tuple[Any, Any], batch: tuple[Any, Any], correction: Any, momentum: float) -> tuple[Any, Any]:
+    """Move the running mean and variance towards those of the batch. `correction` makes its variance unbiased."""
 
     def update(old: jax.Array, new: jax.Array) -> jax.Array:
         new = new.mean(tuple(range(new.ndim - 1)))
         return jax.lax.stop_gradient((1 - momentum) * widened(old) + momentum * new).astype(old.dtype)
 
-    return update(running[0], batch[0]), update(running[1], batch[1] * (count / (count - 1)))
+    return update(running[0], batch[0]), update(running[1], batch[1] * correction)
 
 
 def normalize_channels(
@@ -116,16 +134,23 @@ def normalize_channels(
     training: bool,
     momentum: float,
     epsilon: float,
+    mask: jax.Array | None = None,
 ) -> tuple[jax.Array, Any, Any]:
-    """Do `batch_norm`, or with `per_sample` `instance_norm`, on a floating `x`."""
+    """Do `batch_norm`, or with `per_sample` `instance_norm`, on a floating `x`.
+
+    A `mask (batch, time)` tells which steps count in the statistics of a batch.
+    """
     (scale, bias), (mean, variance) = affine, running
     if not training and mean is not None:
         return fuse(activation, _by_running, (x, scale, running), bias, epsilon=epsilon), mean, variance
 
     axes = tuple(range(per_sample, x.ndim - 1))
-    batch, count = _over_axes(x, axes, epsilon), math.prod(x.shape[axis] for axis in axes)
+    if mask is None:
+        batch, count = _over_axes(x, axes, epsilon), math.prod(x.shape[axis] for axis in axes)
+    else:
+        batch, count = _over_real_steps(x, mask, epsilon), mask.sum(dtype=jnp.float32) * math.prod(x.shape[2:-1])
     if mean is not None:
-        mean, variance = _tracked(running, (batch.mean, batch.variance), count, momentum)
+        mean, variance = _tracked(running, (batch.mean, batch.variance), count / (count - 1), momentum)
     return fuse(activation, _scaled, (batch.y, scale), bias, dtype=_output_dtype(x, scale)), mean, variance
 
 

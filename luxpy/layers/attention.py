@@ -1,5 +1,7 @@
 """Multi-head attention."""
 
+import functools
+import operator
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -23,9 +25,10 @@ from luxpy.core.checks.inputs import UNPACK_FIRST, as_inexact, is_layer_result, 
 from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ArgumentError, StructureError
 from luxpy.core.layer import Layer
+from luxpy.core.padded import Padded, with_mask, zero_padding
 from luxpy.core.trees import Tree, describe
 from luxpy.core.value import checked
-from luxpy.kernels.attention import attend, attend_with_cudnn
+from luxpy.kernels.attention import attend, attend_with_cudnn, padding_mask
 from luxpy.layers.dropout import next_key, random_state
 from luxpy.layers.linear import Dense
 
@@ -40,6 +43,9 @@ class MultiHeadAttention(Layer):
     from the right: pass `real[:, None, None]` for padding `real (batch, kv)`, and `mask[:, None]` for a mask
     `(batch, q, kv)`. A 2-D mask is `(q, kv)`, and warns if it could also be `(batch, kv)`. Masked steps must be finite.
     A query that may see no key has scores of zero and takes nothing from the values.
+
+    Any of the sequences may be a `Padded`. Each sample then gets what it would get with its masked steps left out, and
+    the output is a `Padded` if the queries are.
 
     Args:
         causal: `True` lets query i see only the keys up to i, and warns if there are fewer queries than keys. `"end"`
@@ -91,11 +97,15 @@ class MultiHeadAttention(Layer):
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         *sequences, mask = _unpack(x)
-        q, k, v = (with_features(with_axes(x, "batch", "time", "features"), self.features) for x in sequences)
+        real_queries, *real_keys = (x.mask if isinstance(x, Padded) else None for x in sequences)
+        q, k, v = map(self._sequence, sequences)
         check_sequences(q, k, v)
-        mask = check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
-        if self.causal is True:
+        mask, causal = check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1])), self.causal
+        if causal is True:
             warn_if_keys_are_hidden(q.shape[1], k.shape[1])
+        if any(isinstance(x, Padded) for x in sequences):
+            allowed = padding_mask(_all_real(q, [real_queries]), _all_real(k, real_keys), causal)
+            mask, causal = allowed if mask is None else mask & allowed, False
         key, state = next_key(self.dropout, state)
         state = dict(state)
 
@@ -109,7 +119,7 @@ class MultiHeadAttention(Layer):
         queries, keys, values = in_heads("q_proj", q), in_heads("k_proj", k), in_heads("v_proj", v)
         check_real(queries, keys, values)
         keys = jnp.where(jnp.isinf(keys), jnp.nan, keys)  # or a key that overflows could get a weight of zero
-        options: dict[str, Any] = {"causal": self.causal, "scale": queries.shape[-1] ** -0.5}
+        options: dict[str, Any] = {"causal": causal, "scale": queries.shape[-1] ** -0.5}
         if self.cudnn:
             check_cudnn_inputs(queries, keys, values, options["scale"])
             y, scores = attend_with_cudnn(queries, keys, values, mask, **options), None
@@ -117,7 +127,17 @@ class MultiHeadAttention(Layer):
             rate = 0.0 if key is None else self.dropout
             y, scores = attend(queries, keys, values, mask, key, rate=rate, return_scores=self.return_scores, **options)
         y = project("out_proj", y.reshape(q.shape))
+        y = y if real_queries is None else with_mask(y, real_queries)
         return ((y, scores) if self.return_scores else y), state
+
+    def _sequence(self, x: Any) -> jax.Array:
+        x = zero_padding(x) if isinstance(x, Padded) else x
+        return with_features(with_axes(x, "batch", "time", "features"), self.features)
+
+
+def _all_real(x: jax.Array, masks: list[jax.Array | None]) -> jax.Array:
+    """Return `(batch, time)` booleans, true for the steps of `x` that none of the masks hides."""
+    return functools.reduce(operator.and_, (mask for mask in masks if mask is not None), jnp.ones(x.shape[:2], bool))
 
 
 def _unpack(x: Any) -> tuple[Any, Any, Any, Any]:

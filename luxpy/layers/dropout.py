@@ -81,7 +81,8 @@ class AlphaDropout(_Dropout):
     No params. State: `key` and `mode`, as Dropout's.
     """
 
-    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
+    @stepwise
+    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         x = as_inexact(x)
         key, state = next_key(self.rate, state)
         return x if key is None else alpha_drop(key, x, self.rate), state
@@ -124,7 +125,8 @@ class VariationalHiddenDropout(_Dropout):
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         return {"mask_key": key, "mode": Mode()}
 
-    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
+    @stepwise
+    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         assert isinstance(self.shape, tuple)
         x = as_inexact(with_trailing(x, tuple(size or 1 for size in self.shape), broadcast=True))
         shape = tuple(size or x.shape[axis] for axis, size in enumerate(self.shape, -len(self.shape)))

@@ -15,6 +15,7 @@ from luxpy.core.checks.values import check_values, poison
 from luxpy.core.dtypes import inexact, widened
 from luxpy.core.errors import ArgumentError, DTypeError, ShapeError
 from luxpy.core.layer import Initializer, Layer
+from luxpy.core.padded import stepwise
 from luxpy.core.trees import Tree
 from luxpy.core.value import checked
 from luxpy.layers.weights import check_initializer, draw
@@ -89,7 +90,7 @@ class Embedding(Layer):
     """A table of `count` vectors: it maps integers `(...)` to their rows, `(..., features)`.
 
     Indices run from 0 to `count - 1`. Any other, a negative one too, raises `RangeError`; under `jax.jit` its row and
-    the gradient are NaN. For padded sequences, pad with a valid index and wrap the output in `Padded`.
+    the gradient are NaN. A `Padded` of indices gives a `Padded`, and its masked steps may hold any integer.
 
     Params: `weight (count, features)`, standard normal. No state.
 
@@ -108,7 +109,8 @@ class Embedding(Layer):
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         return draw(key, dtype, weight=(self.init_weight or _normal(1.0), (self.count, self.features)))
 
-    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
+    @stepwise(scalar_steps=True)
+    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         x = not_empty(as_array(x))
         if not jnp.issubdtype(x.dtype, jnp.integer):
             raise DTypeError(
@@ -151,7 +153,8 @@ class SinusoidalPositionalEmbedding(Layer):
         super().__post_init__()
         self.min_freq = check_number("min_freq", self.min_freq, f"(0, {self.max_freq}]")
 
-    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
+    @stepwise(scalar_steps=True)
+    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         x = as_array(x)
         frequencies = np.geomspace(self.max_freq, self.min_freq, self.features // 2)
         scale = math.sqrt(2 / self.features) if self.scale is None else self.scale
@@ -225,7 +228,8 @@ class FourierFeatures(Layer):
 
         return draw(key, dtype, frequencies=(init, (self.in_features, self.out_features // 2)))
 
-    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
+    @stepwise
+    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         x, frequencies = with_features(x, self.in_features), as_array(state["frequencies"])
         y = _waves(math.tau * (widened(x) @ widened(frequencies)))
         return y.astype(jnp.result_type(x, frequencies)), state

@@ -66,7 +66,7 @@ class Scale(Layer):
     """The elementwise layer `activation(x * weight + bias)`.
 
     `shape` broadcasts against the input's trailing axes, and the output has the input's shape. One integer is the
-    size of the last axis.
+    size of the last axis. A `Padded` is mapped step by step.
 
     Params: `weight` (ones) and `bias` (zeros), both of `shape`. No state.
     """
@@ -87,7 +87,8 @@ class Scale(Layer):
             bias=(self.init_bias or jax.nn.initializers.zeros, shape) if self.use_bias else None,
         )
 
-    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
+    @stepwise
+    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         x = with_trailing(x, check_shape("shape", self.shape), broadcast=True)
         return fuse(self.activation, _scaled, (x, params["weight"]), params.get("bias")), state
 

@@ -15,6 +15,7 @@ from luxpy.core.checks.norms import (
     check_group_statistics,
     check_normalized_shape,
     with_channels,
+    with_real_steps,
 )
 from luxpy.core.checks.settings import check_flag, check_groups, check_number, check_shape, check_size
 from luxpy.core.errors import ShapeError
@@ -50,12 +51,16 @@ class _ChannelNorm(Layer):
         mean, variance = jnp.zeros(self.features, dtype), jnp.ones(self.features, dtype)
         return {"running_mean": mean, "running_var": variance, "mode": Mode()}
 
-    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
+    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        return self._normalize(x, params, state)
+
+    def _normalize(self, x: Any, params: Tree, state: Tree, mask: jax.Array | None = None) -> tuple[Any, Tree]:
         training = self.track_stats and state["mode"].training
         x = with_channels(with_features(x, self.features, "channels"), 3 if self._per_sample else 1)
         running = state.get("running_mean"), state.get("running_var")
         if training or not self.track_stats:
             check_channel_statistics(x, running, per_sample=self._per_sample, momentum=self.momentum)
+            x = x if mask is None else with_real_steps(x, mask)
         y, mean, variance = normalize_channels(
             x,
             (params.get("scale"), params.get("bias")),
@@ -65,6 +70,7 @@ class _ChannelNorm(Layer):
             training=training,
             momentum=self.momentum,
             epsilon=self.epsilon,
+            mask=mask,
         )
         return y, {**state, "running_mean": mean, "running_var": variance} if training else state
 
@@ -74,7 +80,7 @@ class BatchNorm(_ChannelNorm):
 
     It maps `(batch, ..., features)` to `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`, of that shape.
     Train mode uses the batch's own statistics, so it needs more than one value a channel. Test mode uses the running
-    ones, and takes any leading axes, or none.
+    ones, and takes any leading axes, or none. In a `Padded`, only the real steps count in the statistics.
 
     Args:
         affine: Whether there are `scale` and `bias`.
@@ -96,6 +102,10 @@ class BatchNorm(_ChannelNorm):
     """
 
     _per_sample = False
+
+    def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        # With the mask for its statistics, the rest of the work treats each step alone.
+        return stepwise(self._normalize)(x, params, state, x.mask if isinstance(x, Padded) else None)
 
 
 class InstanceNorm(_ChannelNorm):

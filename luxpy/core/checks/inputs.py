@@ -37,7 +37,10 @@ def as_array(x: Any, what: str = "one array") -> jax.Array:
     elif isinstance(x, tuple):
         fix = "Join them with lux.concatenate, or deal them out to several layers with Parallel."
     elif hasattr(x, "mask"):
-        fix = "It cannot tell padding from data: pass `.values` if the zeros at masked steps do no harm."
+        fix = (
+            "It cannot tell padding from data: pass `.values` if the zeros at masked steps do no harm. "
+            "Mark a function or layer of your own that treats each step alone with lux.stepwise."
+        )
     else:
         fix = "Check the order of the arguments."
     raise StructureError(f"expects {what}, but got {describe(x)}. {fix}")

@@ -9,6 +9,7 @@ import numpy as np
 
 from luxpy.core.checks.inputs import as_inexact
 from luxpy.core.checks.settings import check_number, check_shape
+from luxpy.core.checks.values import check_values, poison
 from luxpy.core.dtypes import is_half
 from luxpy.core.errors import ArgumentError, ShapeError, warn
 
@@ -96,3 +97,10 @@ def check_channel_statistics(x: jax.Array, running: tuple[Any, Any], *, per_samp
 def check_group_statistics(x: jax.Array, groups: int) -> None:
     """Require more than one value in each group of a sample."""
     _check_count(math.prod(x.shape[1:]) // groups, x, "a group", "Use fewer groups.")
+
+
+def with_real_steps(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """Require more than one value a channel at the steps where the mask is true."""
+    count = mask.sum() * math.prod(x.shape[2:-1])
+    expected = "more than one real value a channel to take statistics of"
+    return poison(x, check_values(count, lambda count: count > 1, expected, "Use larger batches."))
