@@ -4,13 +4,14 @@ Each entry of each value gets an owner, the point that it depends on (`owners.py
 the owners on (`walk.py`, `loops.py`), by one rule for each operation (`operations.py`). The function itself is not run.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from luxpy.autodiff.owners import NOBODY, Shape, compact, shape_of
+from luxpy.autodiff.owners import NOBODY, Shape, compact, placed, reduced, shape_of
 from luxpy.autodiff.trails import Status, Trail, Trails, ancestors, mixes
 from luxpy.autodiff.walk import Walk
 from luxpy.backend.jaxprs import body_of
@@ -102,3 +103,26 @@ def _origin(trail: Trail, is_faulty: Callable[[Trail], bool]) -> Fault:
     while source := next(filter(is_faulty, trail.sources), None):
         trail = source
     return Fault(trail.operation, "/".join(str(eqn.source_info.name_stack) for eqn in trail.place))
+
+
+def matching_axes(program: Any, index: int, axis: int) -> tuple[set[int | None], bool]:
+    """Follow the values along one axis of one input of a traced program.
+
+    Returns:
+        For each output that depends on the input, the axis whose entries each depend on their own entry of that input
+        axis alone, or None if there is none. And whether that is proven, not guessed.
+    """
+    inputs = body_of(program).invars
+    shape = shape_of(inputs[index])
+    numbers = np.arange(shape[axis], dtype=np.int32)
+    start = Trail(placed(numbers, [axis], len(shape)), shape)
+    given: Trails = [start if at == index else None for at in range(len(inputs))]
+    trails = [trail for trail in Walk(0, discrete=True).follow(program, given) if trail]
+
+    def axis_of(trail: Trail) -> int | None:
+        axes = range(len(trail.shape))
+        others = ([other for other in axes if other != kept] for kept in axes)
+        in_order = (np.array_equal(reduced(trail.owners, rest), numbers) for rest in others)
+        return next(itertools.compress(axes, in_order), None)
+
+    return set(map(axis_of, trails)), all(trail.status == Status.PROVEN for trail in trails)

@@ -1,6 +1,6 @@
 """Reading a traced program in the same way on every supported JAX."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -29,9 +29,9 @@ def all_equations(program: Any) -> Iterator[JaxprEqn]:
                 waiting.extend(jaxprs_in_params(eqn.params))
 
 
-def has_loop(program: Any) -> bool:
+def has_loop(program: Any, kinds: Collection[str] = ("scan", "while")) -> bool:
     """Tell whether a program holds a `scan` or a `while_loop`, at any depth."""
-    return any(eqn.primitive.name in ("scan", "while") for eqn in all_equations(program))
+    return any(eqn.primitive.name in kinds for eqn in all_equations(program))
 
 
 def reads_input(f: Callable[[Tree], Tree], tree: Tree) -> bool:

@@ -13,7 +13,8 @@ from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree
-from luxpy.tools.predict import cuts_by_leaf, predict, sparing_shared
+from luxpy.tools.cuts import Cuts, checked_cuts, declared_cuts, lengths_along, resized, sparing_shared
+from luxpy.tools.predict import predict
 
 
 @naming("export")
@@ -25,8 +26,9 @@ def export(model: Layer, x: Any, params: Tree, state: Tree, path: FilePath) -> j
     Args:
         model: Any layer.
         x: An example of the input, which gives shapes and dtypes. The first axis of every array that is not `Shared`
-            is the batch, and is free. So is the number of a DeepONet's query points. In the exported function a
-            `Padded` is the tuple `(values, mask)`, and any other pytree class is a tuple of its fields.
+            is the batch, and is free. So is the number of a DeepONet's query points, wherever it stands in the model,
+            unless a later layer mixes them. In the exported function a `Padded` is the tuple `(values, mask)`, and
+            any other pytree class is a tuple of its fields.
         params: The weights.
         state: The state, in either mode.
         path: The file, which is written atomically.
@@ -37,7 +39,7 @@ def export(model: Layer, x: Any, params: Tree, state: Tree, path: FilePath) -> j
     model, x, target = check_layer_given(model), as_host_tree(x), check_path(path)
     jax.eval_shape(predict, model, x, params, state)  # so that a misfit is reported with the example's own shapes
     params, state = jax.tree.map(_on_one_device, (params, state))
-    shapes = _free_shapes(model, x)
+    shapes = _free_shapes(model, x, params, state)
     structure = jax.tree.structure(shapes)
 
     def function(x: Tree) -> Tree:
@@ -71,25 +73,41 @@ def _on_one_device(leaf: Any) -> Any:
     return jnp.asarray(np.asarray(leaf))
 
 
-def _free_shapes(model: Layer, x: Tree) -> Tree:
-    """Return the input's shapes, with a symbol for each axis along which `predict` would cut it."""
+def _free_shapes(model: Layer, x: Tree, params: Tree, state: Tree) -> Tree:
+    """Return the input's shapes, with a symbol for the batch, and one for the query points if there are any."""
+    declared = declared_cuts(model, x)
+    declared[0] = sparing_shared(declared[0], x)
+    leaves = jax.tree.leaves(x)
+    found = checked_cuts(model, x, params, state) if len(leaves) > 1 and len(declared) == 1 else None
+    if not found:
+        return _with_symbols(x, declared)
+
+    # A free size is right even where the samples mix, so the batch stays free. But points are no part of it.
+    points = found.get(1, (None,) * len(leaves))
+    batch = tuple(None if axis == other else axis for axis, other in zip(declared[0], points, strict=True))
+    if len(lengths_along(batch, leaves)) > 1 and 0 in found:
+        batch = sparing_shared(found[0], x)
+    if 1 not in found:
+        return _with_symbols(x, {0: batch})
+    shapes = _with_symbols(x, {0: batch, 1: points})
+    try:
+        jax.eval_shape(predict, model, shapes, params, state)
+    except Exception:  # code such as `len(y)` needs a fixed number of points
+        return _with_symbols(x, {0: batch})
+    return shapes
+
+
+def _with_symbols(x: Tree, cuts: Cuts) -> Tree:
     leaves, structure = jax.tree.flatten(jax.eval_shape(unshare, x))
-    cuts = cuts_by_leaf(model, x)
-    cuts[0] = sparing_shared(cuts[0], x)
-    symbols = jax.export.symbolic_shape(",".join(["batch", *(f"size_{i}" for i in range(1, len(cuts)))]))
-    shapes = [list(leaf.shape) for leaf in leaves]
-    for symbol, axes in zip(symbols, cuts, strict=True):
-        free = [(shape, axis) for shape, axis in zip(shapes, axes, strict=True) if axis is not None]
-        if len({shape[axis] for shape, axis in free}) > 1:
-            raise ShapeError(
-                f"expects inputs of one batch size, but got shapes {[leaf.shape for leaf in leaves]}. "
-                "Mark those that have no batch axis with lux.Shared."
-            )
-        for shape, axis in free:
-            shape[axis] = symbol
-    return jax.tree.unflatten(
-        structure, [jax.ShapeDtypeStruct(shape, leaf.dtype) for shape, leaf in zip(shapes, leaves, strict=True)]
-    )
+    if any(len(lengths_along(axes, leaves)) > 1 for axes in cuts.values()):
+        raise ShapeError(
+            f"expects inputs of one batch size, but got shapes {[leaf.shape for leaf in leaves]}. "
+            "Mark those that have no batch axis with lux.Shared."
+        )
+    symbols = jax.export.symbolic_shape(",".join(f"size_{axis}" if axis else "batch" for axis in cuts))
+    for symbol, axes in zip(symbols, cuts.values(), strict=True):
+        leaves = resized(leaves, axes, symbol)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _builtin(tree: Tree) -> Tree:

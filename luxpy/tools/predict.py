@@ -11,89 +11,13 @@ import numpy as np
 
 from luxpy.backend.programs import jit_for_users_code
 from luxpy.core.checks.settings import check_size
-from luxpy.core.errors import ShapeError, naming
+from luxpy.core.errors import ShapeError, naming, warn
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.modes import testmode
-from luxpy.core.samples import is_shared, unshare
-from luxpy.core.trees import Tree, structure_of
-
-
-def cuts_by_leaf(model: Layer, x: Tree) -> list[list[int | None]]:
-    """For each leading axis of the output that can be cut, return the matching axis of each array of `x`, or None."""
-    return [_axes_by_leaf(axes, unshare(x)) for axes in model.lux_sample_axes(unshare(x))]
-
-
-def sparing_shared(cut: list[int | None], x: Tree) -> list[int | None]:
-    """Return one of those cuts, with None for the arrays that are `Shared`."""
-    marks = jax.tree.map(lambda node: jax.tree.map(lambda _: is_shared(node), node), x, is_leaf=is_shared)
-    return [None if mark else axis for axis, mark in zip(cut, jax.tree.leaves(marks), strict=True)]
-
-
-def in_pieces(f: Callable[[Tree], Tree], model: Layer, x: Tree, batch_size: int) -> Tree:
-    """Return `f(x)`, a compiled call of `model`, from pieces of `x` that are at most `batch_size` long."""
-    whole = jax.eval_shape(f, x)
-    leaves, structure = jax.tree.flatten(unshare(x))
-    first, *others = (sparing_shared(cut, x) for cut in cuts_by_leaf(model, x))
-    cuts = [first, *(cut for cut in others if set(cut) != {None})]
-    lengths = [_common_length(leaves, axes) for axes in cuts]
-    sizes = [min(batch_size, length) for length in lengths]
-    if sizes == lengths:
-        return f(x)
-
-    def piece(corner: tuple[int, ...]) -> Any:
-        windows = [[slice(None)] * np.ndim(leaf) for leaf in leaves]
-        for axes, start, size in zip(cuts, corner, sizes, strict=True):
-            for window, axis in zip(windows, axes, strict=True):
-                if axis is not None:
-                    window[axis] = slice(start, start + size)
-        return jax.tree.unflatten(
-            structure, [leaf[*at] if at else leaf for leaf, at in zip(leaves, windows, strict=True)]
-        )
-
-    # The last piece overlaps the one before it, so that all have one shape and one compiled function.
-    starts = [[*range(0, length - size, size), length - size] for length, size in zip(lengths, sizes, strict=True)]
-    result = None
-    for corner in itertools.product(*starts):
-        part = f(piece(corner))
-        if result is None:
-            result = jax.tree.map(functools.partial(_room_for, sizes, lengths), part, whole)
-        result = jax.block_until_ready(_write(result, part, corner))  # or pieces would pile up in the queue
-    return result
-
-
-def _axes_by_leaf(axes: Tree, x: Tree) -> list[int | None]:
-    structure = structure_of(axes, lambda axis: axis is None)
-    nodes = zip(structure.flatten_up_to(axes), structure.flatten_up_to(x), strict=True)
-    return [axis if np.ndim(leaf) else None for axis, node in nodes for leaf in jax.tree.leaves(node)]
-
-
-def _common_length(leaves: list[Any], axes: list[int | None]) -> int:
-    lengths = {leaf.shape[axis] for leaf, axis in zip(leaves, axes, strict=True) if axis is not None}
-    if len(lengths) != 1 or 0 in lengths:
-        raise ShapeError(
-            f"expects inputs of one length, above 0, to cut into pieces, but got shapes {list(map(np.shape, leaves))}. "
-            "Mark those that every piece needs whole with lux.Shared."
-        )
-    return lengths.pop()
-
-
-def _room_for(sizes: list[int], lengths: list[int], part: jax.Array, whole: jax.ShapeDtypeStruct) -> jax.Array:
-    rest = whole.shape[len(sizes) :]
-    if (part.shape, whole.shape) != ((*sizes, *rest), (*lengths, *rest)):
-        raise ShapeError(
-            f"expects pieces of the output that differ from the whole, {whole.shape}, in the batch axis only, but "
-            f"got {part.shape}. Mark inputs that have no batch axis with lux.Shared, or leave `batch_size` out."
-        )
-    return jnp.zeros_like(part, shape=whole.shape)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _write(result: Tree, part: Tree, corner: tuple[int, ...]) -> Tree:
-    def write(into: jax.Array, update: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice(into, update, corner + (0,) * (into.ndim - len(corner)))
-
-    return jax.tree.map(write, result, part)
+from luxpy.core.samples import unshare
+from luxpy.core.trees import Tree
+from luxpy.tools.cuts import Cuts, checked_cuts, declared_cuts, lengths_along, sparing_shared
 
 
 @jit_for_users_code
@@ -105,9 +29,13 @@ def _output(model: Layer, x: Any, params: Tree, state: Tree) -> Any:
 def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int | None = None) -> Any:
     """Return a model's output in test mode, compiled.
 
-    With `batch_size`, every array of `x` that is not `Shared` is cut along its first axis, and only one piece at a
-    time is worked on. A DeepONet's query points are cut too. The model must treat samples apart, as all built-in
-    layers do in test mode but BatchNorm without running statistics.
+    With `batch_size`, the samples are cut into pieces of that size, and only one piece at a time is worked on. The
+    query points of a DeepONet are cut too, wherever it stands in the model. A `Shared` array is never cut.
+
+    An axis is cut only if tracing shows that this gives the same result. So a softmax over the points keeps the points
+    whole. If that leaves nothing to cut, as for BatchNorm without running statistics, it warns. A model with a
+    `while_loop`, such as an adaptive solver, cannot be checked. It is cut along the batch, and must treat samples
+    apart.
     """
     model, x = check_layer_given(model), as_host_tree(x)
     if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves((params, state))):
@@ -116,4 +44,76 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
     def output(x: Any) -> Any:
         return _output(model, x, params, state)
 
-    return output(x) if batch_size is None else in_pieces(output, model, x, check_size("batch_size", batch_size))
+    if batch_size is None:
+        return output(x)
+    batch_size, leaves = check_size("batch_size", batch_size), jax.tree.leaves(x)
+    if all(length <= batch_size for leaf in leaves for length in np.shape(leaf)[:2]):
+        return output(x)
+    whole = jax.eval_shape(output, x)
+    return _in_pieces(output, x, whole, _cuts(model, x, params, state, batch_size), batch_size)
+
+
+def _cuts(model: Layer, x: Tree, params: Tree, state: Tree, batch_size: int) -> Cuts:
+    leaves, batch = jax.tree.leaves(x), sparing_shared(declared_cuts(model, x)[0], x)
+    lengths = lengths_along(batch, leaves)
+    found = checked_cuts(model, x, params, state)
+    if found is None:
+        if len(lengths) != 1 or 0 in lengths:
+            raise ShapeError(
+                "expects inputs of one length, above 0, to cut into pieces, but got shapes "
+                f"{list(map(np.shape, leaves))}. Mark those that every piece needs whole with lux.Shared."
+            )
+        return {0: batch}
+    cuts = {output_axis: axes for output_axis, axes in found.items() if sparing_shared(axes, x) == axes}
+    if not cuts and any(length > batch_size for length in lengths):
+        warn(
+            "predict works on the whole input at once, although it has a `batch_size`. In this model the samples "
+            "affect each other, or the result depends on their number or position, so pieces would give other numbers."
+        )
+    return cuts
+
+
+def _in_pieces(f: Callable[[Tree], Tree], x: Tree, whole: Tree, cuts: Cuts, batch_size: int) -> Tree:
+    """Return `f(x)`, whose shapes are `whole`, from pieces that are at most `batch_size` long on each cut."""
+    leaves, structure = jax.tree.flatten(unshare(x))
+    lengths = {output_axis: max(lengths_along(axes, leaves)) for output_axis, axes in cuts.items()}
+    lengths = {output_axis: length for output_axis, length in lengths.items() if length > batch_size}
+    if not lengths:
+        return f(x)
+
+    def piece(corner: dict[int, int]) -> Tree:
+        windows = [[slice(None)] * np.ndim(leaf) for leaf in leaves]
+        for output_axis, start in corner.items():
+            for window, axis in zip(windows, cuts[output_axis], strict=True):
+                if axis is not None:
+                    window[axis] = slice(start, start + batch_size)
+        return structure.unflatten([leaf[*at] if at else leaf for leaf, at in zip(leaves, windows, strict=True)])
+
+    # The last piece overlaps the one before it, so that all have one shape and one compiled function.
+    starts = [[*range(0, length - batch_size, batch_size), length - batch_size] for length in lengths.values()]
+    result = None
+    for place in itertools.product(*starts):
+        corner = dict(zip(lengths, place, strict=True))
+        part = f(piece(corner))
+        if result is None:
+            result = jax.tree.map(functools.partial(_room_for, lengths, batch_size), part, whole)
+        result = jax.block_until_ready(_write(result, part, corner))  # or pieces would pile up in the queue
+    return result
+
+
+def _room_for(lengths: dict[int, int], batch_size: int, part: jax.Array, whole: jax.ShapeDtypeStruct) -> jax.Array:
+    expected = tuple(batch_size if axis in lengths else size for axis, size in enumerate(whole.shape))
+    if part.shape != expected or any(whole.shape[axis : axis + 1] != (length,) for axis, length in lengths.items()):
+        raise ShapeError(
+            f"expects pieces of the output that differ from the whole, {whole.shape}, in the batch axis only, but "
+            f"got {part.shape}. Mark inputs that have no batch axis with lux.Shared, or leave `batch_size` out."
+        )
+    return jnp.zeros_like(part, shape=whole.shape)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write(result: Tree, part: Tree, corner: dict[int, int]) -> Tree:
+    def write(into: jax.Array, update: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice(into, update, [corner.get(axis, 0) for axis in range(into.ndim)])
+
+    return jax.tree.map(write, result, part)
