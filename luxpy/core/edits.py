@@ -35,6 +35,11 @@ def with_entries(tree: Tree, new: Mapping[Path, Any]) -> Tree:
     return root["tree"]
 
 
+def nest(by_path: Mapping[Path, Any]) -> Tree:
+    """Build nested dicts from their entries."""
+    return with_entries({}, by_path)
+
+
 def without(tree: Tree, paths: Collection[Path]) -> Tree:
     """Return a tree with entries taken out. A dict that loses all it held stays, empty."""
     tree = copied(tree)

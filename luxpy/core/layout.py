@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.core.caches import cached_by_layer
+from luxpy.core.edits import nest
 from luxpy.core.node import Node
-from luxpy.core.trees import Path, Tree, nest
+from luxpy.core.trees import Path, Tree
 
 
 @cached_by_layer

@@ -7,8 +7,9 @@ import jax
 from jax.typing import DTypeLike
 
 from luxpy.backend import keys
+from luxpy.core.edits import nest
 from luxpy.core.errors import StructureError
-from luxpy.core.trees import Path, Tree, nest
+from luxpy.core.trees import Path, Tree
 from luxpy.core.value import FrozenDict, Value
 
 MAX_DEPTH = 100

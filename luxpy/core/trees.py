@@ -12,19 +12,6 @@ from luxpy.backend.leaves import structure_of as structure_of
 Path: TypeAlias = tuple[str, ...]
 
 
-def nest(entries: Mapping[Path, Any]) -> Tree:
-    """Build nested dicts from their entries. The empty path stands for the whole tree."""
-    if () in entries:
-        return entries[()]
-    tree: dict[str, Any] = {}
-    for path, entry in entries.items():
-        node = tree
-        for name in path[:-1]:
-            node = node.setdefault(name, {})
-        node[path[-1]] = entry
-    return tree
-
-
 def subtree(tree: Tree, path: Path) -> Tree:
     """Return what lies at `path`, or None."""
     for name in path:

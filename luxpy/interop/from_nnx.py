@@ -9,9 +9,10 @@ from flax.nnx import Module
 from jax.typing import DTypeLike
 
 from luxpy.core.dtypes import cast
+from luxpy.core.edits import nest
 from luxpy.core.errors import StructureError, naming
 from luxpy.core.modes import Mode
-from luxpy.core.trees import Path, Tree, dotted, nest, structure_of, subtree
+from luxpy.core.trees import Path, Tree, dotted, structure_of, subtree
 from luxpy.core.value import Value
 from luxpy.interop.bridge import Call, Snapshot, arguments_of, cast_state, keeping_dtypes, run
 

@@ -6,12 +6,13 @@ import flax.linen as nn
 import jax
 
 from luxpy.backend.leaves import is_key
+from luxpy.core.edits import nest
 from luxpy.core.errors import StructureError
 from luxpy.core.layer import Layer
 from luxpy.core.layout import layout
 from luxpy.core.model import setup
 from luxpy.core.modes import testmode, trainmode
-from luxpy.core.trees import Tree, dotted, nest, structure_of, subtree
+from luxpy.core.trees import Tree, dotted, structure_of, subtree
 from luxpy.interop.bridge import Snapshot, by_path, new_keys
 
 _STATE = "batch_stats"

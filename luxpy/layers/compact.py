@@ -7,12 +7,13 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
+from luxpy.core.edits import nest
 from luxpy.core.errors import StructureError, naming, suggestion
 from luxpy.core.layer import Layer
 from luxpy.core.modes import Mode
 from luxpy.core.node import map_layers
 from luxpy.core.stateful import Stateful
-from luxpy.core.trees import Path, Tree, describe, nest, subtree
+from luxpy.core.trees import Path, Tree, describe, subtree
 from luxpy.layers.basic import as_layer
 
 

@@ -1,4 +1,6 @@
-"""Steps on a GPU, in loops whose length the compiler knows.
+"""How `fit` and `minimize` divide their steps into compiled calls.
+
+On a CPU a call is one `while_loop`, which runs for about a quarter of a second.
 
 On a GPU the host drives every loop. If the length is data, as in `fit`'s loop on a CPU, the host waits for the device
 after each step to read the loop's condition. So on a GPU the host counts the steps itself, and asks for them in blocks
@@ -6,7 +8,7 @@ of a fixed length, and for the rest one at a time. It then never waits. docs/gpu
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +18,7 @@ from luxpy.backend.programs import Program
 from luxpy.training.tuning import is_light
 
 T = TypeVar("T")
+F = TypeVar("F")
 
 BLOCK = 8  # shares the cost of a call from Python, and leaves few single steps at the end of a short epoch
 _KEEP_THE_LOOP = {"skip-simplify-while-loops_trip-count-one": "true"}
@@ -26,10 +29,19 @@ def block_length(step: Program) -> int:
     return BLOCK if is_light(step.code.jaxpr) else 1
 
 
-def call_lengths(steps: int, block: int) -> list[int]:
-    """Return the lengths of the calls that make exactly `steps` steps."""
-    blocks, rest = divmod(steps, block)
-    return [block] * blocks + [1] * rest
+class FixedLengths(Generic[F]):
+    """The compiled loops that make any number of steps between them: one of a block's length, and one of a single step.
+
+    Both are compiled at once, so that the number of steps never causes a compilation.
+    """
+
+    def __init__(self, compile_loop: Callable[[int], F], block: int) -> None:
+        self._block, self._loops = block, {length: compile_loop(length) for length in {1, block}}
+
+    def calls(self, steps: int) -> list[F]:
+        """Return the loops to call, one after another, for exactly `steps` steps."""
+        blocks, rest = divmod(steps, self._block)
+        return [self._loops[self._block]] * blocks + [self._loops[1]] * rest
 
 
 def repeat(step: Callable[[T], T], carry: T, length: int) -> T:

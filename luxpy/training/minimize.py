@@ -18,7 +18,7 @@ from luxpy.core.dtypes import full_precision, widened
 from luxpy.core.errors import DivergenceError, StructureError, naming
 from luxpy.core.trees import Tree, describe
 from luxpy.training import optimizers
-from luxpy.training.blocks import block_length, call_lengths, repeat, steps_for_next_call
+from luxpy.training.blocks import FixedLengths, block_length, repeat, steps_for_next_call
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.compiling import Compiled, is_debugging
 from luxpy.training.objective import FAILED_SOLVE, check_scalar
@@ -159,16 +159,19 @@ def _in_fixed_lengths(iterate: Program, first: _Point, tolerance: float, *, has_
 
         return repeat(unless_ended, point, length)
 
-    block, bound = block_length(iterate) if has_blocks else 1, jax.device_put(tolerance)
-    loops = {length: Compiled(functools.partial(loop, length)) for length in {1, block}}
+    def compile_loop(length: int) -> Compiled:
+        compiled = Compiled(functools.partial(loop, length))
+        compiled.compile(first, bound)
+        return compiled
 
     def advance(point: _Point, done: int, until: int) -> _Point:
         steps = min(until - done, _MOST_WASTED_STEPS) if tolerance else until - done
-        for length in call_lengths(steps, block):
-            point = loops[length](point, bound)
+        for compiled in loops.calls(steps):
+            point = compiled(point, bound)
         return point
 
-    loops[block].compile(first, bound)  # now, so that the number of iterations never causes a compilation
+    bound = jax.device_put(tolerance)
+    loops = FixedLengths(compile_loop, block_length(iterate) if has_blocks else 1)
     return advance
 
 

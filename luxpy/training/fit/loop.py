@@ -12,7 +12,7 @@ import numpy as np
 from luxpy.backend.equality import Static
 from luxpy.backend.programs import Program
 from luxpy.training import optimizers
-from luxpy.training.blocks import BLOCK, block_length, call_lengths
+from luxpy.training.blocks import BLOCK, FixedLengths, block_length
 from luxpy.training.compiling import Form, differs, executable, flatten, placed, snapshot
 from luxpy.training.fit.advance import Record, advance, advance_by, checked_step, empty_record
 from luxpy.training.fit.sources import Chunk, Part
@@ -101,7 +101,7 @@ class _AnyLength:
         return self._advance(run, [*self._constants, *feed, *jax.tree.leaves(record), np.int32(part.stop)])
 
 
-class _FixedLengths:
+class _InBlocks:
     """For a GPU: a loop of one step for each form of batch and, with `has_blocks`, a longer one for the first form."""
 
     def __init__(
@@ -109,24 +109,24 @@ class _FixedLengths:
     ) -> None:
         self.empty = placement.put(empty_record(steps, part.feed.capacity))
         self._constants = [step.constants for step in steps]
-        self._blocks = [block_length(step) if has_blocks and form == 0 else 1 for form, step in enumerate(steps)]
-        self._advance = {
-            (form, length): executable(
-                advance_by, run, step, part.feed, self.empty, Static(form), Static(length), placement
-            )
+
+        def compile_loop(form: int, length: int) -> Callable[..., Any]:
+            arguments = run, steps[form], part.feed, self.empty, Static(form), Static(length), placement
+            return executable(advance_by, *arguments)
+
+        self._loops = [
+            FixedLengths(functools.partial(compile_loop, form), block_length(step) if has_blocks and form == 0 else 1)
             for form, step in enumerate(steps)
-            for length in {1, self._blocks[form]}
-        }
+        ]
 
     def __call__(self, run: list[Any], feed: list[Any], record: Record, part: Part) -> tuple[list[Any], Record]:
         for form, steps in part.stretches():
-            for length in call_lengths(steps, self._blocks[form]):
-                inputs = [*self._constants[form], *feed, *jax.tree.leaves(record)]
-                run, record = self._advance[form, length](run, inputs)
+            for loop in self._loops[form].calls(steps):
+                run, record = loop(run, [*self._constants[form], *feed, *jax.tree.leaves(record)])
         return run, record
 
 
-_Call: TypeAlias = _AnyLength | _FixedLengths
+_Call: TypeAlias = _AnyLength | _InBlocks
 
 
 class Loop:
@@ -197,7 +197,7 @@ class Loop:
                 # XLA rearranges a longer loop around its transfers, so its bits might differ from a single step's.
                 is_usual = part.forms[0] == next(iter(self._steps))[1]
                 has_blocks = is_usual and part.feed.capacity >= BLOCK and self._placement.mesh is None
-                self._calls[key] = _FixedLengths(*arguments, has_blocks=has_blocks)
+                self._calls[key] = _InBlocks(*arguments, has_blocks=has_blocks)
             else:
                 self._calls[key] = _AnyLength(*arguments)
         return self._calls[key]
