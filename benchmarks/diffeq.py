@@ -44,7 +44,7 @@ SOLVES = 20
 
 
 def losses(f, u0, times):
-    def plain(p):
+    def plain(p, tolerance=1e-6):
         return diffrax.diffeqsolve(
             diffrax.ODETerm(lambda t, u, p: f(u, p, t)),
             diffrax.Tsit5(),
@@ -54,13 +54,14 @@ def losses(f, u0, times):
             u0,
             p,
             saveat=diffrax.SaveAt(ts=times),
-            stepsize_controller=diffrax.PIDController(rtol=1e-6, atol=1e-6),
+            stepsize_controller=diffrax.PIDController(rtol=tolerance, atol=tolerance),
         ).ys
 
     def ours(solver):
         return lambda p: solve(f, u0, (times[0], times[-1]), p, saveat=times, solver=solver).u
 
     paths = {"diffrax": plain, "tsit5": ours("tsit5"), "auto": ours("auto")}
+    paths["exact"] = functools.partial(plain, tolerance=1e-12)
     return {name: lambda p, path=path: jnp.sum(path(p) ** 2) for name, path in paths.items()}
 
 
@@ -74,10 +75,17 @@ def looped(f):
 
 def milliseconds(functions, p, rounds):
     calls = [functools.partial(jax.jit(f), p) for f in functions]
-    first, *others = (jax.tree.leaves(call())[0] for call in calls)
-    for result in others:
-        np.testing.assert_allclose(result, first, rtol=1e-6)
+    jax.block_until_ready([call() for call in calls])
     return 1e3 * np.array(race(*calls, rounds=rounds))
+
+
+def errors(functions, exact, p):
+    """Return each result's largest error, over the largest entry. A result must be as accurate as Diffrax's."""
+    want, *results = (jax.tree.leaves(jax.jit(f)(p))[0] for f in (exact, *functions))
+    plain, *ours = found = [float(abs(result - want).max() / abs(want).max()) for result in results]
+    if not max(ours) <= 1.1 * plain:
+        sys.exit(f"luxpy's errors, {ours}, are larger than Diffrax's, {plain}.")
+    return found
 
 
 def first_result(name):
@@ -122,7 +130,9 @@ def main():
     for problem in args.problems:
         f, u0, times, p = PROBLEMS[problem]()
         values = losses(f, u0, times).values()
-        for kind, functions in (("value", values), ("gradient", [jax.grad(f) for f in values])):
+        for kind, (*functions, exact) in (("value", values), ("gradient", [jax.grad(f) for f in values])):
+            accuracy = " | ".join(f"{error:.1e}" for error in errors(functions, exact, p))
+            print(f"| {problem} | {kind}, its error | {accuracy} | | |")
             in_a_loop = milliseconds(map(looped, functions), p, args.rounds) / SOLVES
             for how, ms in (("in a loop", in_a_loop), ("one call", milliseconds(functions, p, args.rounds))):
                 figures = [*(f"{time:.3f}" for time in ms), *(f"{ratio:.2f}" for ratio in ms[1:] / ms[:-1])]

@@ -20,11 +20,17 @@ class Same:
         return id(self.target)
 
 
+class ComparedByContents:
+    """The base of classes whose own `==` already compares the type and the contents."""
+
+
 def key_of(value: Any) -> Any:
     """Return what `value` is compared by: its type and contents, or else its identity."""
+    if isinstance(value, ComparedByContents):
+        return value
     if isinstance(value, tuple | list):
         return type(value), tuple(map(key_of, value))
-    if isinstance(value, Mapping) and not callable(value):  # a layer that is a mapping has its other fields too
+    if isinstance(value, Mapping):
         return dict, tuple((name, key_of(entry)) for name, entry in value.items())
     if isinstance(value, functools.partial):
         return functools.partial, key_of((value.func, value.args, sorted(value.keywords.items())))

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.backend.equality import _is_hashable, key_of
+from luxpy.backend.equality import ComparedByContents, _is_hashable, key_of
 from luxpy.core.errors import StructureError, naming
 from luxpy.core.trees import describe
 
@@ -107,7 +107,7 @@ def checked(check: Callable[..., Any], *, default: Any = dataclasses.MISSING, **
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, checked))
-class _Dataclass:
+class _Dataclass(ComparedByContents):
     """Makes every subclass a dataclass, and a pytree without leaves."""
 
     def __init_subclass__(cls) -> None:

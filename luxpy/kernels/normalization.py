@@ -145,6 +145,7 @@ def normalize_channels(
         return fuse(activation, _by_running, (x, scale, running), bias, epsilon=epsilon), mean, variance
 
     axes = tuple(range(per_sample, x.ndim - 1))
+    count: Any
     if mask is None:
         batch, count = _over_axes(x, axes, epsilon), math.prod(x.shape[axis] for axis in axes)
     else:

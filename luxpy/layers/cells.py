@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, Protocol, TypeGuard
+from typing import Any, ClassVar, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +31,9 @@ class Cell(Protocol):
         """Return the carry before the first step, for one step's input."""
 
 
-def is_cell(layer: Layer) -> TypeGuard[Cell]:
-    """Tell whether a layer is a cell. From Python 3.12 on, `isinstance` would not see a method that is passed on."""
+def is_cell(layer: Layer) -> bool:
+    """Tell whether a layer is a cell, or a wrapper that passes on a cell's `initial_carry`."""
+    # From Python 3.12 on, `isinstance(layer, Cell)` would not see a method that comes through `__getattr__`.
     return callable(getattr(layer, "initial_carry", None))
 
 
@@ -96,7 +97,7 @@ def computes_in_float32(cell: Layer) -> bool:
 def first_carry(cell: Layer, x: Any, params: Tree, state: Tree) -> Tree:
     """Return a cell's initial carry. Unlike `initial_carry` it has the state, where frozen weights are."""
     owner, params, _ = method_owner(cell, "initial_carry", params, state)
-    return owner.initial_carry(x, params)
+    return cast(Cell, owner).initial_carry(x, params)
 
 
 def warn_if_carry_can_stall(carry: Tree, fix: str) -> None:

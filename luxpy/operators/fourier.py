@@ -48,7 +48,7 @@ class SpectralConv(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 1 <= len(self.modes) <= 3:
+        if not 1 <= len(check_shape("modes", self.modes)) <= 3:
             raise ArgumentError(f"expects `modes` for 1 to 3 axes, but got {self.modes}. Give one a spatial axis.")
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:

@@ -87,7 +87,8 @@ def _in_pieces(f: Callable[[Tree], Tree], x: Tree, whole: Tree, cuts: Cuts, batc
             for window, axis in zip(windows, cuts[output_axis], strict=True):
                 if axis is not None:
                     window[axis] = slice(start, start + batch_size)
-        return structure.unflatten([leaf[*at] if at else leaf for leaf, at in zip(leaves, windows, strict=True)])
+        parts = [leaf[*at] if at else leaf for leaf, at in zip(leaves, windows, strict=True)]
+        return jax.tree.unflatten(structure, parts)
 
     # The last piece overlaps the one before it, so that all have one shape and one compiled function.
     starts = [[*range(0, length - batch_size, batch_size), length - batch_size] for length in lengths.values()]

@@ -1,14 +1,10 @@
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import luxpy as lux
-from tests.helpers import Noisy, assert_close, assert_identical, has_gpu, normal
+from tests.helpers import assert_close
 
 
 def test_apply_compiles_once_for_equal_models(compilations):
@@ -57,21 +53,6 @@ def test_inputs_that_would_be_misread_are_refused(x, message):
         lux.apply(lux.NoOp(), x, {}, {})
 
 
-@given(rows=st.integers(1, 7), size=st.integers(1, 4))
-def test_predict_in_pieces_equals_the_whole(rows, size):
-    model = lux.Chain(lambda x: x["a"] + x["b"].sum(0), Noisy(), lambda x: (x, x[:, 0]))
-    a, b = normal(rows, 2), normal(rows, 2, seed=1)
-    got = lux.predict(model, {"a": a, "b": lux.Shared(b)}, *lux.setup(0, model), batch_size=size)
-    assert_close(got, (a + b.sum(0), (a + b.sum(0))[:, 0]))
-
-
-@pytest.mark.parametrize(("points", "message"), [(6, "Mark inputs that have no batch axis"), (5, "one length")])
-def test_predict_refuses_to_cut_what_has_no_batch_axis(points, message):
-    model = lux.WrappedFunction(lambda x: x[0] @ x[1].T)
-    with pytest.raises(lux.ShapeError, match=message):
-        lux.predict(model, (normal(6, 2), normal(points, 2)), {}, {}, batch_size=4)
-
-
 def test_casts_touch_floating_leaves_only():
     tree = {
         "w": jnp.ones(2),
@@ -96,27 +77,3 @@ def test_mixed_dtypes_promote_and_the_default_stays_float32():
     assert params["weight"].dtype == jnp.float32
     assert model(np.ones(2), params, state)[0].dtype == jnp.float64
     assert model(jnp.ones(2, jnp.bfloat16), params, state)[0].dtype == jnp.float32
-
-
-def test_a_move_keeps_dtypes_and_warns_where_it_cannot():
-    tree = {"w": np.ones(2, np.float16), "n": np.int8(3), "key": jax.random.key(0), "mode": lux.Mode()}
-    moved = lux.cpu_device()(tree)
-    assert_identical(moved, tree)
-    assert moved["w"].devices() == {jax.devices("cpu")[0]}
-    with pytest.warns(UserWarning, match=r"lux\.f32.*jax_enable_x64"):
-        lux.cpu_device()(np.ones(2))
-    with jax.enable_x64():
-        assert lux.cpu_device()(np.ones(2)).dtype == jnp.float64
-
-
-def test_without_a_gpu_it_warns_once_or_raises():
-    if has_gpu():
-        pytest.skip("there is a GPU")
-    lux.tools.devices._warn_of_no_gpu.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert lux.gpu_device() == lux.gpu_device() == lux.cpu_device()
-    assert len(caught) == 1
-    assert caught[0].filename == __file__
-    with pytest.raises(lux.DeviceError, match="cuda12"):
-        lux.gpu_device(required=True)

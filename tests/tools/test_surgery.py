@@ -223,3 +223,12 @@ def test_layer_map_takes_a_weight_norm_whole():
 def test_mistakes(mistake, message):
     with pytest.raises(lux.LuxError, match=message):
         mistake()
+
+
+def test_a_layer_without_weights_may_be_frozen_beside_one_with():
+    model = lux.Chain(lux.Dense(2, 2), lux.NoOp(), lux.Dense(2, 1))
+    trees = lux.setup(0, model)
+    assert lux.parameter_count(lux.freeze(model, *trees, "layer_1", "layer_2")[1]) == 3
+    for paths in (["layer_2"], ["layer_1", "layer_4"]):
+        with pytest.raises(lux.ArgumentError, match="matches none"):
+            lux.freeze(model, *trees, *paths)

@@ -1,0 +1,117 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import luxpy as lux
+from tests.helpers import Noisy, assert_close, normal
+
+
+@given(rows=st.integers(1, 7), size=st.integers(1, 4))
+def test_predict_in_pieces_equals_the_whole(rows, size):
+    model = lux.Chain(lambda x: x["a"] + x["b"].sum(0), Noisy(), lambda x: (x, x[:, 0]))
+    a, b = normal(rows, 2), normal(rows, 2, seed=1)
+    got = lux.predict(model, {"a": a, "b": lux.Shared(b)}, *lux.setup(0, model), batch_size=size)
+    assert_close(got, (a + b.sum(0), (a + b.sum(0))[:, 0]))
+
+
+NET = lux.DeepONet(lux.MLP((4, 3)), lux.MLP((1, 3)))
+U, Y = normal(6, 4), normal(9, 1)
+
+
+def recording(model, shapes):
+    """Note the shape of the model's output at each run."""
+
+    def note(y):
+        jax.debug.callback(lambda y: shapes.append(y.shape), y)
+        return y
+
+    return lux.Chain(model, note)
+
+
+def after(f):
+    return lux.compact(net=NET)(lambda m, x: f(m.net(x), *x))
+
+
+BOTH, FUNCTIONS, POINTS = (4, 4), (4, 9), (6, 4)
+MODELS = {
+    "chain": (lux.Chain(NET, lux.Standardize(0.0, 2.0, inverse=True)), BOTH),
+    "constrained": (after(lambda s, u, y: u[:, :1] + y[:, 0] * s), BOTH),
+    "scaled inputs": (lux.Chain(lux.Parallel(None, lux.tanh, lux.Scale(1)), NET), BOTH),
+    "softmax": (lux.Chain(NET, lux.softmax), FUNCTIONS),
+    "no gradient": (after(lambda s, u, y: s / jax.lax.stop_gradient(s).max(1, keepdims=True)), FUNCTIONS),
+    "reversed": (after(lambda s, u, y: s[:, ::-1]), FUNCTIONS),
+    "by the count": (after(lambda s, u, y: s / len(y)), FUNCTIONS),
+    "by position": (after(lambda s, u, y: s * jnp.arange(len(y))), FUNCTIONS),
+    "by a NumPy grid": (after(lambda s, u, y: s * np.linspace(0, 1, len(y))), FUNCTIONS),
+    "first point": (after(lambda s, u, y: s.at[:, 0].add(1)), FUNCTIONS),
+    "fixed count": (lux.Chain(NET, lux.Scale(9)), FUNCTIONS),
+    "functions mixed": (after(lambda s, u, y: s - s.mean(0)), POINTS),
+}
+
+
+@pytest.mark.parametrize(("model", "piece"), MODELS.values(), ids=MODELS)
+def test_an_axis_is_cut_only_where_that_gives_the_same_result(model, piece):
+    shapes = []
+    noted = recording(model, shapes)
+    trees = lux.setup(0, noted)
+    y = lux.predict(noted, (U, Y), *trees, batch_size=4)
+    jax.effects_barrier()
+    assert set(shapes) == {piece}
+    assert_close(y, lux.predict(noted, (U, Y), *trees))
+
+
+@pytest.mark.parametrize("name", ["chain", "constrained", "softmax", "by the count"])
+@pytest.mark.parametrize("mark", [np.asarray, lux.Shared])
+def test_an_export_has_free_points_where_they_could_be_cut(name, mark, tmp_path):
+    model, piece = MODELS[name]
+    trees = lux.setup(0, model)
+    exported = lux.interop.export(model, (U, mark(Y)), *trees, tmp_path / "model.jax")
+    assert isinstance(exported.in_avals[1].shape[0], int) == (piece == FUNCTIONS)
+    other = normal(3, 4), normal(9 if piece == FUNCTIONS else 20, 1, seed=1)
+    assert_close(exported.call(other), lux.predict(model, other, *trees))
+
+
+def test_each_functions_own_points_are_cut_and_a_shared_array_is_not():
+    for y, piece in ((normal(6, 9, 1), BOTH), (lux.Shared(Y), FUNCTIONS)):
+        shapes = []
+        model = recording(NET, shapes)
+        got = lux.predict(model, (U, y), *lux.setup(0, model), batch_size=4)
+        jax.effects_barrier()
+        assert set(shapes) == {piece}
+        assert_close(got, lux.predict(model, (U, y), *lux.setup(0, model)))
+
+
+@pytest.mark.parametrize("points", [6, 5])
+def test_an_input_that_has_no_batch_axis_needs_no_mark(points):
+    a, b = normal(6, 2), normal(points, 2, seed=1)
+    assert_close(lux.predict(lux.WrappedFunction(lambda x: x[0] @ x[1].T), (a, b), {}, {}, batch_size=4), a @ b.T)
+
+
+def test_samples_that_affect_each_other_stay_together_with_a_warning():
+    model = lux.BatchNorm(4, track_stats=False)
+    with pytest.warns(UserWarning, match="whole input at once"):
+        y = lux.predict(model, U, *lux.setup(0, model), batch_size=4)
+    assert_close(y, (U - U.mean(0)) / np.sqrt(U.var(0) + 1e-5))
+
+
+class Iterated(lux.Layer):
+    def __call__(self, x, params, state):
+        a, b = x
+        return jax.lax.while_loop(lambda a: abs(a).max() > 1e9, lambda a: a / 2, a) @ b.T, state
+
+
+class IteratedWithHook(Iterated):
+    def lux_sample_axes(self, x):
+        return [(0, None)]
+
+
+@pytest.mark.parametrize(("points", "message"), [(6, "Mark inputs that have no batch axis"), (5, "one length")])
+def test_a_model_with_a_while_loop_is_cut_as_it_says(points, message):
+    a, b = normal(6, 2), normal(points, 2, seed=1)
+    with pytest.raises(lux.ShapeError, match=message):
+        lux.predict(Iterated(), (a, b), {}, {}, batch_size=4)
+    model = lux.Chain(lux.Remat(IteratedWithHook()))
+    assert_close(lux.predict(model, (a, b), *lux.setup(0, model), batch_size=4), a @ b.T)
