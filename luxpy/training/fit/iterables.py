@@ -28,7 +28,11 @@ from luxpy.training.placement import Placement
 
 _END = object()
 _ALIGNMENT = 64
-_SECONDS_A_READ = 0.01  # the device is idle during an epoch's first read, so a slow loader gets small chunks
+# The device is idle during the first read after an evaluation or an epoch, so a slow loader starts with small chunks.
+# Each chunk has a fixed cost too, so later ones may take a share of the time since then.
+_SECONDS_A_READ = 0.01
+_MOST_SECONDS_A_READ = 0.1
+_SHARE_A_READ = 1 / 6
 
 
 class _Stack:
@@ -53,7 +57,7 @@ class FromIterable(Source):
         self._pass: Iterator[Tree] | None = None
         self._has_read, self._pass_has_read = False, False
         self._recent: collections.deque[tuple[int, list[Tree]]] = collections.deque(maxlen=2)
-        self._counts_epochs = counts_epochs
+        self._counts_epochs, self._last_idle = counts_epochs, time.perf_counter()
         self._is_list = type(data) is list  # opening it has no effects, so its epochs may run into each other
         self._bookmark = bookmark_of(data) if is_saved and isinstance(data, Iterator) else Bookmark()
 
@@ -64,7 +68,7 @@ class FromIterable(Source):
         order: list[_Stack] = []
         most, bytes_left, is_full = min(most, MAX_STEPS), 2 * STREAMED_BYTES_A_CALL, False
         most_epochs = most_epochs if self._is_list else 1
-        deadline = time.perf_counter() + (_SECONDS_A_READ if self._placement.is_one_host() else math.inf)
+        deadline = self._deadline() if self._placement.is_one_host() else math.inf
         try:
             while len(order) < most and len(chunk.epoch_ends) < most_epochs and not is_full:
                 if (batch := self._next(step + len(order))) is _END:
@@ -81,6 +85,13 @@ class FromIterable(Source):
             chunk.error = error
         chunk.parts = self._parts(order)
         return chunk
+
+    def _deadline(self) -> float:
+        now = time.perf_counter()
+        return now + max(_SECONDS_A_READ, min(_SHARE_A_READ * (now - self._last_idle), _MOST_SECONDS_A_READ))
+
+    def note_idle_device(self) -> None:
+        self._last_idle = time.perf_counter()
 
     def reads_ahead(self) -> bool:
         return self._is_list or self._pass is not None

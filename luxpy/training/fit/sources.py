@@ -102,6 +102,9 @@ class Source:
         """
         raise NotImplementedError
 
+    def note_idle_device(self) -> None:
+        """Learn that no steps will run during the next `take`."""
+
     def reads_ahead(self) -> bool:
         """Tell whether the next chunk should be made ready while the steps on the last one run."""
         return False

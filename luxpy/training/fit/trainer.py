@@ -80,6 +80,8 @@ class Trainer:
     def _make_steps(self) -> None:
         schedule, history = self.schedule, self.history
         epochs_left = schedule.epochs_left(history)
+        if self._following is None:
+            self.source.note_idle_device()
         chunk = self._following or self._take(len(history.loss), epochs_left)
         began = time.perf_counter()
         dispatch, tracing_error = self.loop.prepare(self.standing.run, chunk, chunk.steps)
