@@ -141,22 +141,29 @@ def summarize(everything, flops, peak):
 
 
 def draw(everything, path):
-    """Draw a panel for each workload. A contender has the same row in all, so only the first column names them."""
+    """Draw a panel for each workload, with each framework's time as a multiple of `fit`'s.
+
+    Of the two ways to write Flax, and the two ways to write JAX by hand, the faster one is shown.
+    """
     import matplotlib.pyplot as plt
 
-    names, columns = names_in(everything), min(4, len(everything))
+    groups = {"luxpy": [FIT], "JAX, by hand": list(BY_HAND), "Flax": ["Flax linen", "Flax NNX"]}
+    groups |= {"Equinox": ["Equinox"], "PyTorch": ["PyTorch"]}
+    columns = min(4, len(everything))
     rows = -(-len(everything) // columns)
-    figure = plt.figure(figsize=(max(6, 2 + 2 * columns), 0.4 + (0.5 + 0.22 * len(names)) * rows), layout="constrained")
+    figure = plt.figure(figsize=(max(7, 2 + 2 * columns), 0.6 + 1.7 * rows), layout="constrained")
     for place, (title, results) in enumerate(everything.items()):
         ax = figure.add_subplot(rows, columns, place + 1)
-        medians = [np.median(ratios(results, name)) for name in results]
-        colors = ["C1" if name in OURS else "navajowhite" if name in NOT_NATIVE else "silver" for name in results]
-        ax.bar_label(ax.barh([names.index(name) for name in results], medians, color=colors), fmt=" %.2f", fontsize=9)
-        ax.set_yticks(range(len(names)), names)
-        ax.tick_params(labelleft=place % columns == 0)
-        ax.set(title=title, xticks=[], xlim=(0, 1.35 * max(medians)), ylim=(len(names) - 0.4, -0.6))
+        for row, names in enumerate(groups.values()):
+            times = [np.median(ratios(results, name)) for name in names if name in results]
+            if times:
+                bar = ax.barh(row, min(times), color="C1" if FIT in names else "silver")
+                ax.bar_label(bar, fmt=" {:.1f}\N{MULTIPLICATION SIGN}", fontweight="bold" if FIT in names else None)
+        ax.set_yticks(range(len(groups)), groups)
+        ax.tick_params(labelleft=place % columns == 0, length=0)
+        ax.set(title=title, xticks=[], xlim=(0, 1.35 * ax.get_xlim()[1]), ylim=(len(groups) - 0.4, -0.6))
         ax.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel("time of a training step, over that of luxpy's fit (shorter is faster)", fontsize=10)
+    figure.suptitle("Time of one training step, relative to luxpy. Shorter is faster.", fontweight="bold")
     figure.savefig(path, dpi=110)
 
 
