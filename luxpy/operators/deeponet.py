@@ -31,8 +31,8 @@ class DeepONet(Layer):
     """An operator network: the inner product of `branch(u)`, from an input function, and `trunk(y)`, from a point.
 
     The input is `(u, y)`. `u (batch, ...)` holds each function's values at its sensors. The query points are
-    `y (points, dim)` for all functions, or `y (batch, points, dim)` for each its own. The output is
-    `(batch, points)`, or `(batch, points, outputs)` where `outputs` is given (Lu et al., 2021).
+    `y (points, dim)` for all functions, or `y (batch, points, dim)` if each function has its own points. The
+    output is `(batch, points)`, or `(batch, points, outputs)` where `outputs` is given (Lu et al., 2021).
 
     Args:
         branch: Maps `u` to `(batch, p)`, or to `(batch, outputs * p)`, which is read as `(batch, outputs, p)`.

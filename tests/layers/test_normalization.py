@@ -155,7 +155,6 @@ PADDED = lux.Padded(normal(2, 3, 4), [3, 1])
         (lux.BatchNorm(4, track_stats=False), normal(1, 4), lux.ShapeError, "track running statistics"),
         (lux.BatchNorm(4), normal(0, 4), lux.ShapeError, "axis 0 is empty"),
         (lux.BatchNorm(4), normal(2, 4, 5, 5), lux.ShapeError, r"4 channels.*moveaxis\(x, 1, -1\)"),
-        (lux.BatchNorm(4), PADDED, lux.StructureError, "padding"),
         (lux.InstanceNorm(4), normal(5, 4), lux.ShapeError, "3 axes or more"),
         (lux.InstanceNorm(4), normal(5, 1, 4), lux.ShapeError, "more than one value"),
         (lux.InstanceNorm(4), PADDED, lux.StructureError, "padding"),

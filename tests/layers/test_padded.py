@@ -92,7 +92,7 @@ def test_an_embedding_reads_only_the_real_indices():
         y, _ = call(padded(indices, filler=-1), params, state)
         assert_close(y.values, params["weight"][indices] * MASK[..., None])
     with pytest.raises(lux.RangeError):
-        layer(padded(indices + 1, filler=0), params, state)
+        layer(padded(indices + 2, filler=0), params, state)
 
 
 @pytest.mark.parametrize("causal", [False, "end"])

@@ -204,7 +204,7 @@ def test_a_bad_length_raises_or_under_jit_gives_nan(bad):
         (lambda: lux.Padded(np.ones((2, 3, 1)), np.ones((2, 3), bool)), "mask="),
         (lambda: lux.Padded(np.ones((1, 2, 1)), mask=[[0, 2]]), "a boolean mask"),
         (lambda: lux.Padded.from_sequences([np.ones((2, 3)), np.ones((2, 4))]), "Put time first"),
-        (lambda: lux.WrappedFunction(lux.relu)(lux.Padded(np.ones((1, 2, 1)), [1]), {}, {}), r"a Padded.*\.values"),
+        (lambda: lux.WrappedFunction(jnp.sin)(lux.Padded(np.ones((1, 2, 1)), [1]), {}, {}), r"a Padded.*\.values"),
     ],
 )
 def test_mistakes_with_padding_are_named(build, message):

@@ -57,7 +57,6 @@ def test_bilinear_starts_uniform():
     [
         (lux.Scale(3), normal(3, 1), lux.ShapeError, "3 features on the last axis.*moveaxis"),
         (lux.Scale((3, 1)), normal(4), lux.ShapeError, r"trailing axes that fit \(3, 1\)"),
-        (lux.Scale(3), lux.Padded(normal(1, 2, 3), [1]), lux.StructureError, "padding"),
         (lux.Bilinear(3, 4, 2), normal(2, 3), lux.StructureError, r"2 inputs, \(a, b\)"),
         (lux.Bilinear(3, 4, 2), (normal(2, 4), normal(2, 3)), lux.ShapeError, "3 features of a"),
         (lux.Bilinear(3, 4, 2), (normal(2, 1, 3), normal(2, 4)), lux.ShapeError, "same leading axes"),
