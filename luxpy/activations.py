@@ -87,8 +87,9 @@ def selu(x: Any) -> jax.Array:
 @_elementwise
 def gelu(x: Any) -> jax.Array:
     """Return the tanh approximation of `gelu_erf` (Hendrycks and Gimpel, 2016)."""
-    x = as_array(x)
-    near = jnp.clip(x, -30, 30)  # the tanh is exactly 1 out there, and the cube would overflow float16
+    x = as_inexact(x)
+    limit = jnp.full_like(x, 30)  # an array, since `jax.experimental.jet` cannot clip to a scalar
+    near = jnp.clip(x, -limit, limit)  # the tanh is exactly 1 out there, and the cube would overflow float16
     return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (near + 0.044715 * near**3)))
 
 

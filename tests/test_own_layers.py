@@ -4,8 +4,10 @@ import functools
 
 import jax
 import pytest
+from jax.interpreters.partial_eval import dce_jaxpr
 
 import luxpy as lux
+from luxpy.backend.jaxprs import body_of
 from luxpy.core.value import rebuild
 from luxpy.tools.cuts import checked_cuts
 from tests.helpers import assert_close, assert_identical
@@ -50,7 +52,9 @@ def classes_in(layer):
 
 
 def program(model, x, params, state):
-    return str(jax.make_jaxpr(lambda *arguments: model(*arguments)[0])(x, params, state))
+    """Return the operations on which the output depends, as text."""
+    jaxpr = body_of(jax.make_jaxpr(lambda *arguments: model(*arguments)[0])(x, params, state))
+    return str(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0])
 
 
 def shapes(f, *arguments):

@@ -1,5 +1,6 @@
 """The layer contract: its call, and the hooks by which tools learn more of a layer."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
@@ -48,11 +49,10 @@ class Layer(Node):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         type.__setattr__(cls, "__call__", guarded(cls.__call__))
-        order = cls.__mro__
-        for hook in _SHORTCUTS:
-            hook_owner = next(base for base in order if hook in vars(base))
-            if order.index(call_owner(cls)) < order.index(hook_owner):  # the call was written after the hook
-                type.__setattr__(cls, hook, getattr(Layer, hook))
+        for name in _SHORTCUTS:
+            hook = getattr(cls, name)
+            if hook is not getattr(Layer, name) and not hasattr(hook, "_for_call"):
+                type.__setattr__(cls, name, _only_with_call(unguarded(cls.__call__), name, hook))
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         """Return the output and the new state, which has the structure and dtypes of the old."""
@@ -110,6 +110,19 @@ class Layer(Node):
                 f"expects a Mode in the state, where testmode can change it, but got one in the field `{stuck}`. "
                 'Return `super().init_state(key, dtype) | {"mode": lux.Mode()}` from `init_state`.'
             )
+
+
+def _only_with_call(call: Callable[..., Any], name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a hook give None for a layer whose `__call__` is no longer the one that the hook was written for."""
+
+    @functools.wraps(hook)
+    def checked_hook(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
+        is_through_super = getattr(type(layer), name) is not checked_hook
+        has_that_call = getattr(type(layer).__call__, "__wrapped__", None) is call
+        return hook(layer, *args, **kwargs) if has_that_call or is_through_super else None
+
+    vars(checked_hook)["_for_call"] = call
+    return checked_hook
 
 
 def call_owner(cls: type) -> type:

@@ -65,7 +65,7 @@ class Padded:
             valid = None if given.dtype == bool else check_values(given, lambda m: m * m == m, "a boolean mask", fix)
             self.mask = jnp.asarray(given, bool)
         if valid is not None:  # bad steps count as real, so that their NaN shows
-            self.values, self.mask = poison(self.values, valid), self.mask | ~valid.reshape(shape[0], -1)
+            self.values, self.mask = _spoiled(self.values, valid), self.mask | ~valid.reshape(shape[0], -1)
 
     @classmethod
     @naming("Padded.from_sequences")
@@ -100,6 +100,14 @@ class Padded:
 
     def __repr__(self) -> str:
         return f"Padded({self.values!r}, mask={self.mask!r})"
+
+
+def _spoiled(values: jax.Array, valid: jax.Array) -> jax.Array:
+    """Make bad steps NaN. Integers must stay integers, so they get a value that no index or label can have."""
+    if not jnp.issubdtype(values.dtype, jnp.integer):
+        return poison(values, valid)
+    signed = values.astype(jnp.promote_types(values.dtype, jnp.int32))
+    return where(valid, signed, jnp.iinfo(signed.dtype).min)
 
 
 def where(mask: jax.Array, real: jax.Array, other: Any = 0) -> jax.Array:
@@ -152,16 +160,26 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
 
     @functools.wraps(f, updated=())
     def on_steps(*args: Any, **kwargs: Any) -> Any:
-        masks = [arg.mask for arg in args if isinstance(arg, Padded)]
+        masks = [entry.mask for arg in args for entry in _entries(arg) if isinstance(entry, Padded)]
         if not masks:
             return f(*args, **kwargs)
-        result = f(*(_filled(arg, scalar_steps) if isinstance(arg, Padded) else arg for arg in args), **kwargs)
+        result = f(*(_unpacked(arg, scalar_steps) for arg in args), **kwargs)
         as_padded = functools.partial(_steps_as_padded, functools.reduce(operator.and_, masks))
         if is_layer_result(result):
             return jax.tree.map(as_padded, result[0]), result[1]
         return jax.tree.map(as_padded, result)
 
     return on_steps
+
+
+def _entries(argument: Any) -> tuple[Any, ...]:
+    return argument if type(argument) is tuple else (argument,)
+
+
+def _unpacked(argument: Any, scalar_steps: bool) -> Any:
+    """Return an argument with a plain array for each `Padded`, alone or in a tuple."""
+    plain = tuple(_filled(entry, scalar_steps) if isinstance(entry, Padded) else entry for entry in _entries(argument))
+    return plain if type(argument) is tuple else plain[0]
 
 
 def _filled(padded: Padded, scalar_steps: bool) -> jax.Array:

@@ -106,6 +106,28 @@ def checked(check: Callable[..., Any], *, default: Any = dataclasses.MISSING, **
     return dataclasses.field(default=default, metadata={"check": run})
 
 
+def _checks_of(cls: type) -> dict[str, Callable[[str, Any], Any]]:
+    fields = (field for base in reversed(cls.__mro__) for field in vars(base).get("__dataclass_fields__", {}).values())
+    return {field.name: field.metadata["check"] for field in fields if "check" in field.metadata}
+
+
+def _checking(cls: Any, own: Callable[[Any], None] | None) -> Callable[[Any], None]:
+    """Return the `__post_init__` of the first class that has checked fields. It runs the checks of its subclasses too.
+
+    In `Value` itself they could be skipped, by a user's mixin whose `__post_init__` does not call `super()`.
+    """
+
+    def post_init(self: Any) -> None:
+        for name, check in _checks_of(type(self)).items():
+            setattr(self, name, check(name, getattr(self, name)))
+        if own is None:
+            super(cls, self).__post_init__()
+        else:
+            own(self)
+
+    return post_init
+
+
 @dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, checked))
 class _Dataclass(ComparedByContents):
     """Makes every subclass a dataclass, and a pytree without leaves."""
@@ -115,6 +137,8 @@ class _Dataclass(ComparedByContents):
         dataclasses.dataclass(cls, init=adds_fields and "__init__" not in vars(cls), eq=False, repr=False, frozen=True)
         del cls.__setattr__, cls.__delattr__  # ours, below, let a constructor assign
         type.__setattr__(cls, "__init__", _sealing(cls.__init__))
+        if _checks_of(cls) and not any(map(_checks_of, cls.__bases__)):
+            type.__setattr__(cls, "__post_init__", _checking(cls, vars(cls).get("__post_init__")))
         jax.tree_util.register_static(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -148,9 +172,7 @@ class Value(_Dataclass):
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        """Run the checks that the fields declare. Override it, after `super()`, for those between several fields."""
-        for name, check in _checks_of(type(self)).items():
-            setattr(self, name, check(name, getattr(self, name)))
+        """Override this, after `super()`, to check or convert fields."""
 
     def _lux_seal(self, fields: Mapping[str, Any]) -> None:
         # Every attribute counts, declared or not: one left out would let two different values share compiled code.
@@ -195,11 +217,6 @@ class Value(_Dataclass):
 
     def __repr__(self) -> str:
         return call_text(type(self).__name__, [(name, show(value)) for name, value in self._lux_arguments()])
-
-
-def _checks_of(cls: type) -> dict[str, Callable[[str, Any], Any]]:
-    fields = (field for base in reversed(cls.__mro__) for field in vars(base).get("__dataclass_fields__", {}).values())
-    return {field.name: field.metadata["check"] for field in fields if "check" in field.metadata}
 
 
 def call_text(name: str, arguments: list[tuple[str | None, str]]) -> str:

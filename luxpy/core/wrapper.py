@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -20,7 +20,7 @@ from luxpy.core.inputs import as_input
 from luxpy.core.layer import Layer, call_owner
 from luxpy.core.layout import layout
 from luxpy.core.node import map_layers
-from luxpy.core.trees import Path, Tree
+from luxpy.core.trees import Path, Tree, same_leaves, structure_of, subtree
 from luxpy.core.vector import as_tree
 
 
@@ -31,9 +31,10 @@ class Wrapper(Layer):
     `lux_inner_trees` to change the weights that it gets. With neither, the wrapper only calls its child.
 
     Attributes:
-        lux_transparent: Set this class attribute to True if your `__call__` takes and gives what the child does. The
-            wrapper then has the child's public methods and attributes too, so a wrapped cell is still a cell. A wrapper
-            that keeps the default `__call__` is always transparent.
+        lux_transparent: Set this class attribute to True if your `__call__` computes what the child does, and only in
+            another way, as `Remat` does. The wrapper then has the child's public methods and attributes too, so a
+            wrapped cell is still a cell. Methods that take params and state run inside your `__call__`, in the place
+            of the child's call. A wrapper that keeps the default `__call__` is always transparent.
 
     Examples:
         >>> class Positive(lux.Wrapper):
@@ -51,10 +52,19 @@ class Wrapper(Layer):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         inner_params, inner_state = self.lux_inner_trees(params, state)
         y, new_state = child_of(self)(x, inner_params, inner_state)
-        return y, new_state if inner_state is state else with_entries(state, entries(new_state))
+        if inner_state is state:
+            return y, new_state
+        # What the wrapper has changed for the child is not stored, or it would be changed again at the next call.
+        stored, given = entries(state), entries(inner_state)
+        passed_on = [path for path in given if path in stored and _is_same_entry(given[path], stored[path])]
+        new = entries(new_state)
+        return y, with_entries(state, {path: new[path] for path in passed_on})
 
     def lux_inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
-        """Return the child's params and state, given the wrapper's. Entries left out of the state stay as they are."""
+        """Return the child's params and state, given the wrapper's.
+
+        The child's updates are stored only for the entries of the state that you pass on unchanged.
+        """
         return params, state
 
     def lux_scan(self, x: jax.Array, mask: Any, carry: Tree, params: Tree, state: Tree, **options: Any) -> Any:
@@ -63,33 +73,54 @@ class Wrapper(Layer):
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         return child_of(self).lux_sample_axes(x) if is_transparent(self) else super().lux_sample_axes(x)
 
+    def lux_weight_by_output(self, name: str, weight: jax.Array) -> jax.Array:
+        return child_of(self).lux_weight_by_output(name, weight)
+
     def _lux_place(self, address: Path) -> Path:
         return ()
 
     def _lux_seal(self, fields: Mapping[str, Any]) -> None:
         super()._lux_seal(fields)
-        children: list[Layer] = []
-        map_layers(lambda _, child: children.append(child), self._lux_fields)
-        if len(children) != 1:
+        # The first class that has layers must have one. A subclass of it may hold more, and looks after those itself.
+        declared = (getattr(base, "__dataclass_fields__", ()) for base in reversed(type(self).__mro__))
+        counts = (_count_layers([self._lux_fields.get(name) for name in names]) for names in declared)
+        count = next(filter(None, counts), _count_layers(self._lux_fields.values()))
+        if count != 1:
             raise StructureError(
-                f"expects exactly one layer among the fields of a Wrapper, but got {len(children)}. "
+                f"expects exactly one layer among the fields of a Wrapper, but got {count}. "
                 "Wrap a function in WrappedFunction, and subclass Layer to hold several layers."
             )
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if name.startswith("_") or not is_transparent(self) or "_lux_children" not in vars(self):
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            found = getattr(child_of(self), name)
-            if not inspect.ismethod(found):
-                return found
+            return from_child(self, name)
 
-            @functools.wraps(found.__func__, updated=())
-            def method(wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-                return _call_method(wrapper, name, dict(enumerate(args)) | kwargs)
 
-            return types.MethodType(method, self)
+def from_child(wrapper: Wrapper, name: str) -> Any:
+    """Return a public attribute of a transparent wrapper's child. A method then takes the wrapper's trees."""
+    if name.startswith("_") or not is_transparent(wrapper) or "_lux_children" not in vars(wrapper):
+        raise AttributeError(f"{type(wrapper).__name__!r} object has no attribute {name!r}")
+    child = child_of(wrapper)
+    found = getattr(child, name)
+    if not (inspect.ismethod(found) or isinstance(inspect.getattr_static(child, name, None), staticmethod)):
+        return found
+
+    @functools.wraps(getattr(found, "__func__", found), updated=())
+    def method(wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        return _call_method(wrapper, name, dict(enumerate(args)) | kwargs)
+
+    return types.MethodType(method, wrapper)
+
+
+def _count_layers(values: Iterable[Any]) -> int:
+    found: list[Layer] = []
+    map_layers(lambda _, layer: found.append(layer), tuple(values))
+    return len(found)
+
+
+def _is_same_entry(a: Any, b: Any) -> bool:
+    return a is b or (structure_of(a) == structure_of(b) and same_leaves(a, b))
 
 
 def child_of(wrapper: Wrapper) -> Layer:
@@ -111,7 +142,7 @@ def innermost(layer: Layer) -> Layer:
 
 def method_owner(layer: Any, name: str, params: Tree, state: Tree) -> tuple[Any, Tree, Tree]:
     """Return the layer behind transparent wrappers that has the method `name`, with its own params and state."""
-    while is_transparent(layer) and not hasattr(type(layer), name):
+    while is_transparent(layer) and not callable(getattr(type(layer), name, None)):
         params, state = layer.lux_inner_trees(params, state)
         layer = child_of(layer)
     return layer, params, state
@@ -124,6 +155,7 @@ def _call_method(wrapper: Wrapper, name: str, arguments: _Arguments) -> Any:
     """Call a method of the child. The arguments that are laid out as the wrapper's trees become the child's trees."""
     method = getattr(child_of(wrapper), name)
     params_at = next((at for at, value in arguments.items() if has_layout(wrapper, "params", value)), None)
+    _refuse_part_of_params(wrapper, name, arguments)
     if params_at is None:
         return _with_arguments(method, arguments)
     others = {at: value for at, value in arguments.items() if at != params_at}
@@ -135,7 +167,28 @@ def _call_method(wrapper: Wrapper, name: str, arguments: _Arguments) -> Any:
     except TypeError:  # the method takes no state, which was only added for the weights in it
         state = arguments.pop(state_at)
         return _call_on_params(wrapper, name, arguments, params_at, state)
+    for at, value in others.items():  # a second set of params, such as a target network's
+        if at != state_at and has_layout(wrapper, "params", value):
+            arguments[at] = wrapper.lux_inner_trees(as_tree(value), arguments[state_at])[0]
     return _call_through(wrapper, method, arguments, params_at, state_at)
+
+
+def _refuse_part_of_params(wrapper: Wrapper, name: str, arguments: _Arguments) -> None:
+    """Refuse a subtree of the params where the wrapper changes the weights, which it can do only for the whole tree."""
+    if type(wrapper).lux_inner_trees is Wrapper.lux_inner_trees:
+        return
+    whole = layout(wrapper, "params")
+    parts = [subtree(whole, path[:depth]) for path in entries(whole) for depth in range(1, len(path))]
+    for value in arguments.values():
+        if isinstance(value, Mapping) and _shapes(value) in map(_shapes, parts):
+            raise StructureError(
+                f"{label(wrapper)} expects its whole params for `{name}`, since it changes the weights, but got a part "
+                "of them. Call the inner layer's method on a part of `wrapper.lux_inner_trees(params, state)[0]`."
+            )
+
+
+def _shapes(tree: Tree) -> dict[Path, Any]:
+    return {path: getattr(entry, "shape", None) for path, entry in entries(tree).items()}
 
 
 def _with_arguments(f: Callable[..., Any], arguments: _Arguments) -> Any:
@@ -148,6 +201,8 @@ class _OtherCall(Wrapper):
 
     layer: Layer
     call: Callable[[Any, Tree, Tree], tuple[Any, Tree]]
+
+    lux_transparent = True
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         return self.call(x, params, state)
@@ -172,9 +227,16 @@ def _call_through(
     return (y, state) if gives_state else y
 
 
+def _behind(wrapper: Wrapper, name: str, params: Tree, state: Tree) -> tuple[Any, Tree]:
+    """Return the layer inside a wrapper that has the method `name`, and that layer's params."""
+    return method_owner(child_of(wrapper), name, *wrapper.lux_inner_trees(as_tree(params), state))[:2]
+
+
 def _call_on_params(wrapper: Wrapper, name: str, arguments: _Arguments, params_at: Any, state: Tree) -> Any:
-    owner, params, _ = method_owner(wrapper, name, as_tree(arguments[params_at]), state)
-    return _with_arguments(getattr(owner, name), arguments | {params_at: params})
+    owner, _ = _behind(wrapper, name, arguments[params_at], state)
+    places = [at for at, value in arguments.items() if has_layout(wrapper, "params", value)]
+    inner = {at: _behind(wrapper, name, arguments[at], state)[1] for at in places}
+    return _with_arguments(getattr(owner, name), arguments | inner)
 
 
 def _call_without_state(wrapper: Wrapper, name: str, arguments: _Arguments, params_at: Any) -> Any:
@@ -184,7 +246,7 @@ def _call_without_state(wrapper: Wrapper, name: str, arguments: _Arguments, para
     zeros = cast(zeros, widest_float(as_input(list(arguments.values()))))
 
     def inner_params(state: Tree) -> Tree:
-        return method_owner(wrapper, name, as_tree(arguments[params_at]), state)[1]
+        return _behind(wrapper, name, arguments[params_at], state)[1]
 
     if reads_input(inner_params, zeros) and reads_input(call, zeros):
         raise StructureError(

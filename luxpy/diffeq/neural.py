@@ -78,7 +78,7 @@ class NeuralODE(Layer):
             self.rtol, self.atol = method.rtol, method.atol
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        u0, saveat, args = self._inputs(x)
+        u0, saveat, args = self._lux_inputs(x)
         mask = saveat.mask if isinstance(saveat, Padded) else None
         if isinstance(saveat, Padded):
             saveat = fill_padding(saveat, self.tspan)
@@ -102,7 +102,7 @@ class NeuralODE(Layer):
             u = u.squeeze(int(u0.ndim > 1))
         return u if mask is None else with_mask(u, mask), state
 
-    def _inputs(self, x: Any) -> tuple[jax.Array, Any, Tree]:
+    def _lux_inputs(self, x: Any) -> tuple[jax.Array, Any, Tree]:
         """Return the initial state, the times to save at, and the arguments of `known`."""
         if not isinstance(x, tuple):
             return as_state(as_array(x)), self.saveat, None

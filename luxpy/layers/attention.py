@@ -98,7 +98,7 @@ class MultiHeadAttention(Layer):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         *sequences, mask = _unpack(x)
         real_queries, *real_keys = (x.mask if isinstance(x, Padded) else None for x in sequences)
-        q, k, v = map(self._sequence, sequences)
+        q, k, v = map(self._lux_sequence, sequences)
         check_sequences(q, k, v)
         mask, causal = check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1])), self.causal
         if causal is True:
@@ -130,7 +130,7 @@ class MultiHeadAttention(Layer):
         y = y if real_queries is None else with_mask(y, real_queries)
         return ((y, scores) if self.return_scores else y), state
 
-    def _sequence(self, x: Any) -> jax.Array:
+    def _lux_sequence(self, x: Any) -> jax.Array:
         x = zero_padding(x) if isinstance(x, Padded) else x
         return with_features(with_axes(x, "batch", "time", "features"), self.features)
 

@@ -159,15 +159,15 @@ class RNNCell(_Cell):
 class _GatedCell(_Cell):
     """A cell whose whole sequences have a kernel of their own."""
 
-    _formula: ClassVar[Any]
+    _lux_formula: ClassVar[Any]
 
     def _step(self, x: jax.Array, carry: Carry, params: Tree) -> Carry:
-        return gated_step(self._formula, x, carry, params)
+        return gated_step(self._lux_formula, x, carry, params)
 
     def lux_scan(self, x: jax.Array, mask: Any, carry: Tree, params: Tree, state: Tree, **options: Any) -> Any:
         if x.ndim != 3 or type(self)._step is not _GatedCell._step:
             return None
-        return scan_cell(self._formula, x, mask, carry, without_halves(as_tree(params)), **options)
+        return scan_cell(self._lux_formula, x, mask, carry, without_halves(as_tree(params)), **options)
 
 
 class GRUCell(_GatedCell):
@@ -180,7 +180,7 @@ class GRUCell(_GatedCell):
     """
 
     _gates = 3
-    _formula = staticmethod(gru)
+    _lux_formula = staticmethod(gru)
 
 
 class LSTMCell(_GatedCell):
@@ -197,7 +197,7 @@ class LSTMCell(_GatedCell):
     train_memory: bool = checked(check_flag, default=False)
 
     _gates = 4
-    _formula = staticmethod(lstm)
+    _lux_formula = staticmethod(lstm)
 
     def _carry_params(self) -> dict[str, bool]:
         return {"hidden_state": self.train_state, "memory": self.train_memory}

@@ -48,13 +48,13 @@ class _Convolution(Layer):
     init_weight: Initializer | None = checked(check_initializer, default=None)
     init_bias: Initializer | None = checked(check_initializer, default=None)
 
-    _paddings: ClassVar[Collection[str]]
+    _lux_paddings: ClassVar[Collection[str]]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         rank = len(self.kernel)
         self.stride = shortest(per_axis("stride", self.stride, rank))
-        self.padding = shortest(check_padding(self.padding, rank, self._paddings))
+        self.padding = shortest(check_padding(self.padding, rank, self._lux_paddings))
         self.dilation = shortest(per_axis("dilation", self.dilation, rank))
         self.groups = check_groups(self.groups, in_features=self.in_features, out_features=self.out_features)
 
@@ -95,7 +95,7 @@ class Conv(_Convolution):
         (5, 14, 14, 8)
     """
 
-    _paddings = PADDINGS
+    _lux_paddings = PADDINGS
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         shape = (*self.kernel, self.in_features // self.groups, self.out_features)
@@ -134,7 +134,7 @@ class ConvTranspose(_Convolution):
     _: KW_ONLY
     output_padding: PerAxis = 0
 
-    _paddings = "same", "valid"
+    _lux_paddings = "same", "valid"
 
     def __post_init__(self) -> None:
         super().__post_init__()

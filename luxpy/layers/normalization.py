@@ -52,9 +52,9 @@ class _ChannelNorm(Layer):
         return {"running_mean": mean, "running_var": variance, "mode": Mode()}
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        return self._normalize(x, params, state)
+        return self._lux_normalize(x, params, state)
 
-    def _normalize(self, x: Any, params: Tree, state: Tree, mask: jax.Array | None = None) -> tuple[Any, Tree]:
+    def _lux_normalize(self, x: Any, params: Tree, state: Tree, mask: jax.Array | None = None) -> tuple[Any, Tree]:
         training = self.track_stats and state["mode"].training
         x = with_channels(with_features(x, self.features, "channels"), 3 if self._per_sample else 1)
         running = state.get("running_mean"), state.get("running_var")
@@ -105,7 +105,7 @@ class BatchNorm(_ChannelNorm):
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         # With the mask for its statistics, the rest of the work treats each step alone.
-        return stepwise(self._normalize)(x, params, state, x.mask if isinstance(x, Padded) else None)
+        return stepwise(self._lux_normalize)(x, params, state, x.mask if isinstance(x, Padded) else None)
 
 
 class InstanceNorm(_ChannelNorm):
@@ -178,10 +178,10 @@ class _TrailingNorm(Layer):
                 f"expects a `shape` within one step of the padded values {x.values.shape}, but got {self.shape}, "
                 f"which would count the padding in its statistics. Use {x.values.shape[2:]}."
             )
-        return self._normalize(x, params, state)
+        return self._lux_normalize(x, params, state)
 
     @stepwise
-    def _normalize(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+    def _lux_normalize(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         shape = check_shape("shape", self.shape)
         x = as_inexact(with_trailing(x, shape))
         options: dict[str, Any] = {"rank": len(shape), "center": self._center, "epsilon": self.epsilon}

@@ -16,7 +16,6 @@ from luxpy.core.errors import ArgumentError, suggestion
 from luxpy.core.layer import Layer
 from luxpy.core.layout import layout, owner
 from luxpy.core.trees import Path, Tree, describe, dotted
-from luxpy.core.wrapper import innermost
 from luxpy.kernels.ranges import abs_squared, gain_for, largest
 from luxpy.layers.wrappers import Transparent
 
@@ -91,7 +90,7 @@ class WeightNorm(Transparent):
     def _by_output(self, path: Path, v: jax.Array) -> jax.Array:
         """Arrange a weight as a matrix with a column for each output feature."""
         layer, place = owner(self.layer, path)
-        arranged = innermost(cast(Layer, layer)).lux_weight_by_output(dotted(path[len(place) :]), v)
+        arranged = cast(Layer, layer).lux_weight_by_output(dotted(path[len(place) :]), v)
         return arranged.reshape(-1, arranged.shape[-1])
 
 

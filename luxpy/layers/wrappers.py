@@ -1,5 +1,6 @@
 """Wrappers that change how a layer is computed, and not what it takes or gives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from luxpy.core.edits import changes, entries, with_changes, with_entries
 from luxpy.core.errors import DTypeError
 from luxpy.core.trees import Tree
 from luxpy.core.value import checked
-from luxpy.core.wrapper import Wrapper
+from luxpy.core.wrapper import Wrapper, from_child
 from luxpy.layers.basic import Child, as_layer
 
 FROZEN = "frozen_params"  # the entry of a layer's state that holds its frozen weights
@@ -23,6 +24,11 @@ class Transparent(Wrapper):
     layer: Child = checked(as_layer)
 
     lux_transparent = True
+
+    @property
+    def initial_carry(self) -> Callable[..., Tree]:
+        """A wrapped cell's `initial_carry`. It stands here so that a subclass can reach it through `super()`."""
+        return from_child(self, "initial_carry")
 
 
 class Remat(Transparent):

@@ -106,24 +106,24 @@ class Formula(Loss):
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def _checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    def _lux_checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
         """Return the two in the prediction's shape and dtype. They were given with the rounding errors of `dtype`."""
         return p, converted(_shaped_like(p, t), p.dtype)
 
-    def _result(self, operands: Operands) -> jax.Array:
+    def _lux_result(self, operands: Operands) -> jax.Array:
         return _reduced(self._terms(operands.p, operands.t), operands.mask, self.reduction)
 
     def _lux_value(self, prediction: Any, target: Any) -> jax.Array:
-        p, t, mask, dtype = self._operands(prediction, target)
+        p, t, mask, dtype = self._lux_operands(prediction, target)
         # Outside a transform, one compiled call is quicker than the many small operations of a careful formula.
         compute = _compiled_result if is_concrete(p) and is_concrete(t) else _rounded_result
         return compute(self, p, t, mask, dtype)
 
     def _lux_evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
-        p, t, mask, _ = self._operands(prediction, target)
+        p, t, mask, _ = self._lux_operands(prediction, target)
         return self._terms(p, t), mask
 
-    def _operands(self, prediction: Any, target: Any) -> Operands:
+    def _lux_operands(self, prediction: Any, target: Any) -> Operands:
         masks = [side.mask for side in (prediction, target) if isinstance(side, Padded)]
         p, t = (
             side.values if isinstance(side, Padded) else as_array(side, f"an array as the {name}")
@@ -139,12 +139,12 @@ class Formula(Loss):
             mask = functools.reduce(operator.and_, masks)
             p, t = where(mask, p), where(mask, t, self._filler)
         dtype = jnp.result_type(p, t, 0.0)
-        p, t = self._checked(p.astype(jnp.promote_types(dtype, jnp.float32)), t, dtype)
+        p, t = self._lux_checked(p.astype(jnp.promote_types(dtype, jnp.float32)), t, dtype)
         return Operands(p, t, None if self._one_term_a_sample else mask, dtype)
 
 
 def _rounded_result(loss: Formula, p: jax.Array, t: jax.Array, mask: jax.Array | None, dtype: np.dtype) -> jax.Array:
-    result = loss._result(Operands(p, t, mask, dtype))
+    result = loss._lux_result(Operands(p, t, mask, dtype))
     return result.astype(dtype) if is_half(dtype) else result
 
 
@@ -154,16 +154,16 @@ _compiled_result = jax.jit(_rounded_result, static_argnames=("loss", "dtype"))
 class OfSquares(Formula):
     """A loss whose terms are squares, which can leave the range of float32 although their mean or sum does not."""
 
-    def _roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
+    def _lux_roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
         """Return numbers whose squares are the terms, without squaring anything."""
         raise NotImplementedError
 
-    def _result(self, operands: Operands) -> jax.Array:
-        plain = super()._result(operands)
+    def _lux_result(self, operands: Operands) -> jax.Array:
+        plain = super()._lux_result(operands)
         if self.reduction == "none":
             return plain
         p, t = jax.lax.stop_gradient((operands.p, operands.t))
-        exact = _reduced_squares(self._roots(p, t), operands.mask, jax.lax.stop_gradient(plain), self.reduction)
+        exact = _reduced_squares(self._lux_roots(p, t), operands.mask, jax.lax.stop_gradient(plain), self.reduction)
         if self.reduction == "mean" and not is_half(operands.dtype):
             # The plain mean is infinite, or off by less than the smallest normal number. Its gradient is right.
             return refined_outside_training(plain, exact)

@@ -39,15 +39,15 @@ def _fractions(t: jax.Array, dtype: np.dtype) -> jax.Array:
 class _OfProbabilities(WithEpsilon):
     """A loss whose target is probabilities. So is the prediction, unless the loss takes logits."""
 
-    def _takes_logits(self) -> bool:
+    def _lux_takes_logits(self) -> bool:
         return False
 
     def _target(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> jax.Array:
-        return _fractions(super()._checked(p, t, dtype)[1], dtype)
+        return _fractions(super()._lux_checked(p, t, dtype)[1], dtype)
 
-    def _checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    def _lux_checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
         t = self._target(p, t, dtype)
-        if not self._takes_logits():
+        if not self._lux_takes_logits():
             p = _in_unit_range(p, dtype, "predicted probabilities", _AS_PROBABILITIES)
         return p, t
 
@@ -134,7 +134,7 @@ class CrossEntropyLoss(_OverClasses):
     logits: bool = checked(check_flag)
     label_smoothing: float = checked(check_number, default=0.0, interval="[0, 1]")
 
-    def _takes_logits(self) -> bool:
+    def _lux_takes_logits(self) -> bool:
         return self.logits
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
@@ -156,7 +156,7 @@ class BinaryCrossEntropyLoss(_OfProbabilities):
     logits: bool = checked(check_flag)
     label_smoothing: float = checked(check_number, default=0.0, interval="[0, 1]")
 
-    def _takes_logits(self) -> bool:
+    def _lux_takes_logits(self) -> bool:
         return self.logits
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
@@ -228,8 +228,8 @@ class HingeLoss(Formula):
 
     _filler = 1
 
-    def _checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-        p, t = super()._checked(p, t, dtype)
+    def _lux_checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+        p, t = super()._lux_checked(p, t, dtype)
         valid = check_values(t, lambda t: t * t == 1, "targets of -1 and 1", "Turn 0 and 1 into them with `2 * t - 1`.")
         return p, poison(t, valid)
 
@@ -241,9 +241,9 @@ class SquaredHingeLoss(HingeLoss, OfSquares):
     """The squared hinge loss `max(0, 1 - p * t)²`, for targets of -1 and 1."""
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
-        return self._roots(p, t) ** 2
+        return self._lux_roots(p, t) ** 2
 
-    def _roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
+    def _lux_roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
         return super()._terms(p, t)
 
 
@@ -255,8 +255,8 @@ class SiameseContrastiveLoss(OfSquares):
 
     margin: float = checked(check_number, default=1.0, interval="[0, inf)")
 
-    def _checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-        p, t = super()._checked(p, t, dtype)
+    def _lux_checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+        p, t = super()._lux_checked(p, t, dtype)
         return p, _fractions(t, dtype)
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
@@ -264,7 +264,7 @@ class SiameseContrastiveLoss(OfSquares):
         # The weight comes first: a pair that should be apart costs nothing, even if the square would overflow.
         return (1 - t) * distance * distance + t * jnp.maximum(0, self.margin - p) ** 2
 
-    def _roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
+    def _lux_roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
         together, apart = weighted(jnp.sqrt(_complement(t)), p), jnp.sqrt(t) * jnp.maximum(0, self.margin - p)
         return jnp.hypot(jnp.abs(together), jnp.abs(apart))
 

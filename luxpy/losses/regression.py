@@ -33,7 +33,7 @@ class MSELoss(OfSquares):
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         return abs_squared(p - t)
 
-    def _roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
+    def _lux_roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
         return jnp.abs(p - t)
 
 
@@ -54,7 +54,7 @@ class HuberLoss(OfSquares):
         distance = jnp.abs(p - t)
         return jnp.where(distance <= self.delta, abs_squared(p - t) / 2, self.delta * (distance - self.delta / 2))
 
-    def _roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
+    def _lux_roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
         distance = jnp.abs(p - t)
         inner = jnp.minimum(distance, self.delta)
         return jnp.sqrt(inner) * jnp.sqrt(distance - inner / 2)
@@ -68,9 +68,9 @@ class MSLELoss(WithEpsilon, OfSquares):
     """
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
-        return self._roots(p, t) ** 2
+        return self._lux_roots(p, t) ** 2
 
-    def _roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
+    def _lux_roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
         smaller = jnp.minimum(p, t)
         guard = jnp.where(is_zero(smaller), jnp.finfo(p.dtype).eps, 0)
         epsilon = guard if self.epsilon is None else self.epsilon
@@ -98,8 +98,8 @@ class RelativeL2Loss(Formula):
 
     _one_term_a_sample = True
 
-    def _checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-        p, t = super()._checked(p, t, dtype)
+    def _lux_checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+        p, t = super()._lux_checked(p, t, dtype)
         if not self.epsilon:  # a traced target of zeros cannot raise, but gives inf or NaN
             fix = "Leave that sample out, or pass an `epsilon`."
             check_values(largest_of_each_sample(t), lambda size: size != 0, "targets whose norm is above 0", fix)

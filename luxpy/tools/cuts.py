@@ -4,23 +4,25 @@ The model is traced, and each leading axis of each input is followed to the outp
 affects another's output, and if the program does not depend on the axis's length or on positions along it.
 """
 
+import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
 
 from luxpy.autodiff.mixing import matching_axes
-from luxpy.autodiff.owners import shape_of
-from luxpy.backend.jaxprs import all_equations, body_of, has_loop
+from luxpy.backend.jaxprs import all_equations
 from luxpy.core.caches import cached_by_layer
 from luxpy.core.calls import intercepting
 from luxpy.core.layer import Layer
 from luxpy.core.modes import testmode
 from luxpy.core.samples import is_shared, unshare
 from luxpy.core.trees import Tree, structure_of
+from luxpy.tools.lengths import Lengths
+
+_OPAQUE = "while", "pure_callback", "io_callback"
 
 Axes: TypeAlias = tuple[int | None, ...]  # for each array of the input, the axis that is cut, or None
 Cuts: TypeAlias = dict[int, Axes]  # by the matching axis of the output
@@ -44,15 +46,17 @@ def declared_cuts(model: Layer, x: Tree) -> Cuts:
     return cuts
 
 
-def checked_cuts(model: Layer, x: Tree, params: Tree, state: Tree) -> Cuts | None:
+def checked_cuts(model: Layer, x: Tree, params: Tree, state: Tree, piece: int | None = None) -> Cuts | None:
     """Return the cuts that tracing shows to be right: of the samples, and of an operator's query points.
 
-    For a model with a `while_loop` it returns None. An adaptive solver lets every sample affect the steps of all,
-    and tracing cannot tell that this stays within its tolerances.
+    With `piece`, they are checked for pieces of that length, and axes that are no longer than it are left out.
+
+    For a model with a `while_loop` or a callback it returns None. An adaptive solver lets every sample affect the steps
+    of all, and tracing cannot tell that this stays within its tolerances. Nor can it see into a callback.
     """
     leaves, structure = jax.tree.flatten((unshare(x), params, state))
     types = tuple(jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves)
-    return _checked_cuts(model, _Shapes(structure, types), declared_cuts(model, x)[0])
+    return _checked_cuts(model, _Shapes(structure, types), declared_cuts(model, x)[0], piece)
 
 
 def sparing_shared(axes: Axes, x: Tree) -> Axes:
@@ -76,9 +80,10 @@ def resized(leaves: Sequence[Any], axes: Axes, length: Any) -> list[jax.ShapeDty
 
 
 @cached_by_layer
-def _checked_cuts(model: Layer, shapes: _Shapes, batch: Axes) -> Cuts | None:
-    program = _trace(model, shapes)
-    if has_loop(program, ["while"]):
+def _checked_cuts(model: Layer, shapes: _Shapes, batch: Axes, piece: int | None) -> Cuts | None:
+    trace = functools.cache(functools.partial(_trace, model))
+    program = trace(shapes)
+    if any(eqn.primitive.name in _OPAQUE for eqn in all_equations(program)):
         return None
     found: dict[int, dict[int, int]] = {0: {}, 1: {}}  # by the output's axis and the input's index, the input's axis
     unused = []
@@ -88,7 +93,7 @@ def _checked_cuts(model: Layer, shapes: _Shapes, batch: Axes) -> Cuts | None:
             if leaf.ndim == 0 or leaf.size == 0 or leaf.shape[axis] == 1:
                 continue
             output_axes, is_proven = matching_axes(program, index, axis)
-            if output_axes == {0} and axis == 0:  # a guess will do, as for a callback, since the batch comes first
+            if output_axes == {0} and axis == 0:  # a guess will do, since the batch comes first
                 found[0][index] = 0
             elif output_axes == {1} and is_proven:
                 found[1][index] = axis
@@ -100,7 +105,17 @@ def _checked_cuts(model: Layer, shapes: _Shapes, batch: Axes) -> Cuts | None:
     if len(found[1]) == len(batch):  # an axis that all inputs have, such as the time, belongs to a sample
         del found[1]
     cuts = {output_axis: tuple(map(axes.get, range(len(batch)))) for output_axis, axes in found.items() if axes}
-    return {axis: axes for axis, axes in cuts.items() if _holds_at_any_length(model, shapes, program, axis, axes)}
+    checked = {}
+    for output_axis, axes in cuts.items():
+        length, *others = lengths_along(axes, shapes.leaves)
+        if others or (piece is not None and length <= piece):
+            continue
+        # At a length of 1 JAX leaves out operations, so that the programs could not be compared.
+        lengths = Lengths(length, length + 1 if piece is None or length == 2 else max(piece, 2))
+        other = shapes._replace(leaves=tuple(resized(shapes.leaves, axes, lengths.second)))
+        if _holds_at(trace, shapes, other, output_axis, lengths):
+            checked[output_axis], shapes = axes, other  # so the next cut is checked together with this one
+    return checked
 
 
 def _trace(model: Layer, shapes: _Shapes) -> Any:
@@ -114,51 +129,19 @@ def _trace(model: Layer, shapes: _Shapes) -> Any:
         return jax.make_jaxpr(output)(*shapes.leaves)
 
 
-def _holds_at_any_length(model: Layer, shapes: _Shapes, program: Any, output_axis: int, axes: Axes) -> bool:
-    """Trace the model with one more entry along a cut. Nothing but that length may change."""
-    length, *others = lengths_along(axes, shapes.leaves)
-    if others:
-        return False
+def _holds_at(
+    trace: Callable[[_Shapes], Any], shapes: _Shapes, other: _Shapes, output_axis: int, lengths: Lengths
+) -> bool:
+    """Trace the model with another length along a cut. Nothing but that length may change."""
+    program = trace(shapes)
     try:
-        longer = _trace(model, shapes._replace(leaves=tuple(resized(shapes.leaves, axes, length + 1))))
-    except Exception:  # the model is made for this one length, and may raise anything for another
+        other_program = trace(other)
+    except Exception:  # the model is made for one length, and may raise anything for another
         return False
     outputs = program.out_avals
     if any(output.ndim <= output_axis for output in outputs):
         return False
-    expected = resized(outputs, (output_axis,) * len(outputs), length + 1)
-    if [output.shape for output in longer.out_avals] != [output.shape for output in expected]:
+    expected = resized(outputs, (output_axis,) * len(outputs), lengths.second)
+    if [output.shape for output in other_program.out_avals] != [output.shape for output in expected]:
         return False
-    return set(_marks_of_size(program)) == set(_marks_of_size(longer))
-
-
-def _marks_of_size(program: Any) -> Iterator[tuple[Any, ...]]:
-    """Yield all by which a length or a position can reach the values, as in `x / len(x)` or `x.at[0].add(1)`."""
-    for constant in body_of(program).constvars:
-        yield "constant", shape_of(constant)
-    for eqn in all_equations(program):
-        name = eqn.primitive.name
-        for atom in eqn.invars:
-            if isinstance(atom, Literal):
-                yield name, shape_of(atom) or repr(atom.val)
-        for axis in _counted_axes(eqn):
-            yield name, axis, shape_of(eqn.outvars[0])[axis]
-
-
-def _counted_axes(eqn: JaxprEqn) -> Sequence[int]:
-    """Return the axes of an operation's result along which it tells one position from another."""
-    name, params = eqn.primitive.name, eqn.params
-    if name in ("iota", "concatenate"):
-        return [params["dimension"]]
-    if name in ("cumsum", "cumprod", "cumlogsumexp"):
-        return [params["axis"]]
-    if name == "pad":
-        return [axis for axis, widths in enumerate(params["padding_config"]) if any(widths)]
-    if name.startswith("scatter"):
-        return params["dimension_numbers"].scatter_dims_to_operand_dims
-    if name == "dynamic_update_slice":
-        whole, part = map(shape_of, eqn.invars[:2])
-        return [axis for axis, size in enumerate(whole) if part[axis] != size]
-    if name in ("random_bits", "random_split"):
-        return range(len(shape_of(eqn.outvars[0])))
-    return []
+    return lengths.are_all_that_differs(program, other_program)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.backend.leaves import is_concrete
 from luxpy.backend.programs import jit_for_users_code
 from luxpy.core.checks.settings import check_size
 from luxpy.core.errors import ShapeError, naming, warn
@@ -34,8 +35,8 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
 
     An axis is cut only if tracing shows that this gives the same result. So a softmax over the points keeps the points
     whole. If that leaves nothing to cut, as for BatchNorm without running statistics, it warns. A model with a
-    `while_loop`, such as an adaptive solver, cannot be checked. It is cut along the batch, and must treat samples
-    apart.
+    `while_loop` or a callback, such as an adaptive solver, cannot be checked by tracing. It is cut as its
+    `lux_sample_axes` says, if two overlapping pieces agree to 1%.
     """
     model, x = check_layer_given(model), as_host_tree(x)
     if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves((params, state))):
@@ -50,66 +51,90 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
     if all(length <= batch_size for leaf in leaves for length in np.shape(leaf)[:2]):
         return output(x)
     whole = jax.eval_shape(output, x)
-    return _in_pieces(output, x, whole, _cuts(model, x, params, state, batch_size), batch_size)
-
-
-def _cuts(model: Layer, x: Tree, params: Tree, state: Tree, batch_size: int) -> Cuts:
-    leaves, batch = jax.tree.leaves(x), sparing_shared(declared_cuts(model, x)[0], x)
-    lengths = lengths_along(batch, leaves)
-    found = checked_cuts(model, x, params, state)
-    if found is None:
-        if len(lengths) != 1 or 0 in lengths:
-            raise ShapeError(
-                "expects inputs of one length, above 0, to cut into pieces, but got shapes "
-                f"{list(map(np.shape, leaves))}. Mark those that every piece needs whole with lux.Shared."
-            )
-        return {0: batch}
-    cuts = {output_axis: axes for output_axis, axes in found.items() if sparing_shared(axes, x) == axes}
-    if not cuts and any(length > batch_size for length in lengths):
+    cuts = checked_cuts(model, x, params, state, batch_size)
+    if cuts is None:
+        cuts = _tried_cuts(output, x, whole, declared_cuts(model, x), batch_size)
+    cuts = {output_axis: axes for output_axis, axes in cuts.items() if sparing_shared(axes, x) == axes}
+    batch = sparing_shared(declared_cuts(model, x)[0], x)
+    if not cuts and any(length > batch_size for length in lengths_along(batch, leaves)):
         warn(
             "predict works on the whole input at once, although it has a `batch_size`. In this model the samples "
             "affect each other, or the result depends on their number or position, so pieces would give other numbers."
         )
-    return cuts
+    return _in_pieces(output, x, whole, cuts, batch_size)
+
+
+def _tried_cuts(f: Callable[[Tree], Tree], x: Tree, whole: Tree, declared: Cuts, batch_size: int) -> Cuts:
+    """Return the declared cuts along which a sample's output stays the same when the piece moves on."""
+    leaves = jax.tree.leaves(x)
+    cuts = {output_axis: sparing_shared(axes, x) for output_axis, axes in declared.items()}
+    lengths = {output_axis: lengths_along(axes, leaves) for output_axis, axes in cuts.items()}
+    if len(lengths[0]) != 1 or 0 in lengths[0]:
+        raise ShapeError(
+            "expects inputs of one length, above 0, to cut into pieces, but got shapes "
+            f"{list(map(np.shape, leaves))}. Mark those that every piece needs whole with lux.Shared."
+        )
+    long = {axis: max(found) for axis, found in lengths.items() if found and max(found) > batch_size}
+    size, origin = max(batch_size, 2), dict.fromkeys(long, 0)
+    first = f(_piece(x, cuts, origin, size))
+    if min(long.values(), default=0) >= size:
+        jax.tree.map(functools.partial(_check_piece, long, size), first, whole)
+
+    def holds(axis: int) -> bool:
+        shift = min(size // 2, long[axis] - size)
+        moved = f(_piece(x, cuts, origin | {axis: shift}, size))
+        pairs = zip(jax.tree.leaves(first), jax.tree.leaves(moved), strict=True)
+        return all(_agree(a.swapaxes(0, axis)[shift:], b.swapaxes(0, axis)[: size - shift]) for a, b in pairs)
+
+    return {axis: cuts[axis] for axis in long if holds(axis)}
+
+
+def _agree(a: jax.Array, b: jax.Array) -> bool:
+    if not is_concrete(a):  # within a compiled function there are no numbers to compare
+        return True
+    largest = np.abs(np.nan_to_num(np.asarray(a, complex), posinf=0, neginf=0)).max(initial=0)
+    return np.allclose(np.asarray(a, complex), np.asarray(b, complex), rtol=0, atol=0.01 * largest, equal_nan=True)
+
+
+def _piece(x: Tree, cuts: Cuts, corner: dict[int, int], size: int) -> Tree:
+    """Return the part of the input that gives the output from `corner` on, a start for each of some axes."""
+    leaves, structure = jax.tree.flatten(unshare(x))
+    windows = [[slice(None)] * np.ndim(leaf) for leaf in leaves]
+    for output_axis, start in corner.items():
+        for window, axis in zip(windows, cuts[output_axis], strict=True):
+            if axis is not None:
+                window[axis] = slice(start, start + size)
+    return structure.unflatten(leaf[*at] if at else leaf for leaf, at in zip(leaves, windows, strict=True))
 
 
 def _in_pieces(f: Callable[[Tree], Tree], x: Tree, whole: Tree, cuts: Cuts, batch_size: int) -> Tree:
     """Return `f(x)`, whose shapes are `whole`, from pieces that are at most `batch_size` long on each cut."""
-    leaves, structure = jax.tree.flatten(unshare(x))
+    leaves = jax.tree.leaves(x)
     lengths = {output_axis: max(lengths_along(axes, leaves)) for output_axis, axes in cuts.items()}
     lengths = {output_axis: length for output_axis, length in lengths.items() if length > batch_size}
     if not lengths:
         return f(x)
-
-    def piece(corner: dict[int, int]) -> Tree:
-        windows = [[slice(None)] * np.ndim(leaf) for leaf in leaves]
-        for output_axis, start in corner.items():
-            for window, axis in zip(windows, cuts[output_axis], strict=True):
-                if axis is not None:
-                    window[axis] = slice(start, start + batch_size)
-        parts = [leaf[*at] if at else leaf for leaf, at in zip(leaves, windows, strict=True)]
-        return jax.tree.unflatten(structure, parts)
 
     # The last piece overlaps the one before it, so that all have one shape and one compiled function.
     starts = [[*range(0, length - batch_size, batch_size), length - batch_size] for length in lengths.values()]
     result = None
     for place in itertools.product(*starts):
         corner = dict(zip(lengths, place, strict=True))
-        part = f(piece(corner))
+        part = f(_piece(x, cuts, corner, batch_size))
         if result is None:
-            result = jax.tree.map(functools.partial(_room_for, lengths, batch_size), part, whole)
+            jax.tree.map(functools.partial(_check_piece, lengths, batch_size), part, whole)
+            result = jax.tree.map(lambda part, whole: jnp.zeros_like(part, shape=whole.shape), part, whole)
         result = jax.block_until_ready(_write(result, part, corner))  # or pieces would pile up in the queue
     return result
 
 
-def _room_for(lengths: dict[int, int], batch_size: int, part: jax.Array, whole: jax.ShapeDtypeStruct) -> jax.Array:
+def _check_piece(lengths: dict[int, int], batch_size: int, part: jax.Array, whole: jax.ShapeDtypeStruct) -> None:
     expected = tuple(batch_size if axis in lengths else size for axis, size in enumerate(whole.shape))
     if part.shape != expected or any(whole.shape[axis : axis + 1] != (length,) for axis, length in lengths.items()):
         raise ShapeError(
             f"expects pieces of the output that differ from the whole, {whole.shape}, in the batch axis only, but "
             f"got {part.shape}. Mark inputs that have no batch axis with lux.Shared, or leave `batch_size` out."
         )
-    return jnp.zeros_like(part, shape=whole.shape)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

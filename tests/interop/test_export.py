@@ -72,8 +72,10 @@ def test_trees_shared_inputs_and_scalars(path):
     function, _ = exported(model, example, path)
     b, a, matrix = normal(5, 3), np.arange(5), normal(3, 4, seed=1)
     assert_close(function.call({"rows": (b, a), "matrix": matrix, "gain": 3.0}), {"y": (b @ matrix, 3.0 * a)})
+    unmarked, _ = exported(model, {**example, "matrix": normal(3, 4)}, path)
+    assert_close(unmarked.call({"rows": (b, a), "matrix": matrix, "gain": 3.0}), {"y": (b @ matrix, 3.0 * a)})
     with pytest.raises(lux.ShapeError, match=r"export expects inputs of one batch size.*lux\.Shared"):
-        exported(model, {**example, "matrix": normal(3, 4)}, path)
+        exported(lux.WrappedFunction(lambda x: x[0].sum() + x[1].sum()), (normal(2), normal(3)), path)
 
 
 def test_float64_stays_and_products_are_full_precision(path, x64):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import luxpy as lux
+from luxpy.kernels.attention import attend_with_cudnn
 from tests.helpers import assert_close, assert_identical, normal
 
 attention = lux.kernels.scaled_dot_product_attention
@@ -41,7 +42,7 @@ def stand_in(monkeypatch):
 
 
 def forget_traces():
-    lux.kernels.attention._attend_with_cudnn.clear_cache()
+    attend_with_cudnn.clear_cache()
 
 
 def value_and_gradients(q, k, v, **options):

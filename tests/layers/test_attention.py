@@ -78,7 +78,6 @@ def test_dropout_follows_the_mode_and_the_state():
         ((Q, K, np.ones((2, 5, 6), bool)), lux.StructureError, "comes fourth"),
         ((Q, K, V, np.ones((2, 5), bool)), lux.ShapeError, r"mask\[:, None, None\]"),
         ((Q, K, V, np.zeros((3, 5))), lux.DTypeError, "additive"),
-        (lux.Padded(Q, [3, 1]), lux.StructureError, "padding"),
     ],
 )
 def test_bad_inputs(x, error, message):

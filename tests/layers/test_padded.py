@@ -134,3 +134,18 @@ def test_batch_norm_is_loud_about_a_single_real_step():
     with pytest.raises(lux.RangeError, match="more than one real value"):
         layer(x, *lux.setup(0, layer))
     assert np.isnan(lux.apply(layer, x, *lux.setup(0, layer))[0].values[0, 0]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8])
+def test_tokens_stay_integers_when_their_lengths_are_traced(dtype):
+    layer, tokens = lux.Embedding(5, 3), np.array([[1, 2, 3], [4, 0, 1]], dtype)
+    params, state = lux.setup(0, layer)
+    embed = jax.jit(lambda lengths: layer(lux.Padded(tokens, lengths), params, state)[0].values)
+    assert_close(embed(np.array([3, 1])), layer(lux.Padded(tokens, [3, 1]), params, state)[0].values)
+    assert np.isnan(embed(np.array([3, 4]))).all(axis=(1, 2)).tolist() == [False, True]
+
+
+def test_stepwise_unpacks_a_tuple():
+    a, b = normal(4, 4, 2), normal(4, 4, 2, seed=1)
+    y = lux.stepwise(lambda pair: pair[0] * pair[1])((padded(a), padded(b)))
+    assert_close(y.values, a * b * MASK[..., None])

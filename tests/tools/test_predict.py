@@ -47,6 +47,16 @@ MODELS = {
     "by position": (after(lambda s, u, y: s * jnp.arange(len(y))), FUNCTIONS),
     "by a NumPy grid": (after(lambda s, u, y: s * np.linspace(0, 1, len(y))), FUNCTIONS),
     "first point": (after(lambda s, u, y: s.at[:, 0].add(1)), FUNCTIONS),
+    "by a table's first rows": (after(lambda s, u, y: s * jnp.arange(20.0)[: len(y)]), FUNCTIONS),
+    "by a sum of ones": (after(lambda s, u, y: s / jnp.ones(len(y)).sum()), FUNCTIONS),
+    "by an array of the count": (after(lambda s, u, y: s * jnp.array([1, len(y)])[1]), FUNCTIONS),
+    "by the count's root": (after(lambda s, u, y: s / int(len(y) ** 0.5)), FUNCTIONS),
+    "by a power": (after(lambda s, u, y: s ** (len(y) // 3)), FUNCTIONS),
+    "by a branch": (after(lambda s, u, y: jnp.tanh(s) if len(y) > 6 else s), FUNCTIONS),
+    "by a counter": (after(lambda s, u, y: jax.lax.scan(lambda t, c: (t + 1, c * t), 0.0, s.T)[1].T), FUNCTIONS),
+    "by edges": (after(lambda s, u, y: s * jnp.convolve(jnp.ones(len(y)), jnp.ones(3), "same")), FUNCTIONS),
+    "point by point": (after(lambda s, u, y: jax.lax.map(jnp.sin, s.T).T), BOTH),
+    "by both counts": (after(lambda s, u, y: jnp.tanh(s) if s.size > 20 else s), FUNCTIONS),
     "fixed count": (lux.Chain(NET, lux.Scale(9)), FUNCTIONS),
     "functions mixed": (after(lambda s, u, y: s - s.mean(0)), POINTS),
 }
@@ -115,3 +125,39 @@ def test_a_model_with_a_while_loop_is_cut_as_it_says(points, message):
         lux.predict(Iterated(), (a, b), {}, {}, batch_size=4)
     model = lux.Chain(lux.Remat(IteratedWithHook()))
     assert_close(lux.predict(model, (a, b), *lux.setup(0, model), batch_size=4), a @ b.T)
+
+
+def test_an_export_keeps_an_axis_fixed_if_the_code_branches_on_its_length(tmp_path):
+    model = after(lambda s, u, y: s if len(Y) == y.shape[0] else jnp.sin(s))
+    trees = lux.setup(0, model)
+    exported = lux.interop.export(model, (U, Y), *trees, tmp_path / "model.jax")
+    assert_close(exported.call((U, Y)), lux.predict(model, (U, Y), *trees))
+
+
+def through_a_loop(x):
+    return jax.lax.while_loop(lambda x: abs(x).max() > 1e9, lambda x: x / 2, x)
+
+
+@pytest.mark.parametrize("size", [1, 4, 5])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: through_a_loop(x - x.mean(0)),
+        lambda x: jax.pure_callback(lambda x: np.asarray(x - x.mean(0)), x, x),
+    ],
+    ids=["loop", "callback"],
+)
+def test_mixed_samples_are_found_where_tracing_cannot_see(f, size):
+    with pytest.warns(UserWarning, match="whole input at once"):
+        assert_close(lux.predict(lux.WrappedFunction(f), U, {}, {}, batch_size=size), U - U.mean(0))
+
+
+@pytest.mark.parametrize(("last", "piece"), [(through_a_loop, 4), (lambda h: through_a_loop(h - h.mean(0)), 9)])
+def test_the_points_of_a_deeponet_with_a_loop_are_cut_if_they_are_apart(last, piece):
+    shapes = []
+    model = lux.DeepONet(NET.branch, recording(lux.Chain(NET.trunk, last), shapes))
+    trees = lux.setup(0, model)
+    y = lux.predict(model, (U, Y), *trees, batch_size=4)
+    jax.effects_barrier()
+    assert shapes[-1] == (piece, 3)
+    assert_close(y, lux.predict(model, (U, Y), *trees))

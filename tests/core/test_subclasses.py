@@ -1,0 +1,133 @@
+"""Ways to subclass and wrap a layer that must leave its checks, its state and its arithmetic right."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import luxpy as lux
+from tests.helpers import assert_close, assert_identical, normal
+
+X = normal(3, 5, 4)
+
+
+def output(model, x=X):
+    return model(x, *lux.setup(0, model))[0]
+
+
+class Tagged(lux.Layer):
+    _: dataclasses.KW_ONLY
+    tag: str = "a"
+
+    def __post_init__(self):
+        self.tag = self.tag.upper()
+
+
+def test_a_mixin_that_does_not_call_super_leaves_the_checks_on():
+    class Dense(lux.Dense, Tagged):
+        pass
+
+    assert_identical(output(Dense(4, 2, "relu")), output(lux.Dense(4, 2, "relu")))
+    with pytest.raises(lux.ArgumentError, match="out_features"):
+        Dense(4, -2)
+
+
+def test_a_call_that_is_assigned_later_gets_its_own_arithmetic():
+    class Doubled(lux.GRUCell):
+        pass
+
+    def doubled(self, x, params, state):
+        (y, carry), state = lux.GRUCell.__call__(self, x, params, state)
+        return (2 * y, carry), state
+
+    Doubled.__call__ = doubled
+    assert_close(output(lux.Recurrence(Doubled(4, 2))), 2 * output(lux.Recurrence(lux.GRUCell(4, 2))))
+
+
+def test_a_subclass_of_a_wrapper_may_hold_another_layer():
+    class Activated(lux.Recurrence):
+        after: lux.Layer = lux.WrappedFunction(jnp.sin)
+
+        def __call__(self, x, params, state):
+            y, state = super().__call__(x, params, state)
+            return self.after(y, {}, {})[0], state
+
+    assert_close(output(Activated(lux.GRUCell(4, 2))), np.sin(output(lux.Recurrence(lux.GRUCell(4, 2)))))
+
+
+def test_a_wrapped_cells_carry_is_reached_through_super():
+    class Warm(lux.Remat):
+        def initial_carry(self, x, params):
+            return tuple(part + 1 for part in super().initial_carry(x, params))
+
+    cell = lux.GRUCell(4, 2)
+    assert_close(output(lux.Recurrence(Warm(cell))), output(lux.Recurrence(cell), (X, (np.ones((3, 2)),))))
+
+
+def test_what_a_wrapper_changes_in_the_state_is_not_stored():
+    class Sharper(lux.Wrapper):
+        layer: lux.Layer
+
+        def lux_inner_trees(self, params, state):
+            waves = state["waves"] | {"frequencies": 2 * state["waves"]["frequencies"]}
+            return params, state | {"waves": waves}
+
+    inner = lux.Chain(waves=lux.FourierFeatures(4, 6, scale=0.1), norm=lux.BatchNorm(6))
+    params, state = lux.setup(0, inner)
+    y, new_state = Sharper(inner)(X, params, state)
+    expected, inner_state = inner(2 * X, params, state)
+    assert_close((y, new_state["norm"]), (expected, inner_state["norm"]), 1e-4)
+    assert_identical(new_state["waves"], state["waves"])
+
+
+class Critic(lux.Layer):
+    net: lux.Layer = lux.Dense(4, 2)
+
+    def __call__(self, x, params, state):
+        return self.net(x, params["net"], state["net"])[0], state
+
+    def gap(self, x, params, target, state):
+        return self(x, params, state)[0] - self(x, target, state)[0]
+
+    def inner(self, x, net_params):
+        return self.net(x, net_params, {})[0]
+
+    @staticmethod
+    def distance(params, other):
+        return (params["net"]["weight"] - other["net"]["weight"]).sum()
+
+
+class Squared(lux.Wrapper):
+    layer: lux.Layer
+
+    def lux_inner_trees(self, params, state):
+        return jax.tree.map(jnp.square, params), state
+
+
+def test_a_wrappers_methods_change_every_set_of_params():
+    model = Squared(Critic())
+    (a, state), (b, _) = lux.setup(0, model), lux.setup(1, model)
+    squares = jax.tree.map(jnp.square, (a, b))
+    assert_close(model.gap(X, a, b, state), Critic().gap(X, *squares, state))
+    assert_close(model.distance(a, b), Critic.distance(*squares))
+    with pytest.raises(lux.StructureError, match="whole params for `inner`"):
+        model.inner(X, a["net"])
+
+
+def test_weight_norm_asks_a_wrapper_how_its_weight_is_stored():
+    class Transposed(lux.Wrapper):
+        layer: lux.Layer
+
+        def init_params(self, key, dtype):
+            return jax.tree.map(jnp.transpose, self.layer.init_params(key, dtype))
+
+        def lux_inner_trees(self, params, state):
+            return jax.tree.map(jnp.transpose, params), state
+
+        def lux_weight_by_output(self, name, weight):
+            return weight.T
+
+    plain, wrapped = lux.WeightNorm(lux.Dense(4, 3)), lux.WeightNorm(Transposed(lux.Dense(4, 3)))
+    assert_close(lux.setup(0, wrapped)[0]["weight_g"], lux.setup(0, plain)[0]["weight_g"])
