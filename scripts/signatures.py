@@ -1,4 +1,4 @@
-"""Gives the API reference the constructors of layers and losses, which exist only once their classes have run."""
+"""Gives the API reference the members that it cannot find by reading a class's source."""
 
 import inspect
 from typing import Any
@@ -18,6 +18,15 @@ class Signatures(griffe.Extension):
         if issubclass(real, Value):
             parameters = griffe.Parameters(*map(_parameter, inspect.signature(real.__init__).parameters.values()))
             cls.set_member("__init__", griffe.Function("__init__", parameters=parameters))
+
+
+class LayerMethods(griffe.Extension):
+    """Lists under `Layer` the methods that it gets from its private base class."""
+
+    def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
+        layer = pkg["core.layer.Layer"]
+        for name in ("init_params", "init_state"):
+            layer.set_member(name, pkg["core.node.Node"][name])
 
 
 def _parameter(real: inspect.Parameter) -> griffe.Parameter:

@@ -9,6 +9,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 import luxpy as lux
 from luxpy.backend.jaxprs import body_of
 from luxpy.core.value import rebuild
+from luxpy.core.vector import as_tree
 from luxpy.tools.cuts import checked_cuts
 from tests.helpers import assert_close, assert_identical
 from tests.releases import cases
@@ -86,16 +87,21 @@ def test_every_tool_treats_it_alike(pair):
 
     mapped, *same = lux.layer_map(lambda *given: given[:3], model, params, state)
     assert mapped == model
-    assert_identical(jax.tree.leaves(same), jax.tree.leaves(trees))
+    assert_identical(arrays(same), arrays(trees))
     if lux.parameter_count(built_in):
         frozen, *frozen_trees = lux.freeze(model, params, state)
         assert lux.parameter_count(frozen) == 0
-        assert_identical(jax.tree.leaves(lux.unfreeze(frozen, *frozen_trees)[1:]), unfrozen_leaves(built_in, *trees))
+        assert_identical(unfrozen_arrays(frozen, *frozen_trees), unfrozen_arrays(built_in, *trees))
         assert shapes(frozen, x, *frozen_trees)[0] == shapes(built_in, x, *trees)[0]
 
 
-def unfrozen_leaves(model, params, state):
-    return jax.tree.leaves(lux.unfreeze(model, params, state)[1:])
+def arrays(tree):
+    """Return the leaves, with each ParamVector unpacked: only one at the top stays packed through these tools."""
+    return jax.tree.leaves(jax.tree.map(as_tree, tree, is_leaf=lambda node: isinstance(node, lux.ParamVector)))
+
+
+def unfrozen_arrays(model, params, state):
+    return arrays(lux.unfreeze(model, params, state)[1:])
 
 
 @pytest.mark.parametrize("name", ["dense", "lstm", "deeponet", "attention"])

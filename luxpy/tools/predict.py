@@ -104,7 +104,7 @@ def _piece(x: Tree, cuts: Cuts, corner: dict[int, int], size: int) -> Tree:
         for window, axis in zip(windows, cuts[output_axis], strict=True):
             if axis is not None:
                 window[axis] = slice(start, start + size)
-    return structure.unflatten(leaf[*at] if at else leaf for leaf, at in zip(leaves, windows, strict=True))
+    return jax.tree.unflatten(structure, [leaf[*at] if at else leaf for leaf, at in zip(leaves, windows, strict=True)])
 
 
 def _in_pieces(f: Callable[[Tree], Tree], x: Tree, whole: Tree, cuts: Cuts, batch_size: int) -> Tree:

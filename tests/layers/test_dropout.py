@@ -131,8 +131,6 @@ def test_bad_rates(make, rate):
     [
         (lux.Dropout(0.5, shared_axes=2), normal(2, 3), "shared axes"),
         (lux.Dropout(0.5), (normal(2, 3), {}), "unpack"),
-        (lux.AlphaDropout(0.5), lux.Padded(normal(1, 2, 3), [1]), "padding"),
-        (lux.VariationalHiddenDropout(0.5, 3), lux.Padded(normal(1, 2, 3), [1]), "padding"),
         (lux.VariationalHiddenDropout(0.5, (4, 3)), normal(1, 3), "trailing axes"),
         (lux.VariationalHiddenDropout(0.5, (None, 3)), normal(3), "trailing axes"),
     ],

@@ -95,8 +95,6 @@ def test_fourier_features_approximate_the_gaussian_kernel():
     [
         (lux.Embedding(5, 2), [1.0], lux.DTypeError, "integer indices"),
         (lux.Embedding(5, 2), [True], lux.DTypeError, "integer indices"),
-        (lux.Embedding(5, 2), lux.Padded(jnp.ones((1, 2), int), [1]), lux.StructureError, "padding"),
-        (lux.SinusoidalPositionalEmbedding(4), lux.Padded(jnp.ones((1, 2)), [1]), lux.StructureError, "padding"),
         (lux.RotaryPositionalEmbedding(4), normal(2, 3, 4), lux.ShapeError, "batch, time, heads, features"),
         (lux.RotaryPositionalEmbedding(4), normal(2, 3, 1, 6), lux.ShapeError, "4 features"),
         (lux.RotaryPositionalEmbedding(4), (normal(2, 3, 1, 4), [1]), lux.ShapeError, "positions of shape"),

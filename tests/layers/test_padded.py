@@ -58,6 +58,18 @@ def test_each_sequence_gets_what_it_would_alone(layer):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
 
 
+@pytest.mark.parametrize("layer", [lux.AlphaDropout(0.5), lux.VariationalHiddenDropout(0.5, 4)], ids=repr)
+def test_dropout_treats_the_real_steps_as_it_does_without_a_mask(layer):
+    x, trees = normal(4, 4, 4), lux.setup(0, layer)
+    y, _ = layer(padded(x), *trees)
+    assert_close(y.values, layer(x, *trees)[0] * MASK[..., None])
+
+
+def test_a_positional_embedding_reads_only_the_real_positions():
+    layer, positions = lux.SinusoidalPositionalEmbedding(4), normal(4, 4)
+    assert_close(layer(padded(positions), {}, {})[0].values, layer(positions, {}, {})[0] * MASK[..., None])
+
+
 def test_the_padding_gives_a_users_layer_no_nan_that_the_real_steps_do_not():
     x, mask = normal(2, 4, 3), MASK[:2]
     grads = jax.grad(lambda params: Log()(padded(x, mask), params, {})[0].values.sum())({"gain": 1.0})

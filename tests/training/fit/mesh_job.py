@@ -23,6 +23,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import luxpy as lux
+from luxpy.training.fit import resume
 from tests.helpers import assert_close, assert_identical, normal, start
 
 MODEL = lux.DeepONet(
@@ -88,7 +89,7 @@ def one_host(folder):
 def two_hosts(folder):
     run, mesh = start(MODEL, optax.sgd(0.05, momentum=0.9)), jax.make_mesh((4,), ("data",))
     if jax.process_index() == 1:
-        lux.training.resume.save = lambda *arguments, **options: pytest.fail("the second host wrote")
+        resume.save = lambda *arguments, **options: pytest.fail("the second host wrote")
     got = train(run, mesh=mesh, progress=True)
     assert_close(got, train(run))
     train(run, epochs=1, mesh=mesh, checkpoint=f"{folder}/plain", checkpoint_every=2)
