@@ -33,6 +33,19 @@ def start(optimizer: Any, params: Tree) -> tuple[Tree, Tree]:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         fix = "Call it, as in optax.adam(1e-3)." if callable(optimizer) else "Pass one such as optax.adam(1e-3)."
         raise StructureError(f"expects an optax optimizer, but got {describe(optimizer)}. {fix}")
+    params = checked_params(params)
+    opt_state = with_firm_dtypes(with_fills_from_host(optimizer.init, params))
+    for kind, name in _REFUSED.items():
+        if _states_of(opt_state, kind):
+            raise StructureError(
+                f"expects an optimizer that fits a compiled training step, but got {name}. "
+                "Use it in a loop of your own, with jax.grad and optax.apply_updates."
+            )
+    return _distinct((params, opt_state))
+
+
+def checked_params(params: Tree) -> Tree:
+    """Return the params as JAX arrays of real or complex numbers."""
     if params is None or callable(params):
         raise StructureError(f"expects params, but got {describe(params)}. Pass the first result of lux.setup.")
     params = with_firm_dtypes(as_host_tree(params))
@@ -42,14 +55,7 @@ def start(optimizer: Any, params: Tree) -> tuple[Tree, Tree]:
                 f"expects floating params, but `{name or 'params'}` is {leaf.dtype}. Write 1.0 for 1, keep what does "
                 "not train in the state, and check that params come before state."
             )
-    opt_state = with_firm_dtypes(with_fills_from_host(optimizer.init, params))
-    for kind, name in _REFUSED.items():
-        if _states_of(opt_state, kind):
-            raise StructureError(
-                f"expects an optimizer that fits a compiled training step, but got {name}. "
-                "Use it in a loop of your own, with jax.grad and optax.apply_updates."
-            )
-    return _distinct((params, opt_state))
+    return params
 
 
 def _distinct(tree: Tree) -> Tree:

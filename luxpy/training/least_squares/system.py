@@ -1,0 +1,111 @@
+"""The linear system of a Levenberg-Marquardt step, in the space of the params or in that of the residuals.
+
+The step z minimises |r + J z|² + λ |z|². It has two equal forms, and the one with the smaller matrix is used:
+
+    z = -(JᵀJ + λ)⁻¹ Jᵀ r = -Jᵀ (J Jᵀ + λ)⁻¹ r
+
+J is never held whole. Only the lower triangle of the matrix is filled, which is all that a Cholesky factorisation reads.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from luxpy.training.least_squares.problem import Piece, Problem
+
+_ENTRIES_KEPT = 2**27  # of J, while J Jᵀ is built
+_BAND = 256  # JᵀJ is built in bands of this many rows, or in `_MOST_BANDS` wider ones
+_MOST_BANDS = 8
+
+
+class System:
+    """The system at one vector of params. Every product with J is with the J of that vector."""
+
+    def __init__(self, problem: Problem, vector: jax.Array) -> None:
+        self._problem, self._vector = problem, vector
+        self._is_in_params = len(vector) <= problem.size
+        self.matrix = problem.from_rows(vector, self._in_params if self._is_in_params else self._in_residuals)
+
+    def trials(self, residuals: jax.Array, damping: float) -> Iterator[tuple[jax.Array, jax.Array]]:
+        """Yield the params after the step, with their residuals, and then ever more corrected ones.
+
+        r is not linear, so a step leaves more than `r + J z`. Each correction solves for that excess with the same
+        factor, and so bends the step along a curved valley. The first one does the work of geodesic acceleration
+        (Transtrum and Sethna, 2012) without a second derivative.
+        """
+        product = functools.partial(self._problem.transposed_product, self._vector)
+        factor, solution = _factor(self.matrix, damping), jnp.zeros_like(self.matrix, shape=len(self.matrix))
+        while True:
+            solution = _refine(factor, damping, solution, product(residuals) if self._is_in_params else residuals)
+            trial = self._vector - (solution if self._is_in_params else product(solution))
+            residuals = self._problem.residuals(trial)
+            yield trial, residuals
+
+    def _in_params(self, pieces: Iterator[tuple[Piece, jax.Array]]) -> jax.Array:
+        matrix = jnp.zeros_like(self._vector, shape=(len(self._vector),) * 2)
+        for _, rows in pieces:
+            matrix = jax.block_until_ready(_add_gram(matrix, rows))  # or pieces would pile up in the queue
+        return matrix
+
+    def _in_residuals(self, pieces: Iterator[tuple[Piece, jax.Array]]) -> jax.Array:
+        """Pair each piece with each. A group of pieces is kept while those below it are computed again."""
+        problem = self._problem
+        matrix = jnp.zeros_like(self._vector, shape=(problem.size,) * 2)
+        below = problem.pieces()
+        for group in _groups(pieces):
+            below = below[len(group) :]
+            recomputed = ((piece, problem.rows(self._vector, piece)) for piece in below)
+            for lower, lower_rows in itertools.chain(group, recomputed):
+                for upper, upper_rows in group:
+                    if upper <= lower:
+                        corner = problem.first_row(lower), problem.first_row(upper)
+                        matrix = jax.block_until_ready(_set_block(matrix, lower_rows, upper_rows, corner))
+            group.clear()  # before the next one is filled
+        return matrix
+
+
+def _groups(pieces: Iterator[tuple[Piece, jax.Array]]) -> Iterator[list[tuple[Piece, jax.Array]]]:
+    group = []
+    for piece in pieces:
+        group.append(piece)
+        if sum(rows.size for _, rows in group) >= _ENTRIES_KEPT:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _add_gram(matrix: jax.Array, rows: jax.Array) -> jax.Array:
+    """Add `rows.T @ rows` up to the diagonal, which is about half the work of the whole product."""
+    side, columns = len(matrix), rows.T
+    band = max(_BAND, -(-side // _MOST_BANDS))
+    for start in range(0, side, band):
+        end = min(start + band, side)
+        added = jnp.matmul(columns[start:end], rows[:, :end], precision="highest")
+        matrix = jax.lax.dynamic_update_slice(matrix, matrix[start:end, :end] + added, (start, 0))
+    return matrix
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _set_block(matrix: jax.Array, lower: jax.Array, upper: jax.Array, corner: tuple[int, int]) -> jax.Array:
+    return jax.lax.dynamic_update_slice(matrix, jnp.matmul(lower, upper.T, precision="highest"), corner)
+
+
+@jax.jit
+def _factor(matrix: jax.Array, damping: float) -> jax.Array:
+    """Return the Cholesky factor of the damped matrix, which is NaN if rounding has made that matrix indefinite.
+
+    Each diagonal entry also grows by its own rounding error. Otherwise λ would have to cover the error of the largest
+    entry, and would freeze params in other units.
+    """
+    added = damping + 4 * jnp.finfo(matrix.dtype).eps * matrix.diagonal()
+    return jax.lax.linalg.cholesky(matrix + jnp.diag(added), symmetrize_input=False)
+
+
+@jax.jit
+def _refine(factor: jax.Array, damping: float, solution: jax.Array, target: jax.Array) -> jax.Array:
+    return solution + jax.scipy.linalg.cho_solve((factor, True), target - damping * solution)
