@@ -10,11 +10,14 @@ For outputs at any points, it is `np.savez("data.npz", u=u, y=y, s=s)`, with
   y (points, dim)           the query points; or (functions, points, dim), separate points for each function
   s (functions, points)     the output at those points; or (functions, points, outputs)
 
+An HDF5 file (.h5 or .hdf5) with these names works too, if h5py is installed. This example reads it into memory.
+
 A random fifth of the functions is held out.
 """
 
 import argparse
 import functools
+import importlib
 import os
 import sys
 import time
@@ -39,14 +42,16 @@ def read(path):
 
     If u and s share a 2-D or 3-D grid, u is (functions, *grid, components). Otherwise it is (functions, sensors).
     """
+    is_hdf5 = os.path.splitext(path)[1].lower() in (".h5", ".hdf5")
     with open(path, "rb") as stream:
-        if not zipfile.is_zipfile(stream):
+        if not (is_hdf5 or zipfile.is_zipfile(stream)):
             raise ValueError(f"it is not an .npz archive, or its end is missing. {HOW_TO_WRITE}")
+    open_file = importlib.import_module("h5py").File if is_hdf5 else np.load
     try:
-        with np.load(path) as file:
+        with open_file(path) as file:
             names = list(file)
             arrays = {name: np.asarray(file[name]) for name in "uys" if name in names}
-    except Exception as error:  # zipfile, zlib and NumPy each have errors of their own for damaged bytes
+    except Exception as error:  # zipfile, zlib, h5py and NumPy each have errors of their own for damaged bytes
         reason = " ".join(str(error).split())
         raise ValueError(
             f"it is damaged or holds Python objects ({reason}). Save arrays of numbers, with rows of equal length."
@@ -266,7 +271,7 @@ def draw_points(ax, y, s, prediction):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", metavar="FILE.npz", help="your own arrays u and s, with or without y")
+    parser.add_argument("--data", metavar="FILE", help="an .npz or HDF5 file of u and s, with or without y")
     parser.add_argument("--steps", type=int, help="by default 20000, or 3000 for the U-Net of a 2-D or 3-D grid")
     parser.add_argument("--quick", action="store_const", const=2000, dest="steps", help="train for 2000 steps")
     parser.add_argument("--seed", type=int, default=0, help="for the held-out functions, the weights and the batches")
@@ -279,7 +284,7 @@ def main():
         sys.exit(f"Cannot save {args.plot}: {error}")
     try:
         u, y, s, grid = (*lux.datasets.antiderivative(5000), None) if args.data is None else read(args.data)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         sys.exit(f"Cannot use {args.data}: {error}")
     if grid is not None:
         branch = "a U-Net" if u.ndim > 2 else "an MLP"

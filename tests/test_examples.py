@@ -4,6 +4,7 @@ import importlib.util
 import io
 import sys
 
+import h5py
 import jax
 import numpy as np
 import pytest
@@ -118,6 +119,16 @@ def test_the_deeponet_reads_any_grid(tmp_path, u_shape, s_shape, u_read, grid, o
         model = grid_deeponet(grid, u.shape[-1], outputs)
         assert jax.eval_shape(lambda: model((u, y), *lux.setup(0, model)))[0].shape == s.shape
         np.testing.assert_allclose(model.trunk(y, {}, {})[0], np.eye(len(y)), atol=1e-5)
+
+
+def test_the_deeponet_reads_an_hdf5_file_as_it_reads_an_archive(tmp_path):
+    from examples.deeponet import read
+
+    arrays = dict(zip("uys", lux.datasets.antiderivative(6), strict=True))
+    np.savez(tmp_path / "data.npz", **arrays)
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file.update(arrays)
+    np.testing.assert_equal(read(tmp_path / "data.h5"), read(tmp_path / "data.npz"))
 
 
 def archive():

@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 from luxpy.backend.jaxprs import body_of
 from luxpy.backend.leaves import Tree
 
+_ALIGNMENT = 64
 _SMALL = 2**18  # entries; a larger array is made on the device, so that nothing large is copied
 
 
@@ -41,6 +42,14 @@ def to_jax(value: Any) -> jax.Array:
     if is_numpy and value.size <= _SMALL and jnp.issubdtype(value.dtype, jnp.number) and is_eager():
         return jax.device_put(np.array(value))  # a copy, since a CPU device may share the memory that it is given
     return jnp.asarray(value)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return zeros in memory that JAX's CPU device uses as it is, without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def converted(array: jax.Array, dtype: DTypeLike) -> jax.Array:

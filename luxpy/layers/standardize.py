@@ -18,6 +18,7 @@ from luxpy.core.errors import ShapeError, naming, warn
 from luxpy.core.inputs import as_host_array
 from luxpy.core.layer import Layer
 from luxpy.core.padded import stepwise
+from luxpy.core.stored import Stored, as_stored, counted_from, pieces
 from luxpy.core.trees import Tree
 from luxpy.kernels.ranges import nan_if_infinite
 from luxpy.layers.constant import Constant, real_array
@@ -57,25 +58,24 @@ class Standardize(Layer):
 
     @classmethod
     @naming("Standardize.from_data")
-    def from_data(cls, data: ArrayLike, shape: int | Sequence[int], *, inverse: bool = False) -> Self:
+    def from_data(cls, data: Any, shape: int | Sequence[int], *, inverse: bool = False) -> Self:
         """Return the layer with the statistics of `data`. A feature that is constant gets a `std` of 1.
 
         Args:
-            data: Training inputs or, with `inverse`, training targets.
+            data: Training inputs or, with `inverse`, training targets. An array in a file is read in pieces.
             shape: The trailing axes whose entries each get their own statistics: the number of features, or `()` for
                 one mean and one `std` in all, as the sensors of one field and a DeepONet's `(batch, points)` need.
             inverse: Give the layer that undoes the standardisation.
         """
-        shape, dtype, data = check_shape("shape", shape), as_host_array(data).dtype, real_array("data", data)
-        if data.ndim <= len(shape) or data.shape[data.ndim - len(shape) :] != shape or not data.size:
+        shape, data = check_shape("shape", shape), as_stored(data)
+        data = data if isinstance(data, Stored) else as_host_array(data)
+        if data.ndim <= len(shape) or data.shape[data.ndim - len(shape) :] != shape or 0 in data.shape:
             raise ShapeError(
                 f"expects one or more samples whose last axes are {shape}, but got shape {data.shape}. "
                 "Put the samples first, and give `shape=()` for one mean in all."
             )
-        data = data.reshape(-1, *shape)
-        deviations = data - data[0]  # exactly zero for a constant feature
-        mean, std = data[0] + deviations.mean(axis=0), deviations.std(axis=0)
-        eps = float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.floating) else 0
+        mean, std = _mean_and_std(data, shape)
+        eps = float(jnp.finfo(data.dtype).eps) if jnp.issubdtype(data.dtype, jnp.floating) else 0
         varies = std > eps * np.abs(mean)
         # Nothing tells such a feature from one in very small units, so it is not made constant behind the user's back.
         if not inverse and (faint := np.argwhere(varies & (std + np.abs(mean) < 4 * eps * std.max()))).size:
@@ -118,3 +118,20 @@ class Standardize(Layer):
         x, mean, std = (part.astype(jnp.promote_types(dtype, jnp.float32)) for part in (x, mean, std))
         y = x * std + mean if self.inverse else (x - mean) / nan_if_infinite(std)
         return y.astype(dtype), state
+
+
+def _mean_and_std(data: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Measure in float64, one piece at a time. The pieces' sums are joined by the pairwise update of the variance."""
+    origin = mean = squares = np.zeros(shape)
+    count = 0
+    for start, piece in pieces(np.asarray(data) if isinstance(data, jax.Array) and is_concrete(data) else data):
+        with counted_from(start):
+            samples = real_array("data", piece).reshape(-1, *shape)
+        origin = origin if count else samples[0].copy()
+        deviations = samples - origin  # exactly zero for a constant feature
+        own_mean, share = deviations.mean(axis=0), len(samples) / (count + len(samples))
+        squares = squares + np.square(deviations - own_mean).sum(axis=0)
+        if count:
+            squares = squares + np.square(own_mean - mean) * count * share
+        mean, count = mean + (own_mean - mean) * share, count + len(samples)
+    return origin + mean, np.sqrt(squares / count)

@@ -13,12 +13,14 @@ from luxpy.backend.leaves import is_concrete
 from luxpy.backend.programs import jit_for_users_code
 from luxpy.core.checks.settings import check_size
 from luxpy.core.errors import ShapeError, naming, warn
-from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.modes import testmode
 from luxpy.core.samples import unshare
+from luxpy.core.stored import PIECE_BYTES, Cursor, Stored, as_stored_tree, in_memory, stored_in
 from luxpy.core.trees import Tree
 from luxpy.tools.cuts import Cuts, checked_cuts, declared_cuts, lengths_along, sparing_shared
+
+_MOST_STORED_ROWS = 1024  # in a piece, if no `batch_size` is given
 
 
 @jit_for_users_code
@@ -37,31 +39,54 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
     whole. If that leaves nothing to cut, as for BatchNorm without running statistics, it warns. A model with a
     `while_loop` or a callback, such as an adaptive solver, cannot be checked by tracing. It is cut as its
     `lux_sample_axes` says, if two overlapping pieces agree to 1%.
+
+    An array in a file (HDF5, Zarr, a memory map) is read piece by piece, also without `batch_size`.
     """
-    model, x = check_layer_given(model), as_host_tree(x)
+    model, stored = check_layer_given(model), []
+    if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
+        x = as_stored_tree(x)
+        stored = stored_in(x)
+    like = jax.tree.map(_without_data, x) if stored else x
     if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves((params, state))):
-        jax.eval_shape(lambda x: model(x, params, testmode(state)), x)  # names a wrong tree, where jit would not
+        jax.eval_shape(lambda x: model(x, params, testmode(state)), like)  # names a wrong tree, where jit would not
 
     def output(x: Any) -> Any:
-        return _output(model, x, params, state)
+        return _output(model, in_memory(x) if stored else x, params, state)
 
-    if batch_size is None:
+    if batch_size is not None:
+        size = check_size("batch_size", batch_size)
+    elif stored:
+        size = max(1, min(_MOST_STORED_ROWS, PIECE_BYTES // sum(array.row_bytes for array in stored)))
+    else:
         return output(x)
-    batch_size, leaves = check_size("batch_size", batch_size), jax.tree.leaves(x)
-    if all(length <= batch_size for leaf in leaves for length in np.shape(leaf)[:2]):
+    leaves = jax.tree.leaves(like)
+    if all(length <= size for leaf in leaves for length in np.shape(leaf)[:2]):
         return output(x)
-    whole = jax.eval_shape(output, x)
-    cuts = checked_cuts(model, x, params, state, batch_size)
+
+    whole = jax.eval_shape(output, like)
+    cuts = checked_cuts(model, like, params, state, size)
     if cuts is None:
-        cuts = _tried_cuts(output, x, whole, declared_cuts(model, x), batch_size)
-    cuts = {output_axis: axes for output_axis, axes in cuts.items() if sparing_shared(axes, x) == axes}
-    batch = sparing_shared(declared_cuts(model, x)[0], x)
-    if not cuts and any(length > batch_size for length in lengths_along(batch, leaves)):
+        cuts = {} if batch_size is None else _tried_cuts(output, x, whole, declared_cuts(model, like), size)
+    cuts = {output_axis: axes for output_axis, axes in cuts.items() if sparing_shared(axes, like) == axes}
+    if batch_size is None:
+        cuts = {0: cuts[0]} if 0 in cuts else {}
+        if not cuts and sum(array.nbytes for array in stored) > PIECE_BYTES:
+            warn(
+                "predict reads the whole input into memory, since it cannot show that pieces would give the same "
+                "numbers. If the model has a `while_loop` and treats its samples apart, pass `batch_size`."
+            )
+    elif not cuts and max(lengths_along(sparing_shared(declared_cuts(model, like)[0], like), leaves), default=0) > size:
         warn(
             "predict works on the whole input at once, although it has a `batch_size`. In this model the samples "
             "affect each other, or the result depends on their number or position, so pieces would give other numbers."
         )
-    return _in_pieces(output, x, whole, cuts, batch_size)
+    return _in_pieces(output, x, whole, cuts, size)
+
+
+def _without_data(leaf: Any) -> Any:
+    if not isinstance(leaf, Stored):
+        return leaf
+    return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
 def _tried_cuts(f: Callable[[Tree], Tree], x: Tree, whole: Tree, declared: Cuts, batch_size: int) -> Cuts:
@@ -76,6 +101,7 @@ def _tried_cuts(f: Callable[[Tree], Tree], x: Tree, whole: Tree, declared: Cuts,
         )
     long = {axis: max(found) for axis, found in lengths.items() if found and max(found) > batch_size}
     size, origin = max(batch_size, 2), dict.fromkeys(long, 0)
+    x = _ready_to_cut(x, [cuts[axis] for axis in long])
     first = f(_piece(x, cuts, origin, size))
     if min(long.values(), default=0) >= size:
         jax.tree.map(functools.partial(_check_piece, long, size), first, whole)
@@ -94,6 +120,15 @@ def _agree(a: jax.Array, b: jax.Array) -> bool:
         return True
     largest = np.abs(np.nan_to_num(np.asarray(a, complex), posinf=0, neginf=0)).max(initial=0)
     return np.allclose(np.asarray(a, complex), np.asarray(b, complex), rtol=0, atol=0.01 * largest, equal_nan=True)
+
+
+def _ready_to_cut(x: Tree, cuts: list[Any]) -> Tree:
+    """Give each array in a file a `Cursor`. One whose rows are not cut is needed for every piece, and is read now."""
+    leaves, structure = jax.tree.flatten(x)
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, Stored):
+            leaves[index] = Cursor(leaf) if any(axes[index] == 0 for axes in cuts) else leaf.whole()
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _piece(x: Tree, cuts: Cuts, corner: dict[int, int], size: int) -> Tree:
@@ -117,7 +152,7 @@ def _in_pieces(f: Callable[[Tree], Tree], x: Tree, whole: Tree, cuts: Cuts, batc
 
     # The last piece overlaps the one before it, so that all have one shape and one compiled function.
     starts = [[*range(0, length - batch_size, batch_size), length - batch_size] for length in lengths.values()]
-    result = None
+    x, result = _ready_to_cut(x, [cuts[output_axis] for output_axis in lengths]), None
     for place in itertools.product(*starts):
         corner = dict(zip(lengths, place, strict=True))
         part = f(_piece(x, cuts, corner, batch_size))

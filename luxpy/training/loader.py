@@ -1,5 +1,6 @@
 """Cutting arrays into batches."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,9 +11,11 @@ from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError, naming
 from luxpy.core.inputs import as_host_array, as_host_tree, is_number_list
 from luxpy.core.samples import is_shared, map_samples, unshare
+from luxpy.core.stored import as_stored_tree, in_memory, rows_to_read_ahead, stored_in, take
 from luxpy.core.trees import Tree, describe, dotted
 
 _INDICES_SHUFFLED_AT_ONCE = 2**15
+_MANY_SAMPLES = 2**20
 
 
 class DataLoader:
@@ -23,12 +26,14 @@ class DataLoader:
 
     Args:
         arrays: An array, or a tuple or dict of them, nested in any way. Each batch gets a `Shared` one whole.
+            An array in a file (HDF5, Zarr, a memory map, or anything with `shape`, `dtype` and `__getitem__`) is read
+            as its batches are needed, so the file must stay open.
         batch_size: By default all the samples.
         shuffle: Draw a new order for each epoch.
         drop_last: Leave out a last batch that is smaller than the others.
         seed: Decides the orders.
         stream: For `fit`: True keeps the data on the host and sends it ahead a few batches at a time, and False puts
-            it all on the device. By default it is streamed if it is too large.
+            it all on the device. By default it is streamed if it is too large, or in files. False reads files now.
 
     Examples:
         >>> loader = lux.DataLoader((np.ones((10, 3)), np.ones(10)), batch_size=4)
@@ -52,7 +57,8 @@ class DataLoader:
                 f"expects a tuple of arrays, but got {describe(arrays)}, which could be several arrays or the "
                 "samples of one. Write (x, target), or stack the samples with np.stack."
             )
-        self._arrays = jax.tree.map(_stacked, as_batch(arrays), is_leaf=lambda node: isinstance(node, list))
+        arrays = as_stored_tree(_as_tree(arrays))
+        self._arrays = jax.tree.map(_stacked, arrays, is_leaf=lambda node: isinstance(node, list))
         self._samples = _sample_count(self._arrays)
         size = self._samples if batch_size is None else check_size("batch_size", batch_size)
         if check_flag("drop_last", drop_last) and size > self._samples:
@@ -65,6 +71,10 @@ class DataLoader:
         self._shuffle = check_flag("shuffle", shuffle)
         self._seed = check_size("seed", seed, least=0)
         self._stream = None if stream is None else check_flag("stream", stream)
+        if self._stream is False:
+            self._arrays = in_memory(self._arrays)
+        elif stored_in(self._arrays):
+            self._stream = True
         self._passes = 0
         self._orders: tuple[int, np.ndarray] | None = None
 
@@ -84,11 +94,40 @@ class DataLoader:
 
     def _epoch(self, epoch: int | None) -> Iterator[Tree]:
         """Yield an epoch's batches, or for None the batches in the data's own order."""
+        if stored_in(self._arrays):
+            yield from self._epoch_from_files(epoch)
+            return
         for start in range(0, len(self) * self.batch_size, self.batch_size):
             rows: Any = slice(start, start + self.batch_size)
             if self._shuffle and epoch is not None:
                 rows = self._rows(epoch * len(self) + start // self.batch_size, 1)[0, : self._samples - start]
             yield map_samples(lambda array, rows=rows: array[rows], self._arrays)  # type: ignore[misc]
+
+    def _epoch_from_files(self, epoch: int | None) -> Iterator[Tree]:
+        size, together = self.batch_size, self._batches_ahead(self._shuffle and epoch is not None)
+        for first in range(0, len(self), together):
+            start, count = first * size, min(together, len(self) - first)
+            rows = (
+                np.arange(start, start + count * size)
+                if epoch is None
+                else self._rows(epoch * len(self) + first, count)
+            )
+            window = self._read(self._arrays, rows.ravel()[: self._samples - start])
+            for offset in range(0, count * size, size):
+                # A batch is copied, or it would keep all the others alive.
+                batch = map_samples(operator.itemgetter(slice(offset, offset + size)), window)
+                batch = map_samples(operator.methodcaller("copy"), batch) if count > 1 else batch
+                yield batch
+            del window
+
+    def _batches_ahead(self, shuffled: bool) -> int:
+        """Return how many batches to read from the files together."""
+        return max(1, rows_to_read_ahead(self._arrays, shuffled=shuffled) // self.batch_size)
+
+    @naming("DataLoader")
+    def _read(self, arrays: Tree, rows: np.ndarray) -> Tree:
+        """Return some rows of this loader's arrays, one after another."""
+        return map_samples(lambda array: take(array, rows.ravel(), batch_size=self.batch_size), arrays)
 
     def _rows(self, step: int, count: int) -> np.ndarray:
         """Return the rows of `count` batches from `step` on. A short batch is filled up by repeating its last row."""
@@ -101,16 +140,29 @@ class DataLoader:
         groups, within = np.divmod(epochs, together)
         for group in range(groups[0], groups[-1] + 1):
             if self._orders is None or self._orders[0] != group:
-                in_order = np.broadcast_to(np.arange(self._samples), (together, self._samples))
-                self._orders = group, np.random.default_rng([self._seed, group]).permuted(in_order, axis=1)
+                self._orders = None  # the old order is freed first
+                self._orders = group, _shuffled(self._samples, together, [self._seed, group])
             chosen = groups == group
             places[chosen] = self._orders[1][within[chosen, None], places[chosen]]
         return places
 
 
+def _shuffled(samples: int, epochs: int, seed: list[int]) -> np.ndarray:
+    """Return an order for each of some epochs. It does not depend on the dtype, which is narrow if memory matters."""
+    dtype = np.uint32 if _MANY_SAMPLES < samples < 2**32 else np.int64
+    orders = np.arange(samples, dtype=dtype)[None]
+    orders = orders.repeat(epochs, axis=0) if epochs > 1 else orders
+    return np.random.default_rng(seed).permuted(orders, axis=1, out=orders)
+
+
 def as_batch(data: Any) -> Tree:
-    """Return one batch as a tree of arrays. JAX cannot see into a mapping such as an open .npz file."""
-    return as_host_tree(dict(data) if isinstance(data, Mapping) and not is_pytree(data) else data)
+    """Return one batch as a tree of arrays."""
+    return as_host_tree(_as_tree(data))
+
+
+def _as_tree(data: Any) -> Tree:
+    """JAX cannot see into a mapping such as an open .npz or HDF5 file."""
+    return dict(data) if isinstance(data, Mapping) and not is_pytree(data) else data
 
 
 def is_pytree(value: Any) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from luxpy.backend.host import to_jax
 from luxpy.core.dtypes import inexact
 from luxpy.core.errors import ShapeError, StructureError
-from luxpy.core.inputs import as_host_array
+from luxpy.core.inputs import as_host_array, is_stored
 from luxpy.core.trees import describe
 
 UNPACK_FIRST = (
@@ -26,7 +26,7 @@ def as_array(x: Any, what: str = "one array") -> jax.Array:
     """Require one array, or what converts to one."""
     if isinstance(x, jax.Array):
         return x
-    if isinstance(x, list) or hasattr(x, "__array__"):
+    if isinstance(x, list) or hasattr(x, "__array__") or is_stored(x):
         return to_jax(as_host_array(x))
     if isinstance(x, int | float | complex):
         return jnp.asarray(x)

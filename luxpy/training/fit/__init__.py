@@ -19,7 +19,8 @@ from luxpy.training.fit.loop import Loop
 from luxpy.training.fit.progress import Progress
 from luxpy.training.fit.resume import Checkpoint, Standing, ready_to_train
 from luxpy.training.fit.schedule import NEVER, Schedule
-from luxpy.training.fit.sources import FromBatch, FromFunction, FromLoader, Source
+from luxpy.training.fit.sources import FromBatch, FromFunction, Source
+from luxpy.training.fit.streams import FromDraws, is_streamed, loader_source
 from luxpy.training.fit.trainer import Trainer
 from luxpy.training.fit.validation import Metrics, Validation
 from luxpy.training.history import History
@@ -148,7 +149,9 @@ def _source(
         case Kind.ONE_BATCH:
             return FromBatch(data, placement)
         case Kind.LOADER:
-            return FromLoader(data, placement)
+            return loader_source(data, placement)
+        case Kind.FUNCTION if is_streamed(data):
+            return FromDraws(data, key, placement)
         case Kind.FUNCTION:
             return FromFunction(data, key, run.step, placement)
         case Kind.ITERABLE:

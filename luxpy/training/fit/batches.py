@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from luxpy.core.errors import ShapeError, StructureError
-from luxpy.core.inputs import as_host_tree
+from luxpy.core.inputs import as_host_tree, is_stored
 from luxpy.core.samples import sample_arrays
 from luxpy.core.trees import Tree, describe
 from luxpy.training.loader import DataLoader, as_batch, is_pytree
@@ -32,7 +32,7 @@ def kind_of(data: Any, name: str) -> Kind:
     # A subclass that makes its batches in its own way is read as any other iterable is.
     if isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__:
         return Kind.LOADER
-    if isinstance(data, tuple | Mapping | numbers.Number) or hasattr(data, "__array__"):
+    if isinstance(data, tuple | Mapping | numbers.Number) or hasattr(data, "__array__") or is_stored(data):
         return Kind.ONE_BATCH
     if callable(data):
         return Kind.FUNCTION

@@ -14,8 +14,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from luxpy.backend.host import aligned_zeros
 from luxpy.core.errors import ArgumentError, warn
 from luxpy.core.trees import Tree
 from luxpy.training.compiling import Form, flatten
@@ -27,7 +27,6 @@ from luxpy.training.history import History
 from luxpy.training.placement import Placement
 
 _END = object()
-_ALIGNMENT = 64
 # The device is idle during the first read after an evaluation or an epoch, so a slow loader starts with small chunks.
 # Each chunk has a fixed cost too, so later ones may take a share of the time since then.
 _SECONDS_A_READ = 0.01
@@ -168,11 +167,7 @@ def _stack(leaves: tuple[Any, ...], height: int) -> Any:
     if isinstance(leaves[0], jax.Array):
         return _stack_on_device(leaves + leaves[-1:] * (height - len(leaves)))
     like = jax.typeof(leaves[0])
-    # JAX's CPU device uses aligned memory as it is, without a copy. So the rows that stay empty cost nothing.
-    size = height * math.prod(like.shape) * like.dtype.itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    stack = memory[start : start + size].view(like.dtype).reshape(height, *like.shape)
+    stack = aligned_zeros((height, *like.shape), like.dtype)  # it is not copied, so its empty rows cost nothing
     stack[: len(leaves)] = leaves
     return stack
 

@@ -193,6 +193,10 @@ class FromLoader(Source):
         if self._streams:
             arrays = map_samples(lambda array: array[rows.ravel()], arrays)
             rows = np.arange(rows.size, dtype=np.int32).reshape(rows.shape)
+        return self._chunk(arrays, rows, step, steps)
+
+    def _chunk(self, arrays: Tree, rows: np.ndarray, step: int, steps: int) -> Chunk:
+        loader = self._loader
         is_last = np.arange(step + 1, step + 1 + self._capacity) % len(loader) == 0
         is_short = is_last & bool(loader._short_size)
         table = Table(jax.tree.leaves(arrays), rows, is_short, self._is_shared, loader._short_size)

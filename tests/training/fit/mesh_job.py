@@ -17,6 +17,7 @@ if __name__ == "__main__":
             address, 2, int(host[1]), coordinator_bind_address=address, cluster_detection_method="deactivate"
         )
 
+import h5py
 import numpy as np
 import optax
 import pytest
@@ -48,6 +49,22 @@ def with_sharded_trunk(run, mesh):
     return lux.TrainState.create(MODEL, jax.tree.map_with_path(shard, run.params), run.state, run.optimizer)
 
 
+def check_files(path, mesh):
+    """Require the bits of data in memory from a loader and from drawn batches that read an HDF5 file."""
+    u, y, s = normal(20, 3), normal(6, 1), normal(20, 6)
+    run = start(lux.DeepONet(lux.Dense(3, 4), lux.Dense(1, 4)), optax.sgd(0.05))
+
+    def results(u, s):
+        loader = lux.DataLoader(((u, lux.Shared(y)), s), 8, shuffle=True)
+        drawn = lux.OperatorBatches(u, y, s, functions=8, points=4)
+        trained = [lux.fit(run, lux.MSELoss(), data, steps=5, validation=data, mesh=mesh) for data in (loader, drawn)]
+        return [(end.params, history.loss, history.validation) for end, history in trained]
+
+    with h5py.File(path, "w") as file:
+        file.update(u=u, s=s)
+        assert_identical(results(file["u"], file["s"]), results(u, s))
+
+
 def one_host(folder):
     run = start(MODEL, optax.sgd(0.05, momentum=0.9))
     expected = train(run)
@@ -73,6 +90,7 @@ def one_host(folder):
         steps=1,
         mesh=mesh,
     )
+    check_files(f"{folder}/data.h5", mesh)
     assert seen[0].shard_shape((8, 3)) == (2, 3)
     with pytest.warns(UserWarning, match="7 samples does not divide among 4 devices"):
         lux.fit(lux.TrainState.create(None, 1.0, {}, optax.sgd(1)), objective, normal(7, 3), steps=1, mesh=mesh)
@@ -92,6 +110,7 @@ def two_hosts(folder):
         resume.save = lambda *arguments, **options: pytest.fail("the second host wrote")
     got = train(run, mesh=mesh, progress=True)
     assert_close(got, train(run))
+    check_files(f"{folder}/data{jax.process_index()}.h5", mesh)
     train(run, epochs=1, mesh=mesh, checkpoint=f"{folder}/plain", checkpoint_every=2)
     assert_identical(train(run, mesh=mesh, checkpoint=f"{folder}/plain", resume=True), got)
 
