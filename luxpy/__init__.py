@@ -107,9 +107,13 @@ from luxpy.operators.fourier import FourierNeuralOperator, SpectralConv
 from luxpy.operators.pod import PODDeepONet
 from luxpy.tools.debug import debug
 from luxpy.tools.devices import cpu_device, gpu_device
+from luxpy.tools.intermediates import intermediates
 from luxpy.tools.predict import predict
 from luxpy.tools.summary import parameter_count, summary
 from luxpy.tools.surgery import freeze, layer_map, share_parameters, unfreeze
+from luxpy.training.averaging import averaged
+from luxpy.training.csv_log import CSVLog
+from luxpy.training.ensemble import Ensemble
 from luxpy.training.fit import fit
 from luxpy.training.history import History
 from luxpy.training.loader import DataLoader
@@ -149,6 +153,7 @@ __all__ = [
     "BinaryCrossEntropyLoss",
     "BinaryFocalLoss",
     "BranchLayer",
+    "CSVLog",
     "Chain",
     "CheckpointError",
     "Conv",
@@ -163,6 +168,7 @@ __all__ = [
     "DivergenceError",
     "Dropout",
     "Embedding",
+    "Ensemble",
     "Flatten",
     "FocalLoss",
     "FourierFeatures",
@@ -236,6 +242,7 @@ __all__ = [
     "Wrapper",
     "apply",
     "apply_gradients",
+    "averaged",
     "batched_jacobian",
     "bf16",
     "celu",
@@ -260,6 +267,7 @@ __all__ = [
     "hard_tanh",
     "identity",
     "initializers",
+    "intermediates",
     "kernels",
     "layer_map",
     "leaky_relu",

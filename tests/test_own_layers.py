@@ -11,15 +11,22 @@ from luxpy.backend.jaxprs import body_of
 from luxpy.core.value import rebuild
 from luxpy.core.vector import as_tree
 from luxpy.tools.cuts import checked_cuts
-from tests.helpers import assert_close, assert_identical
+from tests.helpers import assert_close, assert_identical, normal
 from tests.releases import cases
 
-CASES = functools.cache(cases.models)
+
+@functools.cache
+def all_cases():
+    """Return the models that the releases have stored, and those with layers that are newer."""
+    ensemble = lux.Ensemble(lux.MLP((4, 3, 2)), 3)
+    return cases.models() | {"ensemble": (ensemble, normal(5, 4), *lux.setup(0, ensemble))}
+
+
 NAMES = [
     *("dense", "bilinear", "containers", "fusion", "wrappers", "compact", "standardize", "dropout", "conv", "norms"),
     *("pools", "upsampling", "shape", "lstm", "rnn", "stateful", "attention", "embedding", "sinusoidal", "rotary"),
     *("deeponet", "mionet", "nomad", "fourier", "ode", "flow", "bijectors", "linen", "frozen", "shared"),
-    *("vector", "pod"),
+    *("vector", "pod", "ensemble"),
 ]
 
 
@@ -66,16 +73,16 @@ def shapes(f, *arguments):
 def pair(request):
     """A built-in model and a user's version of it, each as `(model, x, params, state)`."""
     name, how = request.param
-    model, x, params, state = CASES()[name]
+    model, x, params, state = all_cases()[name]
     if how == "box":
-        return CASES()[name], (Box(model), x, {"inner": params}, {"inner": state})
-    return CASES()[name], (subclassed(model) if how == "subclass" else Passing(model), x, params, state)
+        return all_cases()[name], (Box(model), x, {"inner": params}, {"inner": state})
+    return all_cases()[name], (subclassed(model) if how == "subclass" else Passing(model), x, params, state)
 
 
 def test_the_cases_hold_every_built_in_layer():
     built_in = {value for value in vars(lux).values() if isinstance(value, type) and issubclass(value, lux.Layer)}
-    found = set().union(*(classes_in(case[0]) for case in CASES().values()))
-    assert set(NAMES) == set(CASES())
+    found = set().union(*(classes_in(case[0]) for case in all_cases().values()))
+    assert set(NAMES) == set(all_cases())
     assert built_in - found == {lux.Layer, lux.Wrapper}
 
 
@@ -107,7 +114,7 @@ def unfrozen_arrays(model, params, state):
 @pytest.mark.parametrize("name", ["dense", "lstm", "deeponet", "attention"])
 @pytest.mark.parametrize("around", [subclassed, Box, Passing])
 def test_it_gives_the_same_numbers_in_pieces_exported_and_wrapped(name, around, tmp_path):
-    built_in, x, *trees = CASES()[name]
+    built_in, x, *trees = all_cases()[name]
     model, want = around(built_in), lux.predict(built_in, x, *trees)
     trees = [{"inner": tree} for tree in trees] if around is Box else trees
     assert_close(lux.predict(model, x, *trees, batch_size=2), want)

@@ -102,7 +102,8 @@ def _checked_cuts(model: Layer, shapes: _Shapes, batch: Axes, piece: int | None)
 
     batch_sizes = {shapes.leaves[index].shape[0] for index in found[0]}
     found[0] |= {index: 0 for index in unused if shapes.leaves[index].shape[0] in batch_sizes}
-    if len(found[1]) == len(batch):  # an axis that all inputs have, such as the time, belongs to a sample
+    # A later axis that all inputs have, such as the time, belongs to a sample. An ensemble moves the batch to axis 1.
+    if len(found[1]) == len(batch) and any(found[1].values()):
         del found[1]
     cuts = {output_axis: tuple(map(axes.get, range(len(batch)))) for output_axis, axes in found.items() if axes}
     checked = {}

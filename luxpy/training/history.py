@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from luxpy.core.errors import needs_extra, warn
+from luxpy.core.errors import ShapeError, needs_extra, warn
 
 MAX_AUX_SIZE = 256
 
@@ -26,6 +26,8 @@ class _Series:
         return self._length == 0 or rows.shape[1:] == self._store.shape[1:]
 
     def extend(self, rows: np.ndarray) -> None:
+        if self._length and not len(rows):  # an empty array's dtype means nothing
+            return
         if rows.dtype.kind == "V":  # bfloat16, which few tools can read
             rows = rows.astype(np.float32)
         end = self._length + len(rows)
@@ -46,10 +48,21 @@ class _Series:
 class History:
     """What a call of `fit` measured, as NumPy arrays.
 
+    `history + later` is the history of two calls, one after the other. The steps of `later` are counted on from the
+    end of `history`, also if its run began again at step 0. What only one of them measured is NaN in the other.
+
     Attributes:
         first_step: `run.step` when the call began, so `loss[i]` is that of step `first_step + i`.
         stop_reason: The argument that ended the training: `"epochs"`, `"steps"`, `"patience"` or `"callbacks"`.
             None while it goes on.
+
+    Examples:
+        >>> model, x = lux.Dense(1, 1), jnp.ones((4, 1))
+        >>> run = lux.TrainState.create(model, *lux.setup(0, model), optax.sgd(0.1))
+        >>> run, history = lux.fit(run, lux.MSELoss(), (x, x), steps=3)
+        >>> run, later = lux.fit(run, lux.MSELoss(), (x, x), steps=2)
+        >>> (history + later).loss.shape
+        (5,)
     """
 
     def __init__(self, first_step: int = 0) -> None:
@@ -75,7 +88,7 @@ class History:
 
     @property
     def validation(self) -> dict[str, np.ndarray]:
-        """Each evaluation's `"loss"` and metrics, by name."""
+        """Each evaluation's `"loss"`, metrics, scalar aux and results of `evaluate`, by name."""
         return {name: series.values for name, series in self._validation.items()}
 
     @property
@@ -109,6 +122,11 @@ class History:
         """Add evaluations. A metric that a resumed training adds or drops is NaN where it was not measured."""
         for name, rows in values.items():
             series = self._validation.setdefault(name, _Series())
+            if not series.fits(np.asarray(rows)):
+                raise ShapeError(
+                    f"A history expects one shape for {name!r} at every evaluation, but got {np.shape(rows)[1:]} after "
+                    f"{series.values.shape[1:]}. Give the two different names, or reduce them to one number."
+                )
             series.fill_to(len(self.validation_steps), np.shape(rows)[1:])
             series.extend(np.asarray(rows))
         self._validation_steps.extend(np.asarray(steps))
@@ -155,6 +173,16 @@ class History:
         history._add_evaluations(tree["validation_steps"], tree["validation"])
         history._add_epoch_ends(tree.get("epoch_ends", []))  # files of 0.1.0 have none
         return history
+
+    def __add__(self, later: "History") -> "History":
+        if not isinstance(later, History):
+            return NotImplemented
+        both, shift = History._from_tree(self._to_tree()), self._last_step - later.first_step
+        both._add_steps(later.loss, later.aux)
+        both._add_evaluations(later.validation_steps + shift, later.validation)
+        both._add_epoch_ends(later._epoch_ends.values + shift)
+        both.stop_reason = later.stop_reason
+        return both
 
     def plot(self, path: str | PathLike[str] | None = None, *, axes: Any = None) -> Any:
         """Draw the losses in one panel, and each scalar aux and metric in another. It needs the `[plot]` extra.

@@ -1,6 +1,6 @@
 """What is minimised: a loss or a user's function, in one form, with its results checked."""
 
-import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree, describe, dotted, named_leaves, structure_of
 from luxpy.core.value import show
 from luxpy.losses.base import Loss
+from luxpy.training.signatures import accepts, asks_for
 
 _FORM = "`objective(model, params, state, batch) -> (loss, state, aux)`"
 
@@ -33,8 +34,10 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
     return batch[0], batch[1]
 
 
-def evaluate(objective: Loss | Static, model: Any, params: Tree, state: Tree, batch: Any) -> tuple[jax.Array, Any]:
-    """Return `loss, (state, aux)`."""
+def evaluate(
+    objective: Loss | Static, model: Any, params: Tree, state: Tree, batch: Any, make_key: Callable[[], jax.Array]
+) -> tuple[jax.Array, Any]:
+    """Return `loss, (state, aux)`. The key is made only for an objective that asks for one."""
     batch = unshare(batch)
     with full_precision():
         if isinstance(objective, Loss):
@@ -42,7 +45,8 @@ def evaluate(objective: Loss | Static, model: Any, params: Tree, state: Tree, ba
             prediction, new_state = model(x, params, state)
             result: Any = objective(prediction, target), new_state, {}
         else:
-            result = _checked_function(objective.value)(model, params, state, batch)
+            keywords = {"key": make_key()} if takes_key(objective) else {}
+            result = objective.value(model, params, state, batch, **keywords)
     if not (isinstance(result, tuple) and len(result) == 3):
         raise StructureError(
             f"expects {_FORM}, but it returned {describe(result)}. End it with `return loss, state, {{}}`."
@@ -51,21 +55,26 @@ def evaluate(objective: Loss | Static, model: Any, params: Tree, state: Tree, ba
     return check_scalar(loss), (_like_old_state(new_state, state), aux)
 
 
-def _checked_function(objective: Any) -> Any:
-    if isinstance(objective, type) or not callable(objective):
+def takes_key(objective: Loss | Static) -> bool:
+    """Tell whether an objective asks for a random key, and raise if it is no objective."""
+    if isinstance(objective, Loss):
+        return False
+    f = objective.value
+    if isinstance(f, type) or not callable(f):
+        raise StructureError(f"expects a loss or {_FORM}, but got {describe(f)}. Pass one such as lux.MSELoss().")
+    keywords = ["key"] if asks_for(f, "key", after=4) else []
+    if not accepts(f, 4, *keywords):
         raise StructureError(
-            f"expects a loss or {_FORM}, but got {describe(objective)}. Pass one such as lux.MSELoss()."
+            f"expects a loss or {_FORM}, but got {show(f)}, which does not take those four. "
+            "Wrap a function of (prediction, target) in lux.Loss. Only a further parameter named `key` is filled in; "
+            "bind any other with functools.partial."
         )
-    try:
-        inspect.signature(objective).bind(*range(4))
-    except TypeError:
-        raise StructureError(
-            f"expects a loss or {_FORM}, but got {show(objective)}, which does not take those four. "
-            "Wrap a function of (prediction, target) in lux.Loss."
-        ) from None
-    except ValueError:
-        pass  # it has no signature to read
-    return objective
+    return bool(keywords)
+
+
+def named_aux(aux: Tree) -> dict[str, Any]:
+    """Return the arrays of an aux under the names that the history gives them."""
+    return {name or "aux": leaf for name, leaf in named_leaves(aux).items()}
 
 
 def check_scalar(loss: Any) -> jax.Array:

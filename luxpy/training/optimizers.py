@@ -28,15 +28,20 @@ _REFUSED = {
 }
 
 
-def start(optimizer: Any, params: Tree) -> tuple[Tree, Tree]:
-    """Return the params as JAX arrays, and the optimizer's first state."""
+def check_optimizer(optimizer: Any) -> None:
+    """Require an optax optimizer."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         fix = "Call it, as in optax.adam(1e-3)." if callable(optimizer) else "Pass one such as optax.adam(1e-3)."
         raise StructureError(f"expects an optax optimizer, but got {describe(optimizer)}. {fix}")
+
+
+def start(optimizer: Any, params: Tree) -> tuple[Tree, Tree]:
+    """Return the params as JAX arrays, and the optimizer's first state."""
+    check_optimizer(optimizer)
     params = checked_params(params)
     opt_state = with_firm_dtypes(with_fills_from_host(optimizer.init, params))
     for kind, name in _REFUSED.items():
-        if _states_of(opt_state, kind):
+        if states_of(opt_state, kind):
             raise StructureError(
                 f"expects an optimizer that fits a compiled training step, but got {name}. "
                 "Use it in a loop of your own, with jax.grad and optax.apply_updates."
@@ -65,7 +70,7 @@ def _distinct(tree: Tree) -> Tree:
     return jax.tree.unflatten(structure, [x if first[id(x)] == i else jnp.copy(x) for i, x in enumerate(leaves)])
 
 
-def _states_of(opt_state: Tree, kind: Any) -> list[Any]:
+def states_of(opt_state: Tree, kind: Any) -> list[Any]:
     """Return the states of a class, at any depth. They tell which optimizers a combined one is made of."""
     found = []
 
@@ -80,24 +85,24 @@ def _states_of(opt_state: Tree, kind: Any) -> list[Any]:
 
 def has_line_search(opt_state: Tree) -> bool:
     """Tell whether any part of an optimizer is a line search."""
-    return bool(_states_of(opt_state, _LINE_SEARCHES))
+    return bool(states_of(opt_state, _LINE_SEARCHES))
 
 
 def searches_a_line(opt_state: Tree) -> bool:
     """Tell whether an optimizer has a line search, and makes it at every step."""
-    return has_line_search(opt_state) and not _states_of(opt_state, _WITH_PAUSES)
+    return has_line_search(opt_state) and not states_of(opt_state, _WITH_PAUSES)
 
 
 def skips_bad_gradients(opt_state: Tree) -> bool:
     """Tell whether an optimizer was built to train on after a gradient that is not finite."""
-    return bool(_states_of(opt_state, (optax.ApplyIfFiniteState, optax.ZeroNansState))) or any(
-        jax.tree.leaves(state.skip_state) for state in _states_of(opt_state, optax.MultiStepsState)
+    return bool(states_of(opt_state, (optax.ApplyIfFiniteState, optax.ZeroNansState))) or any(
+        jax.tree.leaves(state.skip_state) for state in states_of(opt_state, optax.MultiStepsState)
     )
 
 
 def hyperparams(opt_state: Tree) -> dict[str, Any]:
     """Return the settings that `optax.inject_hyperparams` keeps in the state, without those that follow a schedule."""
-    states = _states_of(opt_state, _WITH_HYPERPARAMS)
+    states = states_of(opt_state, _WITH_HYPERPARAMS)
     return {
         name if len(states) == 1 else f"{name} of optimizer {number}": value
         for number, state in enumerate(states, 1)
@@ -109,7 +114,7 @@ def hyperparams(opt_state: Tree) -> dict[str, Any]:
 def without_hyperparams(opt_state: Tree, filler: Any = None) -> Tree:
     """Return a state with `filler` in place of every injected setting."""
     copy = jax.tree.map(lambda leaf: leaf, opt_state)  # new dicts, to write in
-    for state in _states_of(copy, _WITH_HYPERPARAMS):
+    for state in states_of(copy, _WITH_HYPERPARAMS):
         state.hyperparams.update(dict.fromkeys(state.hyperparams, filler))
     return copy
 
@@ -159,9 +164,9 @@ def _extra_arguments(optimizer: Any, opt_state: Tree, grads: Tree, loss: Any, lo
             )
         return [{}]
     needed = {}
-    if _states_of(opt_state, (optax.contrib.SophiaState, optax.contrib.HutchinsonState)):
+    if states_of(opt_state, (optax.contrib.SophiaState, optax.contrib.HutchinsonState)):
         needed["obj_fn"] = loss_of
-    if _states_of(opt_state, optax.contrib.SAMState):
+    if states_of(opt_state, optax.contrib.SAMState):
         needed["grad_fn"] = lambda params, _: _ascent(jax.grad(loss_of)(params))
     offers = [{"value": loss, "grad": grads, "value_fn": loss_of} | needed, {"value": loss} | needed, needed, {}]
     accepted = inspect.signature(optimizer.update).parameters

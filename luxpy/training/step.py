@@ -10,13 +10,14 @@ import optax
 
 from luxpy.backend.host import to_jax
 from luxpy.backend.programs import jit_for_users_code
+from luxpy.core.checks.settings import as_key
 from luxpy.core.dtypes import with_firm_dtypes
 from luxpy.core.errors import ShapeError, StructureError, naming
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import check_layer_given
 from luxpy.core.layout import count
 from luxpy.core.trees import Tree, describe, dotted, structure_of
-from luxpy.training import optimizers
+from luxpy.training import averaging, optimizers, seeds
 from luxpy.training.objective import as_objective, evaluate
 
 
@@ -54,6 +55,18 @@ class TrainState:
         params, opt_state = optimizers.start(optimizer, params)
         return cls(model, params, with_firm_dtypes(state), optimizer, opt_state, to_jax(np.int32(0)))
 
+    @property
+    def eval_params(self) -> Tree:
+        """The params to predict with: the average that `lux.averaged` or a schedule-free optimizer keeps, or `params`.
+
+        Examples:
+            >>> model = lux.Dense(2, 1)
+            >>> run = lux.TrainState.create(model, *lux.setup(0, model), lux.averaged(optax.adam(1e-3), 0.99))
+            >>> lux.predict(model, jnp.ones((5, 2)), run.eval_params, run.state).shape
+            (5, 1)
+        """
+        return averaging.eval_params(self.params, self.opt_state)
+
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some attributes changed. For another optimizer, use `create`."""
         return dataclasses.replace(self, **changes)
@@ -72,10 +85,22 @@ def check_run(run: Any) -> None:
         )
 
 
-def _gradients(run: TrainState, objective: Any, batch: Any) -> tuple[Tree, jax.Array, Any, TrainState]:
-    def at(params: Tree) -> tuple[jax.Array, Any]:
-        return evaluate(objective, run.model, params, run.state, batch)
+def objective_at(
+    run: TrainState, objective: Any, batch: Any, seed: jax.Array | None, params: Tree
+) -> tuple[jax.Array, Any]:
+    """Return `loss, (state, aux)` at some params, with the state and the key that the run's next step has."""
+    return evaluate(objective, run.model, params, run.state, batch, lambda: seeds.for_objective(seed, run.step))
 
+
+def _as_seed(seed: Any) -> jax.Array | None:
+    """Return a seed as a key. The default is None, since making a key would slow down every small step."""
+    return None if type(seed) is int and seed == 0 else as_key(seed)
+
+
+def _gradients(
+    run: TrainState, objective: Any, batch: Any, seed: jax.Array | None
+) -> tuple[Tree, jax.Array, Any, TrainState]:
+    at = functools.partial(objective_at, run, objective, batch, seed)
     (loss, (state, aux)), grads = jax.value_and_grad(at, has_aux=True)(run.params)
     return grads, loss, aux, run.replace(state=state)
 
@@ -85,13 +110,13 @@ def _updated(run: TrainState, grads: Tree, *loss_and_its_function: Any) -> Train
     return run.replace(params=params, opt_state=opt_state, step=run.step + 1)
 
 
-def step_with(run: TrainState, objective: Any, batch: Any) -> tuple[TrainState, jax.Array, Any]:
+def step_with(run: TrainState, objective: Any, batch: Any, seed: jax.Array | None) -> tuple[TrainState, jax.Array, Any]:
     """Make one step, with arguments that have been checked. It is not compiled."""
 
     def loss_of(params: Tree) -> jax.Array:  # from the old state, so that every trial draws the same masks
-        return evaluate(objective, run.model, params, run.state, batch)[0]
+        return objective_at(run, objective, batch, seed, params)[0]
 
-    grads, loss, aux, after = _gradients(run, objective, batch)
+    grads, loss, aux, after = _gradients(run, objective, batch, seed)
     return _updated(after, grads, loss, loss_of), loss, aux
 
 
@@ -101,13 +126,16 @@ _donating_step = jit_for_users_code(step_with, donate_argnums=0)
 
 
 @naming("compute_gradients")
-def compute_gradients(run: TrainState, objective: Any, batch: Any) -> tuple[Tree, jax.Array, Any, TrainState]:
+def compute_gradients(
+    run: TrainState, objective: Any, batch: Any, *, seed: Any = 0
+) -> tuple[Tree, jax.Array, Any, TrainState]:
     """Return `(grads, loss, aux, run)`, compiled. The new run has the model's new state, and the old params.
 
-    `objective` and `batch` are as for `train_step`.
+    `objective`, `batch` and `seed` are as for `train_step`. The objective's key changes only with `seed` and
+    `run.step`. So to add up the gradients of several batches before one update, give each batch its own `seed`.
     """
     check_run(run)
-    return _compiled_gradients(run, as_objective(objective), as_host_tree(batch))
+    return _compiled_gradients(run, as_objective(objective), as_host_tree(batch), _as_seed(seed))
 
 
 @jit_for_users_code
@@ -135,7 +163,7 @@ def apply_gradients(run: TrainState, grads: Tree) -> TrainState:
 
 @naming("train_step")
 def train_step(
-    run: TrainState, objective: Any, batch: Any, *, donate: bool = False
+    run: TrainState, objective: Any, batch: Any, *, donate: bool = False, seed: Any = 0
 ) -> tuple[TrainState, jax.Array, Any]:
     """Make one compiled step, and return `(run, loss, aux)`. The loss is that from before the update.
 
@@ -146,9 +174,12 @@ def train_step(
 
     Args:
         run: The train state.
-        objective: A `Loss`, or a function `objective(model, params, state, batch) -> (loss, state, aux)`.
+        objective: A `Loss`, or a function `objective(model, params, state, batch) -> (loss, state, aux)`. With a
+            further parameter `key`, it gets a fresh random key at each step.
         batch: Any tree of arrays; for a `Loss`, `(x, target)`.
         donate: Reuse the memory of `run`, whose arrays can then no longer be read.
+        seed: With `run.step`, decides the objective's key. `fit` gives the same key for the same two.
     """
     check_run(run)
-    return (_donating_step if donate else _compiled_step)(run, as_objective(objective), as_host_tree(batch))
+    step = _donating_step if donate else _compiled_step
+    return step(run, as_objective(objective), as_host_tree(batch), _as_seed(seed))

@@ -6,6 +6,7 @@ import pickle
 import shutil
 
 import jax
+import numpy as np
 import pytest
 
 import luxpy as lux
@@ -62,10 +63,13 @@ def test_an_export_runs(release):
 def test_a_half_done_run_resumes_to_the_end_that_it_would_have_had(release, job, tmp_path):
     path = shutil.copy(release / f"half_{job}.safetensors", tmp_path)
     assert lux.load(path)["run"]["step"] == cases.STOPPED_AT
+    saved_steps = lux.load(path)["history"]["validation_steps"]
     run, history = cases.train(job, checkpoint=path, resume=True)
-    assert_close(
-        (run.params, history.loss, history.aux, history.validation), lux.load(release / "ends.safetensors")[job]
-    )
+    ends, validation = lux.load(release / "ends.safetensors")[job], history.validation
+    if "mean" not in ends[-1]:  # that release kept no aux from validation, so it is known only after the resume
+        is_measured = np.isfinite(validation.pop("mean"))
+        np.testing.assert_array_equal(is_measured, ~np.isin(history.validation_steps, saved_steps))
+    assert_close((run.params, history.loss, history.aux, validation), ends)
 
 
 def test_a_pickle_finds_each_class_and_function_where_the_release_had_it(release):

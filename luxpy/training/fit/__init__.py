@@ -1,6 +1,5 @@
 """`fit`: the training loop's arguments, checked and put together."""
 
-import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from luxpy.core.trees import describe
 from luxpy.training.callbacks import Callback
 from luxpy.training.fit.batches import Kind, kind_of
 from luxpy.training.fit.bookmarks import forget_unused_iterators
+from luxpy.training.fit.evaluation import Evaluate, Evaluation
 from luxpy.training.fit.iterables import FromIterable
 from luxpy.training.fit.loop import Loop
 from luxpy.training.fit.progress import Progress
@@ -40,8 +40,10 @@ def fit(
     seed: Any = 0,
     validation: Any = None,
     metrics: Metrics | None = None,
+    evaluate: Evaluate | None = None,
     evaluate_every: int | None = None,
     patience: int | None = None,
+    monitor: str = "loss",
     callbacks: Iterable[Callback] | Callback = (),
     checkpoint: FilePath | None = None,
     checkpoint_every: int | None = None,
@@ -57,19 +59,27 @@ def fit(
 
     Args:
         run: The train state to go on from.
-        objective: A `Loss`, or a function `objective(model, params, state, batch) -> (loss, state, aux)`.
+        objective: A `Loss`, or a function `objective(model, params, state, batch) -> (loss, state, aux)`. With a
+            further parameter `key`, it gets a fresh random key at each step.
         data: One batch (a tuple, dict or array); a `DataLoader`, list or other iterable of batches; or a function
-            `data(key, step) -> batch`, which is compiled into the step.
+            `data(key, step) -> batch`, which is compiled into the step. With a further parameter `run`, that
+            function gets the run too.
         epochs: How many passes over the data to make. Give this or `steps`.
         steps: How many steps to make.
-        seed: With `run.step`, decides the keys that a data function gets.
-        validation: Held-out data, in any form that `data` takes. It is evaluated in test mode.
+        seed: With `run.step`, decides the keys that a data function and an objective get.
+        validation: Held-out data, in any form that `data` takes. It is evaluated in test mode, with
+            `run.eval_params`. The objective's loss and scalar aux on it go into `history.validation`.
         metrics: Functions `f(prediction, target)` by name, to measure on the validation data.
+        evaluate: A function `evaluate(run)` that returns a dict of numbers for `history.validation`. It is not
+            compiled, so it may use NumPy. It works with or without `validation`.
         evaluate_every: The steps between evaluations, at which the callbacks run too. By default one epoch, or 100
             for one batch, a function or an iterator. There is always one at the end.
-        patience: Stop after this many evaluations in a row without a new best validation loss. The best run is
+        patience: Stop after this many evaluations in a row without a new best value of `monitor`. The best run is
             then returned in place of the last, whichever argument ends the training.
-        callbacks: Functions `callback(run, history)`. One that returns True stops the training.
+        monitor: The entry of `history.validation` that `patience` follows. Lower is better. With a minus in front, as
+            in `"-accuracy"`, higher is better.
+        callbacks: Functions `callback(run, history)`. One that returns True stops the training. One that returns a
+            `TrainState` replaces the run, apart from its `step`.
         checkpoint: A file to save the run and the history to: as the training goes, at its end, on Ctrl-C and on
             an error other than a divergence.
         checkpoint_every: The steps between saves. By default, about a minute's worth.
@@ -92,7 +102,10 @@ def fit(
     """
     check_run(run)
     forget_unused_iterators()
-    _check_needs("validation", validation, metrics=metrics or None, patience=patience)
+    _check_needs("validation", validation, metrics=metrics or None)
+    if evaluate is None:
+        monitored = None if monitor == "loss" else monitor
+        _check_needs("validation", validation, instead="evaluate", patience=patience, monitor=monitored)
     _check_needs(
         "checkpoint", checkpoint, checkpoint_every=checkpoint_every, resume=check_flag("resume", resume) or None
     )
@@ -101,44 +114,51 @@ def fit(
     with placement.active():
         standing, history = Standing(ready_to_train(run, placement)), History(int(run.step))
         source = _source(data, key, standing.run, placement, epochs is not None, checkpoint is not None)
-        validate = None if validation is None else Validation(validation, objective, metrics, key, placement)
+        held_out = None if validation is None else Validation(validation, objective, metrics, key, placement)
+        evaluation = None
+        if held_out is not None or evaluate is not None:
+            evaluation = Evaluation(held_out, evaluate, monitor, has_patience=patience is not None)
         schedule = Schedule.of(
             source,
             history.first_step,
-            evaluates=bool(validate or callbacks),
+            evaluates=bool(evaluation or callbacks),
             epochs=epochs,
             steps=steps,
             evaluate_every=evaluate_every,
             patience=patience,
             checkpoint_every=checkpoint_every,
         )
-        file = None if checkpoint is None else Checkpoint(checkpoint, _settings(run, data, key, patience), placement)
+        file = None
+        if checkpoint is not None:
+            file = Checkpoint(checkpoint, _settings(run, data, key, patience, monitor), placement)
         if file and (saved := file.open(standing.run, resume=resume)):
             standing, history = saved
             if patience is None:  # or a best run from earlier, never updated, would be returned
-                standing = standing._replace(best=None, best_loss=math.inf, stale=0)
+                standing = standing.without_best()
             schedule = schedule.resumed(history)
             try:
                 _catch_up(source, schedule, history)
             except BaseException as error:
                 attach(error, run=standing.run, best=standing.best, history=history, batches=[])
                 raise
-        loop = Loop(objective, placement)
-        trainer = Trainer(standing, history, loop, source, placement, schedule, validate, callbacks, file)
+        loop = Loop(objective, key, placement)
+        trainer = Trainer(standing, history, loop, source, placement, schedule, evaluation, callbacks, file)
         with Progress(progress if placement.leads() else False, lambda: _total(schedule, source), history) as bar:
             trained = trainer.train(bar)
     return placement.hand_back(trained, run), history
 
 
-def _check_needs(name: str, value: Any, **dependants: Any) -> None:
+def _check_needs(name: str, value: Any, *, instead: str | None = None, **dependants: Any) -> None:
     for dependant, given in dependants.items():
         if value is None and given is not None:
-            raise ArgumentError(f"expects `{name}` together with `{dependant}`, but got none. Pass `{name}`.")
+            needed = f"`{name}`" if instead is None else f"`{name}` or `{instead}`"
+            raise ArgumentError(f"expects {needed} together with `{dependant}`, but got none. Pass {needed}.")
 
 
-def _settings(run: TrainState, data: Any, key: jax.Array, patience: Any) -> dict[str, str]:
+def _settings(run: TrainState, data: Any, key: jax.Array, patience: Any, monitor: str) -> dict[str, str]:
     settings = {"model": re.sub(r" at 0x\w+", "", repr(run.model)), "seed": str(jax.random.key_data(key))}
     settings["use of patience"] = str(patience is not None)
+    settings["monitor"] = "loss" if patience is None else monitor
     return settings | ({"choice of batches": data._lux_settings()} if hasattr(data, "_lux_settings") else {})
 
 
@@ -153,7 +173,7 @@ def _source(
         case Kind.FUNCTION if is_streamed(data):
             return FromDraws(data, key, placement)
         case Kind.FUNCTION:
-            return FromFunction(data, key, run.step, placement)
+            return FromFunction(data, key, run, placement)
         case Kind.ITERABLE:
             return FromIterable(data, placement, counts_epochs=counts_epochs, is_saved=is_saved)
 

@@ -11,11 +11,12 @@ import numpy as np
 from luxpy.backend.equality import Static
 from luxpy.backend.platforms import tracing_for
 from luxpy.backend.programs import Program
-from luxpy.core.trees import Tree, named_leaves
+from luxpy.core.trees import Tree
 from luxpy.training import optimizers
 from luxpy.training.blocks import repeat
 from luxpy.training.fit.feeds import Feed
 from luxpy.training.history import MAX_AUX_SIZE
+from luxpy.training.objective import named_aux
 from luxpy.training.placement import Placement
 from luxpy.training.step import TrainState, step_with
 
@@ -45,18 +46,19 @@ class Record(NamedTuple):
 _Carry: TypeAlias = tuple[list[Any], Record]
 
 
-def checked_step(objective: Any, placement: Placement, run: TrainState, batch: Tree) -> tuple[Any, ...]:
+def checked_step(
+    objective: Any, placement: Placement, run: TrainState, batch: Tree, seed: jax.Array | None = None
+) -> tuple[Any, ...]:
     """Make a step. Return the leaves of the new run, the loss, the aux by name, and whether the step was healthy."""
     with tracing_for(gpu=placement.is_gpu()):
-        after, loss, aux = step_with(run, objective, placement.split(batch))
+        after, loss, aux = step_with(run, objective, placement.split(batch), seed)
     # An optimizer that skips bad batches is left to do so. If it gives up, the params show that.
     checks = [] if optimizers.skips_bad_gradients(run.opt_state) else [jnp.isfinite(loss)]
     for old, new in zip(jax.tree.leaves(run.state), jax.tree.leaves(after.state), strict=True):
         if new is not old and jnp.issubdtype(new.dtype, jnp.inexact):
             checks.append(stays_finite(old, new))
     is_healthy = functools.reduce(jnp.logical_and, checks) if checks else jnp.ones((), bool)
-    named = {name or "aux": leaf for name, leaf in named_leaves(aux).items()}
-    return jax.tree.leaves(placement.pin(after)), loss, named, is_healthy
+    return jax.tree.leaves(placement.pin(after)), loss, named_aux(aux), is_healthy
 
 
 def stays_finite(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -101,7 +103,7 @@ def advance_by(
 
 def _one_step(step: Program, feed: Feed, form: int, carry: _Carry) -> _Carry:
     run, record = carry
-    batch = feed.pick(form, record.used, run[-1])  # a train state's last leaf is its `step`
+    batch = feed.pick(form, record.used, run)
     run, loss, aux, is_healthy = step(run, batch)
     outcomes = _write(record.outcomes, record.used, jnp.stack([loss, (~is_healthy).astype(loss.dtype)]))
     kept = {name: _write(rows, record.used, aux.get(name)) for name, rows in record.aux.items()}

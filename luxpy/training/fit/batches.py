@@ -12,8 +12,10 @@ from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.inputs import as_host_tree, is_stored
 from luxpy.core.samples import sample_arrays
 from luxpy.core.trees import Tree, describe
+from luxpy.core.value import show
 from luxpy.training.loader import DataLoader, as_batch, is_pytree
 from luxpy.training.placement import Placement
+from luxpy.training.signatures import accepts, asks_for
 
 _READY = frozenset(map(np.dtype, ["float32", "float64", "int32", "uint8", "bool"]))  # these need no check
 
@@ -60,10 +62,24 @@ def no_batches(name: str) -> ShapeError:
     return ShapeError(f"expects at least one batch in `{name}`, but got none. Check how it was built.")
 
 
-def drawing(data: Any, placement: Placement) -> Callable[[jax.Array, jax.Array], Tree]:
-    """Return a data function in the form that is traced. If it is a pytree, it sees its own arrays as JAX arrays."""
+def takes_run(data: Any) -> bool:
+    """Tell whether a data function asks for the run, and raise if it cannot be called."""
+    keywords = ["run"] if asks_for(data, "run", after=2) else []
+    if not accepts(data, 2, *keywords):
+        raise StructureError(
+            f"expects a data function `data(key, step)` or `data(key, step, run)`, but got {show(data)}, which takes "
+            "other arguments. Name a third parameter `run`, and bind any other with functools.partial."
+        )
+    return bool(keywords)
+
+
+def drawing(data: Any, placement: Placement) -> Callable[[jax.Array, jax.Array, Any], Tree]:
+    """Return a data function in the form that is traced, `draw(key, step, run)`. `run` is None if it asks for none.
+
+    If the function is a pytree, it sees its own arrays as JAX arrays.
+    """
     draw = placement.put(data) if is_pytree(data) else data
-    return lambda key, step: as_host_tree(draw(key, step))
+    return lambda key, step, run: as_host_tree(draw(key, step) if run is None else draw(key, step, run=run))
 
 
 def batch_size(batch: Tree) -> int:

@@ -12,9 +12,9 @@ from luxpy.core.trees import Tree, named_leaves
 from luxpy.training.fit.advance import stays_finite
 from luxpy.training.fit.loop import Loop
 from luxpy.training.fit.sources import Chunk
-from luxpy.training.objective import FAILED_SOLVE, evaluate
+from luxpy.training.objective import FAILED_SOLVE
 from luxpy.training.optimizers import all_finite
-from luxpy.training.step import TrainState
+from luxpy.training.step import TrainState, objective_at
 
 
 def healthy_steps(loop: Loop, run: TrainState, chunk: Chunk, steps: int) -> int:
@@ -30,7 +30,7 @@ def healthy_steps(loop: Loop, run: TrainState, chunk: Chunk, steps: int) -> int:
 
 
 def explain(
-    before: TrainState, after: TrainState, loss: float, objective: Any, chunk: Chunk, index: int
+    before: TrainState, after: TrainState, loss: float, loop: Loop, chunk: Chunk, index: int
 ) -> DivergenceError:
     """Return the error for the step from `before` to `after`, which is step `index` of the chunk."""
     advice = (
@@ -46,12 +46,12 @@ def explain(
         what = f"the model's state is no longer finite at {names}"
         advice = "Scale the inputs down, or keep the state in a wider dtype, such as float32."
     with contextlib.suppress(Exception):  # a second opinion must not hide the first
-        batch = chunk.batch(index, before.step)
+        batch = chunk.batch(index, before)
         arrays = _floats(jax.tree.map(jnp.asarray, batch))
         if places := [name for name, array in arrays.items() if not jnp.isfinite(array).all()]:
             advice = f"The batch holds NaN or infinity at {places}. If that is not padding, clean the data."
         try:  # run eagerly, a value out of range raises rather than turning into NaN
-            evaluate(objective, before.model, before.params, before.state, batch)
+            objective_at(before, loop.objective, batch, loop.seed, before.params)
         except LuxError as cause:
             advice = f"The cause: {cause}"
     error = DivergenceError(

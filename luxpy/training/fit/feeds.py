@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from luxpy.backend.programs import Program
+from luxpy.training import seeds
 
 MAX_STEPS = 2048
 
@@ -20,8 +21,8 @@ class Feed:
     def capacity(self) -> int:
         return MAX_STEPS
 
-    def pick(self, form: int, index: Any, step: Any) -> list[Any]:
-        """Return the leaves of the batch at `index`, which has the given form and is for `step` of the run."""
+    def pick(self, form: int, index: Any, run: list[Any]) -> list[Any]:
+        """Return the leaves of the batch at `index`, which has the given form. `run` is a train state's leaves."""
         raise NotImplementedError
 
     def form_at(self, index: Any) -> Any:
@@ -36,7 +37,7 @@ class OneBatch(Feed):
 
     leaves: list[Any]
 
-    def pick(self, form: int, index: Any, step: Any) -> list[Any]:
+    def pick(self, form: int, index: Any, run: list[Any]) -> list[Any]:
         return self.leaves
 
 
@@ -52,20 +53,22 @@ class Stacked(Feed):
     def capacity(self) -> int:
         return self.height
 
-    def pick(self, form: int, index: Any, step: Any) -> list[Any]:
+    def pick(self, form: int, index: Any, run: list[Any]) -> list[Any]:
         return [leaf[index] for leaf in self.leaves]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Drawn(Feed):
-    """A traced function `draw(key, step)` that makes each step's batch."""
+    """A traced function `draw(key, step)` or `draw(key, step, run)` that makes each step's batch."""
 
     draw: Program
     key: jax.Array
+    takes_run: bool = dataclasses.field(metadata={"static": True})
 
-    def pick(self, form: int, index: Any, step: Any) -> list[Any]:
-        return jax.tree.leaves(self.draw(jax.random.fold_in(self.key, step), step))
+    def pick(self, form: int, index: Any, run: list[Any]) -> list[Any]:
+        step = run[-1]  # a train state's last leaf
+        return jax.tree.leaves(self.draw(seeds.for_data(self.key, step), step, run if self.takes_run else None))
 
 
 @jax.tree_util.register_dataclass
@@ -87,7 +90,7 @@ class Table(Feed):
     def capacity(self) -> int:
         return len(self.rows)
 
-    def pick(self, form: int, index: Any, step: Any) -> list[Any]:
+    def pick(self, form: int, index: Any, run: list[Any]) -> list[Any]:
         rows = self.rows[index, : self.short_size] if form else self.rows[index]
         return [
             leaf if is_shared else leaf.at[rows].get(mode="promise_in_bounds")

@@ -132,8 +132,8 @@ _Call: TypeAlias = _AnyLength | _InBlocks
 class Loop:
     """The compiled loops of one call of `fit`. The step is traced once for each form of run and batch."""
 
-    def __init__(self, objective: Any, placement: Placement) -> None:
-        self.objective, self._placement = objective, placement
+    def __init__(self, objective: Any, seed: jax.Array, placement: Placement) -> None:
+        self.objective, self.seed, self._placement = objective, seed, placement
         self._steps: dict[tuple[Form, Form], Program] = {}
         self._helpers: dict[Form, tuple[Callable[..., Any], Callable[..., Any]]] = {}
         self._calls: dict[Any, _Call] = {}
@@ -203,7 +203,8 @@ class Loop:
         return self._calls[key]
 
     def _trace(self, run: TrainState, batch: Form) -> Program:
-        return snapshot(functools.partial(checked_step, self.objective, self._placement), run, batch.example())
+        step = functools.partial(checked_step, self.objective, self._placement, seed=self.seed)
+        return snapshot(step, run, batch.example())
 
 
 def _copy(_: list[Any], leaves: list[Any], placement: Placement) -> list[Any]:

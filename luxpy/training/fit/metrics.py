@@ -1,9 +1,11 @@
 """A metric of all the validation data, from the predictions for its batches."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from luxpy.core.errors import warn
@@ -16,8 +18,16 @@ from luxpy.training.fit.weighting import ROUNDING
 from luxpy.training.placement import Placement
 
 
-def measured(metrics: Mapping[str, Any], pairs: list[Tree], placement: Placement) -> dict[str, np.ndarray]:
-    """Return each metric of all the `(prediction, target)` of the batches."""
+def measured(
+    metrics: Mapping[str, Any], pairs: list[Tree], placement: Placement, sample_axis: int = 0
+) -> dict[str, np.ndarray]:
+    """Return each metric of all the `(prediction, target)` of the batches.
+
+    The predictions have their samples on `sample_axis`.
+    """
+    if sample_axis:  # batches are joined along axis 0, and a metric sees the model's own order of axes
+        pairs = [(_moved(prediction, sample_axis, 0), target) for prediction, target in pairs]
+        metrics = {name: functools.partial(_on_moved, metric, sample_axis) for name, metric in metrics.items()}
 
     def value_of(metric: Any, pair: Tree) -> np.ndarray:
         return np.asarray(metric(*placement.put(unshare(pair))), np.float64)
@@ -50,3 +60,11 @@ def measured(metrics: Mapping[str, Any], pairs: list[Tree], placement: Placement
                 "or pad them with lux.Padded."
             )
     return values
+
+
+def _moved(tree: Tree, source: int, destination: int) -> Tree:
+    return jax.tree.map(lambda leaf: np.moveaxis(leaf, source, destination), tree)
+
+
+def _on_moved(metric: Any, sample_axis: int, prediction: Tree, target: Tree) -> Any:
+    return metric(_moved(prediction, 0, sample_axis), target)

@@ -26,10 +26,11 @@ class Standing(NamedTuple):
     """Where a call of `fit` stands. With the history, it is all that decides what comes next.
 
     Attributes:
-        best: With `patience`, the run whose validation loss, `best_loss`, was lowest.
+        best: With `patience`, the run whose monitored number, `best_loss`, was lowest.
         stale: The number of evaluations since that one.
         evaluation_due: Whether the evaluation of `run` is still to be made.
         is_evaluated: Whether it has been made. An epoch's end may be found only afterwards, and brings no second one.
+        rebuilt_at: The step at which a callback last replaced the model or the optimizer, which no file can hold.
     """
 
     run: TrainState
@@ -38,6 +39,11 @@ class Standing(NamedTuple):
     stale: int = 0
     evaluation_due: bool = False
     is_evaluated: bool = True
+    rebuilt_at: int | None = None
+
+    def without_best(self) -> "Standing":
+        """Forget the best run so far."""
+        return self._replace(best=None, best_loss=math.inf, stale=0)
 
 
 class Checkpoint:
@@ -67,6 +73,13 @@ class Checkpoint:
             )
         match load_metadata(self._path):
             case {"fit": {"has_best": bool(has_best), "settings": dict(settings)} as metadata}:
+                rebuilt_at = metadata.get("rebuilt_at")
+                if rebuilt_at is not None and int(run.step) < rebuilt_at:
+                    raise self._error(
+                        f"to go with this run's model and optimizer, but a callback replaced one at step {rebuilt_at}",
+                        "A file holds only arrays. Read the saved run with lux.load, with a run that has the new model "
+                        "and optimizer in `like`, and pass that. Better, give each stage its own call of fit and file.",
+                    )
                 # A callback may have set a hyperparameter to a number of any type.
                 like = run.replace(opt_state=optimizers.without_hyperparams(run.opt_state, ...))
                 best = like if has_best else None
@@ -75,6 +88,7 @@ class Checkpoint:
                 raise self._error(
                     "to come from `fit`, but lux.save wrote it", "Read it with lux.load, and pass a new path."
                 )
+        settings = {"monitor": "loss"} | settings  # files of 0.1.0 name none
         if changed := [name for name, value in self._settings.items() if settings.get(name, value) != value]:
             warn(
                 f"fit resumes from {str(self._path)!r} with another {' and '.join(changed)} than it was written with, "
@@ -83,6 +97,9 @@ class Checkpoint:
         tree["standing"].pop("epochs", None)  # in files of 0.1.0; the epochs are counted again as the data catches up
         last, best = (saved and ready_to_train(saved, self._placement) for saved in (tree["run"], tree["best"]))
         standing, history = Standing(last, best, **tree["standing"]), History._from_tree(tree["history"])
+        standing = standing._replace(rebuilt_at=rebuilt_at)
+        if "monitor" in changed:  # the best value so far is one of another quantity
+            standing = standing.without_best()
         if not history.first_step <= int(run.step) <= int(standing.run.step):
             found = f"steps {history.first_step} to {standing.run.step}"
             raise self._error(f"to include the run's step {run.step}, but it has {found}", "Pass a new path.")
@@ -121,6 +138,7 @@ class Checkpoint:
         began = time.monotonic()
         fields = standing._asdict()
         runs = {"run": fields.pop("run"), "best": fields.pop("best")}
+        rebuilt_at = fields.pop("rebuilt_at")
         if alone and not self._placement.is_readable():
             return
         runs = self._placement.readable(runs)
@@ -129,6 +147,7 @@ class Checkpoint:
                 "has_best": standing.best is not None,
                 "settings": self._settings,
                 "start": self._start,
+                "rebuilt_at": rebuilt_at,
             }
             save(self._path, {**runs, "standing": fields, "history": history}, metadata={"fit": metadata})
         if not alone:

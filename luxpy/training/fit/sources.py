@@ -1,7 +1,6 @@
 """The host's side of `fit`'s data: each kind of `data` argument, cut into feeds for the compiled loop."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,14 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from luxpy.backend.programs import Program
 from luxpy.core.samples import is_shared, map_samples, sample_arrays
 from luxpy.core.trees import Tree
 from luxpy.training.compiling import Form, differs, flatten, placed, snapshot
-from luxpy.training.fit.batches import batch_size, drawing, size_in_bytes
+from luxpy.training.fit.batches import batch_size, drawing, size_in_bytes, takes_run
 from luxpy.training.fit.feeds import MAX_STEPS, Drawn, Feed, OneBatch, Table
 from luxpy.training.history import History
 from luxpy.training.loader import DataLoader, as_batch
 from luxpy.training.placement import Placement
+from luxpy.training.step import TrainState
 
 STREAMED_BYTES_A_CALL = 2**22
 _STREAMED_BATCHES_A_CALL = 128
@@ -75,13 +76,13 @@ class Chunk:
                 yield part if part.steps <= steps else part._replace(stop=part.start + steps)
             steps -= part.steps
 
-    def batch(self, index: int, step: jax.Array) -> Tree:
-        """Return the batch of one of these steps, which is `step` of the run."""
+    def batch(self, index: int, run: TrainState) -> Tree:
+        """Return the batch of one of these steps, which starts from `run`."""
         if self.batches:
             return self.batches[index]
         (part,) = self.parts
         form = int(part.feed.form_at(index))
-        return part.forms[form].structure.unflatten(part.feed.pick(form, index, step))
+        return part.forms[form].structure.unflatten(part.feed.pick(form, index, jax.tree.leaves(run)))
 
 
 class Source:
@@ -101,6 +102,9 @@ class Source:
         An iterable stops earlier if `most_epochs` passes over it have ended.
         """
         raise NotImplementedError
+
+    def follow(self, run: TrainState) -> None:
+        """Learn of the run that the next steps start from. A callback may have given it another model or optimizer."""
 
     def note_idle_device(self) -> None:
         """Learn that no steps will run during the next `take`."""
@@ -143,11 +147,26 @@ class FromBatch(Source):
 class FromFunction(Source):
     """A function that draws each batch within the compiled step."""
 
-    def __init__(self, draw: Any, key: jax.Array, step: jax.Array, placement: Placement) -> None:
-        self._trace = functools.partial(snapshot, drawing(draw, placement), key, step)
-        self._draw = self._trace()
-        self._feed = Drawn(placed(self._draw, placement), placement.put(key))
-        _, self._form = flatten(self._draw.code.outputs)
+    def __init__(self, data: Any, key: jax.Array, run: TrainState, placement: Placement) -> None:
+        self._takes_run, self._function = takes_run(data), drawing(data, placement)
+        self._key, self._placement = key, placement
+        self._traced: dict[Form, tuple[Program, Drawn, Form]] = {}
+        self._use(run)
+
+    def follow(self, run: TrainState) -> None:
+        if self._takes_run:
+            self._use(run)
+
+    def _use(self, run: TrainState) -> None:
+        _, self._arguments = flatten((self._key, run.step, run if self._takes_run else None))
+        if self._arguments not in self._traced:
+            draw = self._trace()
+            feed = Drawn(placed(draw, self._placement), self._placement.put(self._key), self._takes_run)
+            self._traced[self._arguments] = draw, feed, flatten(draw.code.outputs)[1]
+        self._draw, self._feed, self._form = self._traced[self._arguments]
+
+    def _trace(self) -> Program:
+        return snapshot(self._function, *self._arguments.example())
 
     def is_outdated(self) -> bool:
         return differs(self._draw, self._trace())

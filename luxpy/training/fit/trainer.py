@@ -1,24 +1,22 @@
 """The host's side of a call of `fit`: it starts each compiled call, records it, evaluates and saves."""
 
 import dataclasses
-import math
 import time
-from typing import Any
 
 import jax
 import numpy as np
 
-from luxpy.core.errors import CheckpointError, DivergenceError, attach, warn
+from luxpy.core.errors import CheckpointError, DivergenceError, StructureError, attach, warn
 from luxpy.training.blocks import steps_for_next_call
 from luxpy.training.callbacks import Callback, asks_to_stop
 from luxpy.training.fit import divergence
+from luxpy.training.fit.evaluation import Evaluation
 from luxpy.training.fit.loop import Loop, Results
 from luxpy.training.fit.overlap import Overlap
 from luxpy.training.fit.progress import Progress
 from luxpy.training.fit.resume import Checkpoint, Standing, ready_to_train
 from luxpy.training.fit.schedule import NEVER, Schedule
 from luxpy.training.fit.sources import Chunk, Source
-from luxpy.training.fit.validation import Validation
 from luxpy.training.history import History
 from luxpy.training.placement import Placement
 from luxpy.training.step import TrainState
@@ -34,7 +32,7 @@ class Trainer:
     source: Source
     placement: Placement
     schedule: Schedule
-    validate: Validation | None
+    evaluation: Evaluation | None
     callbacks: list[Callback]
     checkpoint: Checkpoint | None
 
@@ -50,8 +48,8 @@ class Trainer:
     def train(self, bar: Progress) -> TrainState:
         """Train to the end, and return the last run or the best."""
         try:
-            if self.validate:
-                self.validate.check(self.standing.run)
+            if self.evaluation:
+                self.evaluation.check(self.standing.run)
             self._conclude()
             while self.history.stop_reason is None:
                 if self._evaluations == 1:
@@ -131,18 +129,18 @@ class Trainer:
         before, after = (self.loop.start(self.standing.run, chunk, count).run for count in (steps, steps + 1))
         self._record(before, chunk, results, steps, is_due=False)
         loss = float(results.first(steps + 1)[-1][0][-1])
-        return divergence.explain(before, after, loss, self.loop.objective, chunk, steps)
+        return divergence.explain(before, after, loss, self.loop, chunk, steps)
 
     def _conclude(self) -> None:
         """Evaluate if that is due, and decide whether to stop."""
         standing, history = self.standing, self.history
         if standing.evaluation_due:
             # After an error in a callback, a resumed training has this validation already.
-            if self.validate and history._last_step not in history.validation_steps[-1:]:
-                standing = self._validated(standing, self.validate(standing.run))
+            if self.evaluation and history._last_step not in history.validation_steps[-1:]:
+                standing = self._evaluated(standing, self.evaluation)
                 self._settle(standing)
             if self.callbacks:
-                standing = standing._replace(run=self._after_callbacks(standing.run))
+                standing = self._after_callbacks(standing)
                 self._evaluations += 1
             standing = standing._replace(evaluation_due=False, is_evaluated=True)
         if history.stop_reason is None and standing.stale >= self.schedule.patience:
@@ -151,24 +149,43 @@ class Trainer:
             history.stop_reason = self.schedule.limit
         self._settle(standing)
 
-    def _validated(self, standing: Standing, values: dict[str, Any]) -> Standing:
+    def _evaluated(self, standing: Standing, evaluation: Evaluation) -> Standing:
+        values = evaluation(standing.run)
         self.history._add_evaluations([self.history._last_step], {name: [value] for name, value in values.items()})
-        if not math.isfinite(values["loss"]):
-            warn(f"The validation loss is {values['loss']}. Look in that data for NaN, and for labels out of range.")
         if self.schedule.patience == NEVER:
             return standing
-        if values["loss"] < standing.best_loss:
-            return standing._replace(best=standing.run, best_loss=float(values["loss"]), stale=0)
+        score = evaluation.score(values)
+        if self.placement.from_every_host(score < standing.best_loss)[0]:  # `evaluate` may differ between hosts
+            return standing._replace(best=standing.run, best_loss=score, stale=0)
         return standing._replace(stale=standing.stale + 1)
 
-    def _after_callbacks(self, run: TrainState) -> TrainState:
-        """Call every callback, and return the run with what they wrote into it, such as a learning rate."""
-        # The callbacks get new dicts to write in, so that the settled run and the best one stay as they are.
-        run = jax.tree.map(lambda leaf: leaf, run)
-        stops = [asks_to_stop(callback, callback(run, self.history)) for callback in self.callbacks]
-        if any(self.placement.from_every_host(any(stops))):
+    def _after_callbacks(self, standing: Standing) -> Standing:
+        """Call every callback. Go on with the run that they return, or with what they wrote into the one they got."""
+        run, stops = standing.run, False
+        for callback in self.callbacks:
+            # A callback gets new dicts to write in, so that the settled run and the best one stay as they are.
+            run = jax.tree.map(lambda leaf: leaf, run)
+            result = callback(run, self.history)
+            if isinstance(result, TrainState):
+                run = self._in_place_of(standing.run, result)
+            else:
+                stops |= asks_to_stop(callback, result)
+        if any(self.placement.from_every_host(stops)):
             self.history.stop_reason = "callbacks"
-        return ready_to_train(run, self.placement)
+        if (run.model, run.optimizer) != (standing.run.model, standing.run.optimizer):
+            standing = standing._replace(rebuilt_at=self.history._last_step)
+        run = ready_to_train(run, self.placement)
+        self.source.follow(run)
+        return standing._replace(run=run)
+
+    def _in_place_of(self, old: TrainState, new: TrainState) -> TrainState:
+        """Return a callback's run with the old one's step, by which the history, the data and the keys all go."""
+        if self.placement.mesh is not None and _shapes(new) != _shapes(old):
+            raise StructureError(
+                "expects a callback's run to have arrays of the same shapes as before when it trains on a mesh, but "
+                "got others. Stop the training, and call fit again with the new run."
+            )
+        return new.replace(step=old.step)
 
     def _is_time_to_save(self) -> bool:
         if self.checkpoint and self.schedule.checkpoint_every == NEVER:
@@ -210,3 +227,7 @@ class Trainer:
                     self.checkpoint.write(standing, tree, alone=True)
                 except CheckpointError as failure:
                     error.add_note(f"They were not saved: {failure}")
+
+
+def _shapes(run: TrainState) -> list[tuple[int, ...]]:
+    return [np.shape(leaf) for leaf in jax.tree.leaves(run)]
