@@ -12,13 +12,12 @@ import luxpy as lux
 
 MEMBERS = 16
 # the layers' widths, and the batch size
-CASES = [((1, 16, 16, 1), 32), ((1, 32, 32, 1), 32), ((1, 64, 64, 1), 128)]
+CASES = [((1, 16, 1), 32), ((1, 16, 16, 1), 32), ((1, 32, 32, 1), 32), ((1, 64, 64, 1), 128)]
 
 
-def one_call(model, data, steps):
-    """Set up and train all the members as an ensemble. Return each one's last loss."""
-    ensemble = lux.Ensemble(model, MEMBERS)
-    run = lux.TrainState.create(ensemble, *lux.setup(0, ensemble), optax.adam(1e-3))
+def one_call(ensemble, trees, data, steps):
+    """Train all the members as an ensemble. Return each one's last loss."""
+    run = lux.TrainState.create(ensemble, *trees, optax.adam(1e-3))
     return lux.fit(run, ensemble.each(lux.MSELoss()), data, steps=steps)[1].aux["member_loss"][-1]
 
 
@@ -31,8 +30,7 @@ def many_calls(model, members, data, steps):
     return np.array(losses)
 
 
-def members_of(model):
-    trees = lux.setup(0, lux.Ensemble(model, MEMBERS))
+def members_of(trees):
     return [jax.tree.map(lambda array, i=i: array[i], trees) for i in range(MEMBERS)]
 
 
@@ -47,8 +45,10 @@ def main():
     print("|---|--:|--:|--:|--:|--:|--:|")
     for widths, batch_size in CASES:
         model, data = lux.MLP(widths, lux.tanh), lux.DataLoader((x, np.sin(3 * x)), batch_size, shuffle=True)
-        together = functools.partial(one_call, model, data)
-        apart = functools.partial(many_calls, model, members_of(model), data)
+        ensemble = lux.Ensemble(model, MEMBERS)
+        trees = lux.setup(0, ensemble)
+        together = functools.partial(one_call, ensemble, trees, data)
+        apart = functools.partial(many_calls, model, members_of(trees), data)
         first = seconds_for(together, args.steps) / seconds_for(apart, args.steps)
         one, many = race(lambda f=together: f(args.steps), lambda f=apart: f(args.steps), rounds=args.rounds)
         difference = np.abs(together(100) / apart(100) - 1).max()  # early, before rounding errors have grown

@@ -18,6 +18,7 @@ QUICK = {
     "deeponet": (0, 0.1),
     "digits": (0.9, 1),
     "dosing": (0, 0.1),
+    "ensemble": (3, 100),
     "japanese_vowels": (0.9, 1),
     "multi_device": (0, 0.6),
     "neural_ode": (0, 0.5),

@@ -1,0 +1,84 @@
+"""What `CSVLog` writes, as the csv module reads it."""
+
+import csv
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import luxpy as lux
+
+RUN = lux.TrainState.create(None, 0.0, {}, optax.sgd(0.1))
+
+
+def objective(model, params, state, goal):
+    return (params - goal) ** 2, state, {"=1+1": params, "pair": jnp.stack([params, -params])}
+
+
+def train(path, steps, run=RUN, goal=1.0, callbacks=(), **options):
+    log = path if isinstance(path, lux.CSVLog) else lux.CSVLog(path)
+    return lux.fit(run, objective, goal, steps=steps, evaluate_every=2, callbacks=[log, *callbacks], **options)
+
+
+def column(path, name):
+    with open(path, newline="", encoding="utf-8") as file:
+        return [float(row[name]) if row[name] else None for row in csv.DictReader(file)]
+
+
+def test_the_rows_hold_the_history_and_every_name_starts_with_a_letter(tmp_path):
+    path, odd = tmp_path / "new" / "log.csv", '@a,"b"\nε'
+    _, history = train(str(path), 5, validation=0.5, evaluate=lambda run: {odd: run.step})
+    with open(path, newline="", encoding="utf-8") as file:
+        header = next(csv.reader(file))
+    assert header == ["step", "loss", "aux_=1+1", "aux_pair[0]", "aux_pair[1]", "val_loss", f"val_{odd}", "val_=1+1"]
+    assert column(path, "step") == column(path, f"val_{odd}") == [2, 4, 5]
+    assert column(path, "loss") == history.loss[[1, 3, 4]].tolist()
+    assert column(path, "aux_pair[1]") == history.aux["pair"][[1, 3, 4], 1].tolist()
+    assert column(path, "val_loss") == history.validation["loss"].tolist()
+
+
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_a_job_that_was_killed_after_its_last_checkpoint_repeats_no_row(tmp_path, has_checkpoint):
+    log, file, older = tmp_path / "log.csv", tmp_path / "job", tmp_path / "older"
+    train(log, 4, checkpoint=file)
+    if has_checkpoint:
+        shutil.copy(file, older)
+    train(log, 8, checkpoint=file, resume=True)
+    log.write_bytes(log.read_bytes() + b"10,0.0")  # a row that was cut off
+    train(log, 12, checkpoint=older, resume=True)
+    train(tmp_path / "unbroken.csv", 12)
+    assert log.read_bytes() == (tmp_path / "unbroken.csv").read_bytes()
+
+
+def test_a_resume_with_the_same_log_after_an_error_repeats_no_row(tmp_path):
+    def fail(run, history):
+        if run.step == 4:
+            raise KeyboardInterrupt
+
+    log, options = lux.CSVLog(tmp_path / "log.csv"), {"checkpoint": tmp_path / "job", "resume": True}
+    with pytest.raises(KeyboardInterrupt):
+        train(log, 6, callbacks=[fail], **options)
+    train(log, 6, **options)
+    assert column(tmp_path / "log.csv", "step") == [2, 4, 6]
+
+
+def test_another_training_adds_its_rows_and_columns(tmp_path):
+    path = tmp_path / "log.csv"
+    run, _ = train(path, 4)
+    train(path, 2, run, evaluate=lambda run: {"new": 7})
+    train(path, 4, goal=3.0)
+    assert column(path, "step") == [2, 4, 6, 2, 4]
+    assert column(path, "val_new") == [None, None, 7, None, None]
+
+
+def test_a_file_with_other_contents_is_left_alone(tmp_path):
+    path = tmp_path / "data.csv"
+    for content in b"x,y\n1,2\n", b"no line end", np.arange(99).tobytes():
+        path.write_bytes(content)
+        with pytest.raises(lux.ArgumentError, match="CSVLog expects a new file or one that it wrote"):
+            lux.CSVLog(path)
+        assert path.read_bytes() == content
+    with pytest.raises(lux.ArgumentError, match="is a folder"):
+        lux.CSVLog(tmp_path)
