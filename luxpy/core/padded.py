@@ -1,4 +1,4 @@
-"""Batches of sequences of unequal length."""
+"""Batches of sequences of unequal length, and targets of which only some entries count."""
 
 import functools
 import operator
@@ -28,7 +28,8 @@ class Padded:
     Args:
         values: `(batch, time, ...)`.
         lengths: `(batch,)`, each from 0 to `time`: how many steps at the start of each sequence are real.
-        mask: `(batch, time)`, true for the real steps, which need not be adjacent.
+        mask: `(batch, time)`, true for the real steps, which need not be adjacent. For a loss, the mask may have any
+            number of the values' leading axes: `(batch,)` picks samples, and `(batch, height, width)` picks pixels.
 
     Examples:
         >>> lux.Padded(jnp.ones((2, 3, 1)), [3, 1]).mask.tolist()
@@ -44,14 +45,18 @@ class Padded:
         shape = self.values.shape
         if (lengths is None) == (mask is None):
             raise ArgumentError("expects either `lengths` or `mask`, but got both or neither. Give one.")
-        if len(shape) < 2:
+        if mask is None and len(shape) < 2:
             raise ShapeError(f"expects values of shape (batch, time, ...), but got {shape}. Add the missing axes.")
-        name, given, axes = ("lengths", lengths, 1) if mask is None else ("mask", mask, 2)
-        given = as_host_array(given)
-        if given.shape != shape[:axes]:
+        given = as_host_array(lengths if mask is None else mask)
+        if mask is None and given.shape != shape[:1]:
             raise ShapeError(
-                f"expects `{name}` of shape {shape[:axes]} for values of shape {shape}, but got {given.shape}. "
+                f"expects `lengths` of shape {shape[:1]} for values of shape {shape}, but got {given.shape}. "
                 "Give one length a sequence, or `mask=` with one entry a step."
+            )
+        if not given.ndim or given.shape != shape[: given.ndim]:
+            raise ShapeError(
+                f"expects `mask` of shape {shape[:2]}, or of other leading axes of the values {shape}, but got "
+                f"{given.shape}. Repeat a mask that all samples share with `np.broadcast_to`."
             )
         if mask is None:
             expected, fix = (
@@ -65,7 +70,7 @@ class Padded:
             valid = None if given.dtype == bool else check_values(given, lambda m: m * m == m, "a boolean mask", fix)
             self.mask = jnp.asarray(given, bool)
         if valid is not None:  # bad steps count as real, so that their NaN shows
-            self.values, self.mask = _spoiled(self.values, valid), self.mask | ~valid.reshape(shape[0], -1)
+            self.values, self.mask = _spoiled(self.values, valid), self.mask | ~spread(valid, self.mask.shape)
 
     @classmethod
     @naming("Padded.from_sequences")
@@ -86,8 +91,8 @@ class Padded:
 
     @property
     def lengths(self) -> jax.Array:
-        """The number of real steps in each sequence, `(batch,)`."""
-        return self.mask.sum(axis=1)
+        """The number of real steps in each sequence, or of true entries in each sample's mask: `(batch,)`."""
+        return self.mask.sum(axis=tuple(range(1, self.mask.ndim)))
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("values", "mask")], None
@@ -116,9 +121,31 @@ def where(mask: jax.Array, real: jax.Array, other: Any = 0) -> jax.Array:
     return jnp.where(mask, real, jnp.asarray(other, real.dtype))
 
 
+def spread(mask: Any, shape: tuple[int, ...]) -> Any:
+    """Return a mask over the leading axes of `shape` as one over all of them. A NumPy array stays one."""
+    xp = np if isinstance(mask, np.ndarray) else jnp
+    return xp.broadcast_to(mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim)), shape)
+
+
+def common_mask(masks: list[jax.Array]) -> jax.Array:
+    """Return where all of some masks over the leading axes of one array are true."""
+    shape = max((mask.shape for mask in masks), key=len)
+    return functools.reduce(operator.and_, (spread(mask, shape) for mask in masks))
+
+
+def _mask_of_steps(padded: Padded) -> jax.Array:
+    """Require the mask of a batch of sequences, which is the only kind that layers take."""
+    if padded.mask.ndim != 2:
+        raise ShapeError(
+            f"expects a Padded whose mask is (batch, time), but got a mask of shape {padded.mask.shape}. "
+            "Other masks are for losses: give the model a plain array, and put the mask on the target."
+        )
+    return padded.mask
+
+
 def zero_padding(padded: Padded) -> jax.Array:
-    """Return the values with zeros at the masked steps. Done before any arithmetic, it keeps NaN out of gradients."""
-    return where(padded.mask, padded.values)
+    """Return the sequences with zeros at masked steps. Done before any arithmetic, it keeps NaN out of gradients."""
+    return where(_mask_of_steps(padded), padded.values)
 
 
 def with_mask(values: jax.Array, mask: jax.Array) -> Padded:
@@ -136,6 +163,8 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
     The function gets a plain array `(batch, time, ...)`, and its output becomes a `Padded` with the same mask. The
     masked steps hold a copy of their sequence's first real step, so they give no NaN that the real steps do not give.
     In a sequence with no real step they hold zeros. Any other input is passed on as it is.
+
+    It also marks the function of a `Loss`, whose masked terms then do not count.
 
     Args:
         f: A `__call__`, a function for `compact`, or a function of an array.
@@ -160,7 +189,7 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
 
     @functools.wraps(f, updated=())
     def on_steps(*args: Any, **kwargs: Any) -> Any:
-        masks = [entry.mask for arg in args for entry in _entries(arg) if isinstance(entry, Padded)]
+        masks = [_mask_of_steps(entry) for arg in args for entry in _entries(arg) if isinstance(entry, Padded)]
         if not masks:
             return f(*args, **kwargs)
         result = f(*(_unpacked(arg, scalar_steps) for arg in args), **kwargs)
@@ -169,6 +198,7 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
             return jax.tree.map(as_padded, result[0]), result[1]
         return jax.tree.map(as_padded, result)
 
+    vars(on_steps)["_lux_stepwise"] = True
     return on_steps
 
 

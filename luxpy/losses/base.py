@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
@@ -15,10 +14,10 @@ from luxpy.backend.host import converted
 from luxpy.backend.leaves import is_concrete
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_choice, check_number
-from luxpy.core.dtypes import is_half
-from luxpy.core.errors import ShapeError, StructureError, naming
+from luxpy.core.dtypes import is_half, widened
+from luxpy.core.errors import LuxError, ShapeError, StructureError, naming
 from luxpy.core.inputs import as_input
-from luxpy.core.padded import Padded, where
+from luxpy.core.padded import Padded, common_mask, is_stepwise, where
 from luxpy.core.trees import describe
 from luxpy.core.value import Value, checked
 from luxpy.kernels.ranges import gain_for
@@ -37,8 +36,9 @@ class Loss(Value):
     `Loss(f)` makes one from your own function of those two. If `f` gives an array of terms, `reduction` turns them
     into their `"mean"` or `"sum"`, or with `"none"` leaves them.
 
-    No loss broadcasts a prediction against a target. For the built-in ones either may be a `Padded`, whose masked
-    entries then do not count.
+    No loss broadcasts a prediction against a target. Either may be a `Padded`, whose masked entries then do not count.
+    For that, mark your own function with `lux.stepwise`. It gets the mask's axes as `(batch, steps)`, and gives terms
+    for each step. A function with no mark gets the `Padded` itself.
 
     Examples:
         >>> quartic = lux.Loss(lambda prediction, target: (prediction - target) ** 4)
@@ -65,11 +65,51 @@ class Loss(Value):
     def _lux_evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
         """Return the terms, and the mask over their leading axes of those that count."""
         prediction, target = as_input(prediction), as_input(target)
-        are_arrays = isinstance(prediction, jax.Array) and isinstance(target, jax.Array)
-        # Your function may want a target of another shape, such as labels. But axes of length 1 are always a slip.
-        if are_arrays and target.ndim and _squeezed(prediction.shape) == _squeezed(target.shape):
-            check_same_shape(prediction, target)
-        return as_array(self.f(prediction, target), "an array from its function"), None
+        is_masked = isinstance(prediction, Padded) or isinstance(target, Padded)
+        if is_masked and is_stepwise(self.f):
+            return _masked_terms(self.f, *_unpacked(prediction, target))
+        _refuse_a_slip(prediction, target)
+        try:
+            terms = self.f(prediction, target)
+        except (TypeError, AttributeError) as error:
+            if not is_masked or isinstance(error, LuxError):
+                raise
+            raise StructureError(
+                f"expects a function that takes a Padded, but it raised: {error}. If it treats each step or pixel "
+                "alone, write `lux.Loss(lux.stepwise(f))`. Otherwise read `.values` and `.mask` in it."
+            ) from error
+        return as_array(terms, "an array from its function"), None
+
+
+def _refuse_a_slip(p: Any, t: Any) -> None:
+    """A user's function may want a target of another shape, such as labels. But axes of length 1 are always a slip."""
+    if isinstance(p, jax.Array) and isinstance(t, jax.Array) and t.ndim and _squeezed(p.shape) == _squeezed(t.shape):
+        check_same_shape(p, t)
+
+
+def _unpacked(prediction: Any, target: Any) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Return the prediction and the target as arrays, and the mask over their leading axes if either has one."""
+    masks = [side.mask for side in (prediction, target) if isinstance(side, Padded)]
+    p, t = (
+        side.values if isinstance(side, Padded) else as_array(side, f"an array as the {name}")
+        for name, side in (("prediction", prediction), ("target", target))
+    )
+    if p.size == 0:
+        raise ShapeError(f"expects at least one sample, but got a prediction of shape {p.shape}. Skip empty batches.")
+    if not masks:
+        return p, t, None
+    axes = max(mask.ndim for mask in masks)
+    return p, t if p.shape[:axes] == t.shape[:axes] else _shaped_like(p, t), common_mask(masks)
+
+
+def _masked_terms(f: Callable[..., Any], p: jax.Array, t: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array]:
+    """Return the terms of a `stepwise` function, which takes each sample's entries under the mask as its steps."""
+    _refuse_a_slip(p, t)
+    steps = mask.reshape(len(mask), -1)
+    terms = f(*(Padded(side.reshape(steps.shape + side.shape[mask.ndim :]), mask=steps) for side in (p, t)))
+    terms = as_array(terms.values if isinstance(terms, Padded) else terms, "an array from its function")
+    # Half precision cannot count the pixels of an image.
+    return widened(terms).reshape(mask.shape + terms.shape[2:]), mask
 
 
 def _reduced(terms: jax.Array, mask: jax.Array | None, reduction: Reduction) -> jax.Array:
@@ -101,6 +141,7 @@ class Formula(Loss):
     reduction: Reduction = "mean"
 
     _one_term_a_sample: ClassVar[bool] = False
+    _sums_over_classes: ClassVar[bool] = False
     _filler: ClassVar[int] = 0  # a valid target, to stand in masked places
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
@@ -119,28 +160,27 @@ class Formula(Loss):
         compute = _compiled_result if is_concrete(p) and is_concrete(t) else _rounded_result
         return compute(self, p, t, mask, dtype)
 
-    def _lux_evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
-        p, t, mask, _ = self._lux_operands(prediction, target)
-        return self._terms(p, t), mask
-
-    def _lux_operands(self, prediction: Any, target: Any) -> Operands:
-        masks = [side.mask for side in (prediction, target) if isinstance(side, Padded)]
-        p, t = (
-            side.values if isinstance(side, Padded) else as_array(side, f"an array as the {name}")
-            for name, side in (("prediction", prediction), ("target", target))
-        )
-        if p.size == 0:
-            raise ShapeError(
-                f"expects at least one sample, but got a prediction of shape {p.shape}. Skip empty batches."
-            )
-        mask = None
-        if masks:
-            t = t if p.shape[:2] == t.shape[:2] else _shaped_like(p, t)
-            mask = functools.reduce(operator.and_, masks)
-            p, t = where(mask, p), where(mask, t, self._filler)
+    def _operands(self, prediction: Any, target: Any) -> Operands:
+        p, t, mask = _unpacked(prediction, target)
+        if mask is not None:
+            p, t, mask = self._masked(p, t, mask)
         dtype = jnp.result_type(p, t, 0.0)
-        p, t = self._lux_checked(p.astype(jnp.promote_types(dtype, jnp.float32)), t, dtype)
-        return Operands(p, t, None if self._one_term_a_sample else mask, dtype)
+        p, t = self._checked(p.astype(jnp.promote_types(dtype, jnp.float32)), t, dtype)
+        return Operands(p, t, mask, dtype)
+
+    def _masked(self, p: jax.Array, t: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Return the two with harmless numbers in the masked places, and the mask of the terms."""
+        if self._sums_over_classes and mask.ndim == p.ndim:
+            raise ShapeError(
+                f"expects a mask without the axis of classes, {p.shape[:-1]}, but got {mask.shape}. "
+                "Mask whole rows. To rule out a class, set its logit to -inf."
+            )
+        p, t = where(mask, p), where(mask, t, self._filler)
+        if not self._one_term_a_sample:
+            return p, t, mask
+        # A sample with no real entry does not count. Ones keep its term and its gradient finite until it is left out.
+        has_entries = mask.any() if p.ndim == 1 else mask.any(axis=tuple(range(1, mask.ndim)))
+        return where(has_entries, p, 1), where(has_entries, t, 1), has_entries
 
 
 def _rounded_result(loss: Formula, p: jax.Array, t: jax.Array, mask: jax.Array | None, dtype: np.dtype) -> jax.Array:

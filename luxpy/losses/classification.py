@@ -1,16 +1,23 @@
 """Losses for classes. In the formulas p is the prediction and t the target."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
+from luxpy.backend.leaves import is_concrete
 from luxpy.core.checks.settings import check_flag, check_number
 from luxpy.core.checks.values import check_values, poison
 from luxpy.core.dtypes import widened
-from luxpy.core.errors import DTypeError, ShapeError
+from luxpy.core.errors import ArgumentError, DTypeError, ShapeError
+from luxpy.core.inputs import as_host_array
+from luxpy.core.padded import where
+from luxpy.core.trees import describe
 from luxpy.core.value import checked
 from luxpy.losses.arithmetic import (
     gain_of_each_sample,
@@ -21,7 +28,7 @@ from luxpy.losses.arithmetic import (
     sum_each_sample,
     weighted,
 )
-from luxpy.losses.base import Formula, OfSquares, WithEpsilon
+from luxpy.losses.base import Formula, OfSquares, Operands, WithEpsilon
 
 _AS_PROBABILITIES = "End the model with sigmoid or softmax or, for a cross-entropy, pass `logits=True`."
 
@@ -54,6 +61,8 @@ class _OfProbabilities(WithEpsilon):
 
 class _OverClasses(_OfProbabilities):
     """A loss whose classes are the last axis, and whose target may be labels."""
+
+    _sums_over_classes = True
 
     def _target(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> jax.Array:
         if jnp.iscomplexobj(p):
@@ -118,6 +127,24 @@ def _log_near_one(log_q: jax.Array, complement: jax.Array) -> jax.Array:
     return jnp.where(is_near, jnp.log1p(-jnp.where(is_near, complement, 0)), log_q)
 
 
+def _check_class_weights(name: str, value: Any) -> tuple[float, ...]:
+    """Require a row of known, finite weights, of which none is negative and at least one is positive."""
+    weights = None if isinstance(value, Mapping) else as_host_array(value)
+    if weights is None or weights.ndim != 1 or np.iscomplexobj(weights):
+        raise ArgumentError(
+            f"expects one real number for each class in `{name}`, but got {describe(value)}. "
+            "Pass a list in the order of the labels, such as [1.0, 5.0]."
+        )
+    if not is_concrete(weights):
+        raise ArgumentError(f"expects known numbers for `{name}`, but got traced ones. Make the loss outside jit.")
+    weights = np.asarray(weights, np.float64)
+    fix = "Give a class that has no samples the weight 0."
+    check_values(weights, lambda w: (w >= 0) & (w < np.inf), f"finite `{name}` that are not negative", fix)
+    if not weights.any():
+        raise ArgumentError(f"expects a positive number among the `{name}`, but got none. Let some class count.")
+    return tuple(weights.tolist())
+
+
 class CrossEntropyLoss(_OverClasses):
     """The cross-entropy `-sum(t * log(p))` over the last axis.
 
@@ -126,20 +153,50 @@ class CrossEntropyLoss(_OverClasses):
     Args:
         logits: True if the model gives raw scores, which is the more stable way, and False if it ends with softmax.
         label_smoothing: Trains towards `t * (1 - s) + s / classes`.
+        weights: One weight w for each class, which makes the terms `-sum(w * t * log(p))`. Their mean is a weighted
+            one: it divides by the sum of `w * t` before smoothing, which for labels is the sum of their weights. It is
+            0 if that sum is 0.
         epsilon: Added to probabilities before the logarithm. By default nothing is added, and a probability of 0
             counts as the smallest normal number.
+
+    Examples:
+        >>> loss = lux.CrossEntropyLoss(logits=False, weights=[1, 3])
+        >>> round(float(loss([[1.0, 0.0], [0.5, 0.5]], [0, 1]) / np.log(2)), 4)
+        0.75
     """
 
     _: KW_ONLY
     logits: bool = checked(check_flag)
     label_smoothing: float = checked(check_number, default=0.0, interval="[0, 1]")
+    weights: ArrayLike | None = checked(_check_class_weights, default=None)
 
     def _lux_takes_logits(self) -> bool:
         return self.logits
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         log_p = _log_softmax(p) if self.logits else self._log(p)
-        return _cross_entropy(log_p, _smoothed(t, self.label_smoothing, p.shape[-1]))
+        t = _smoothed(t, self.label_smoothing, p.shape[-1])
+        return _cross_entropy(log_p, t if self.weights is None else self._weighted(t))
+
+    def _weighted(self, t: jax.Array) -> jax.Array:
+        weights = np.asarray(self.weights)
+        if len(weights) != t.shape[-1]:
+            raise ShapeError(
+                f"expects {t.shape[-1]} `weights` for a prediction of shape {t.shape}, but got {len(weights)}. "
+                "Pass one weight for each class, and put the classes on the last axis."
+            )
+        if self.reduction == "mean":  # it depends only on the ratios, which every dtype can hold
+            weights = weights / weights.max()
+        return t * jnp.asarray(weights, t.dtype).reshape((1,) * (t.ndim - 1) + (-1,))
+
+    def _result(self, operands: Operands) -> jax.Array:
+        if self.weights is None or self.reduction != "mean":
+            return super()._result(operands)
+        terms, shares = self._terms(operands.p, operands.t), self._weighted(operands.t)
+        if operands.mask is not None:
+            terms, shares = where(operands.mask, terms), where(operands.mask, shares)
+        total = shares.sum()
+        return terms.sum() / jnp.where(total == 0, jnp.inf, total)
 
 
 class BinaryCrossEntropyLoss(_OfProbabilities):

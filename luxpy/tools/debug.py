@@ -18,7 +18,7 @@ from luxpy.backend.leaves import is_concrete
 from luxpy.core.calls import Call, Frame, intercepting, subject
 from luxpy.core.errors import DivergenceError, naming, warn
 from luxpy.core.layer import Layer, check_layer_given
-from luxpy.core.padded import Padded, where, zero_padding
+from luxpy.core.padded import Padded, where
 from luxpy.core.trees import Tree, dotted
 from luxpy.layers.wrappers import Transparent
 
@@ -92,7 +92,7 @@ def _watch(frame: Frame, call: Call) -> tuple[Any, Tree]:
 def _probed(tree: Tree, visit: _Visit, role: str) -> Tree:
     def probe(path: tuple[Any, ...], leaf: Any) -> Any:
         if isinstance(leaf, Padded):
-            return Padded(where(leaf.mask, probe(path, zero_padding(leaf)), leaf.values), mask=leaf.mask)
+            return Padded(where(leaf.mask, probe(path, where(leaf.mask, leaf.values)), leaf.values), mask=leaf.mask)
         if not (isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.inexact)):
             return leaf
         return _probe.bind(jnp.asarray(leaf), spot=_Spot(visit, role, dotted((role, *path))))
