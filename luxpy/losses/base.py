@@ -141,7 +141,7 @@ class Formula(Loss):
     reduction: Reduction = "mean"
 
     _one_term_a_sample: ClassVar[bool] = False
-    _sums_over_classes: ClassVar[bool] = False
+    _lux_sums_over_classes: ClassVar[bool] = False
     _filler: ClassVar[int] = 0  # a valid target, to stand in masked places
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
@@ -160,17 +160,17 @@ class Formula(Loss):
         compute = _compiled_result if is_concrete(p) and is_concrete(t) else _rounded_result
         return compute(self, p, t, mask, dtype)
 
-    def _operands(self, prediction: Any, target: Any) -> Operands:
+    def _lux_operands(self, prediction: Any, target: Any) -> Operands:
         p, t, mask = _unpacked(prediction, target)
         if mask is not None:
-            p, t, mask = self._masked(p, t, mask)
+            p, t, mask = self._lux_masked(p, t, mask)
         dtype = jnp.result_type(p, t, 0.0)
-        p, t = self._checked(p.astype(jnp.promote_types(dtype, jnp.float32)), t, dtype)
+        p, t = self._lux_checked(p.astype(jnp.promote_types(dtype, jnp.float32)), t, dtype)
         return Operands(p, t, mask, dtype)
 
-    def _masked(self, p: jax.Array, t: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _lux_masked(self, p: jax.Array, t: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Return the two with harmless numbers in the masked places, and the mask of the terms."""
-        if self._sums_over_classes and mask.ndim == p.ndim:
+        if self._lux_sums_over_classes and mask.ndim == p.ndim:
             raise ShapeError(
                 f"expects a mask without the axis of classes, {p.shape[:-1]}, but got {mask.shape}. "
                 "Mask whole rows. To rule out a class, set its logit to -inf."

@@ -62,7 +62,7 @@ class _OfProbabilities(WithEpsilon):
 class _OverClasses(_OfProbabilities):
     """A loss whose classes are the last axis, and whose target may be labels."""
 
-    _sums_over_classes = True
+    _lux_sums_over_classes = True
 
     def _target(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> jax.Array:
         if jnp.iscomplexobj(p):
@@ -176,9 +176,9 @@ class CrossEntropyLoss(_OverClasses):
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         log_p = _log_softmax(p) if self.logits else self._log(p)
         t = _smoothed(t, self.label_smoothing, p.shape[-1])
-        return _cross_entropy(log_p, t if self.weights is None else self._weighted(t))
+        return _cross_entropy(log_p, t if self.weights is None else self._lux_weighted(t))
 
-    def _weighted(self, t: jax.Array) -> jax.Array:
+    def _lux_weighted(self, t: jax.Array) -> jax.Array:
         weights = np.asarray(self.weights)
         if len(weights) != t.shape[-1]:
             raise ShapeError(
@@ -189,10 +189,10 @@ class CrossEntropyLoss(_OverClasses):
             weights = weights / weights.max()
         return t * jnp.asarray(weights, t.dtype).reshape((1,) * (t.ndim - 1) + (-1,))
 
-    def _result(self, operands: Operands) -> jax.Array:
+    def _lux_result(self, operands: Operands) -> jax.Array:
         if self.weights is None or self.reduction != "mean":
-            return super()._result(operands)
-        terms, shares = self._terms(operands.p, operands.t), self._weighted(operands.t)
+            return super()._lux_result(operands)
+        terms, shares = self._terms(operands.p, operands.t), self._lux_weighted(operands.t)
         if operands.mask is not None:
             terms, shares = where(operands.mask, terms), where(operands.mask, shares)
         total = shares.sum()

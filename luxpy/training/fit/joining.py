@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from luxpy.backend.leaves import is_key, numbers_of
-from luxpy.core.padded import Padded
+from luxpy.core.padded import Padded, spread
 from luxpy.core.samples import is_shared
 from luxpy.core.trees import Tree, structure_of
 
@@ -37,7 +37,7 @@ def joined(batches: Sequence[Tree]) -> Tree | None:
     if any(structure_of(batch, _is_whole) != structure for batch in batches):
         return None
     columns = list(zip(*map(structure.flatten_up_to, batches), strict=True))
-    masks = [[shape_of(node)[:2] for node in column] for column in columns if isinstance(column[0], Padded)]
+    masks = [[node.mask.shape for node in column] for column in columns if all(map(_is_sequences, column))]
     varies = [not all(_is_equal(column[0], node) for node in column[1:]) for column in columns]
     lengths = [[shape_of(node)[:1] for node in column] for column in columns]
     lengths_of_samples = list(itertools.compress(lengths, varies)) or lengths
@@ -52,6 +52,10 @@ def joined(batches: Sequence[Tree]) -> Tree | None:
     return None if any(node is None for node in nodes) else structure.unflatten(nodes)
 
 
+def _is_sequences(node: Any) -> bool:
+    return isinstance(node, Padded) and node.mask.ndim == 2
+
+
 def _is_equal(a: Any, b: Any) -> bool:
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
     return structure_of(a) == structure_of(b) and all(np.array_equal(numbers_of(x), numbers_of(y)) for x, y in pairs)
@@ -62,7 +66,7 @@ def _concatenated(column: Sequence[Any], masks: list[list[tuple[int, ...]]]) -> 
         return None
     if isinstance(column[0], Padded):
         values, mask = (_concatenated([getattr(node, name) for node in column], masks) for name in ("values", "mask"))
-        return None if values is None else Padded.tree_unflatten(None, (values, mask))
+        return None if values is None or mask is None else Padded.tree_unflatten(None, (values, mask))
     if [array.shape[:2] for array in column] in masks:
         longest = max(array.shape[1] for array in column)
         widths = [[(0, 0), (0, longest - array.shape[1]), *[(0, 0)] * (array.ndim - 2)] for array in column]
@@ -84,6 +88,12 @@ def steps_as_samples(batches: Sequence[Tree]) -> list[Tree] | None:
     def merge(leaf: Any) -> Any:
         return np.reshape(leaf, (-1, *[1] * (axes - 1), *leaf.shape[axes:])) if np.ndim(leaf) else leaf
 
+    def with_long_mask(node: Any) -> Any:
+        if not isinstance(node, Padded) or node.mask.ndim >= axes:
+            return node
+        return Padded.tree_unflatten(None, (node.values, spread(node.mask, node.values.shape[:axes])))
+
+    batches = [jax.tree.map(with_long_mask, batch, is_leaf=_is_whole) for batch in batches]
     for batch in batches:
         if len({shape_of(node)[:axes] for node in sample_nodes(batch)}) != 1:
             return None

@@ -14,7 +14,7 @@ from luxpy.core.trees import Tree
 from luxpy.losses.base import Formula, Loss
 from luxpy.training.fit.batches import batch_size
 from luxpy.training.fit.joining import joined, steps_as_samples
-from luxpy.training.fit.weighting import ROUNDING
+from luxpy.training.fit.weighting import ROUNDING, real_samples
 from luxpy.training.placement import Placement
 
 
@@ -52,7 +52,8 @@ def measured(
         if isinstance(metric, Loss) and metric.reduction == "sum":
             values[name] = np.sum(parts, axis=0)
             continue
-        values[name] = np.average(parts, axis=0, weights=list(map(batch_size, pairs)))
+        counts = list(map(real_samples if isinstance(metric, Formula) else batch_size, pairs))
+        values[name] = np.average(parts, axis=0, weights=counts if any(counts) else None)
         if not isinstance(metric, Formula):
             warn(
                 f"The validation batches cannot be joined into one, so {name!r} is the mean of their values, weighted "

@@ -3,6 +3,9 @@
 Each of those numbers may be a mean over samples, a mean over real steps, a weighted mean or a sum, and only its
 values tell which. So wherever those would differ, the objective is also evaluated on the first batch joined with
 another.
+
+A weighted mean may have weights that no array of the batch holds, such as one for each class. The number of a joined
+pair lies between the two batches' own, and its place there gives the ratio of their weights.
 """
 
 import math
@@ -65,6 +68,11 @@ class _Batches:
             self._joined[index] = {} if pair is None else self._measure(pair)
         return float(self._joined[index].get(name, math.nan))
 
+    def as_one(self, name: str, *batches: Tree) -> float:
+        """Return a number for any batches as one, or NaN if there is none."""
+        whole = joined(jax.device_get(list(batches)))
+        return math.nan if whole is None else float(self._measure(whole).get(name, math.nan))
+
 
 class _Total:
     """One number's value on each batch so far, and the ways to combine them that are still possible.
@@ -74,10 +82,14 @@ class _Total:
 
     def __init__(self, name: str, first_value: jax.Array, batches: _Batches) -> None:
         self._name, self._batches, self._values = name, batches, [float(first_value)]
-        self._rounding = max(ROUNDING, 4 * float(jnp.finfo(jnp.result_type(first_value, 0.0)).eps))
+        # A float64 number may come from a float32 model.
+        self._epsilon = float(max(jnp.finfo(jnp.result_type(first_value, 0.0)).eps, jnp.finfo(jnp.float32).eps))
+        self._rounding = max(ROUNDING, 4 * self._epsilon)
         self._farthest = 0, batches.first
         self._ways: list[int] = []
         self._can_join = True
+        self._pairs: dict[int, float] = {}  # the number of each batch that was joined with the first
+        self._has_labels = self._labels_may_weigh = False
 
     @property
     def _weights(self) -> list[list[float]]:
@@ -87,12 +99,16 @@ class _Total:
         index = len(self._values)
         if index == 1:
             self._ways = [*range(len(self._weights[0])), _SUM]
+            self._has_labels = any(map(_may_be_labels, _targets(self._batches.first)))
         self._values.append(value)
         self._ways = [way for way in self._ways if way < len(self._weights[-1])]
         if self._distance(index) >= self._distance(self._farthest[0]):
             self._farthest = index, batch
-        if self._disagree(self._ways, [0, index]):
+        # Under class weights, a way that was right for the batches so far can be wrong for the next.
+        if self._has_labels or not self._ways or self._disagree(self._ways, [0, index]):
             self._test(index, batch)
+        if self._has_labels and not (self._can_join or self._labels_may_weigh):
+            self._labels_may_weigh = self._weighs_otherwise(batch)
 
     def value(self) -> float:
         rows, first = list(range(len(self._values))), self._batches.first
@@ -104,7 +120,10 @@ class _Total:
             if self._values[0] and math.isclose(twice, 2 * self._values[0], rel_tol=self._rounding):
                 return self._combined(_SUM, rows)
             targets = range(min(len(_targets(first)), *map(len, self._weights)))
-            self._ways = [] if self._disagree(list(targets), rows) else [0]
+            is_unclear = self._disagree(list(targets), rows) or self._labels_may_weigh or 0 not in self._ways
+            self._ways = [] if is_unclear else [0]
+        elif not self._ways and (mean := self._measured_mean()) is not None:
+            return mean
         if not self._ways:
             what, it = ("loss", "the objective") if self._name == "loss" else (f"aux {self._name!r}", "it")
             warn(
@@ -134,11 +153,53 @@ class _Total:
 
     def _test(self, index: int, batch: Tree) -> None:
         """Keep the ways that give the objective's own number on the first batch and another one as one."""
+        if index in self._pairs:
+            return
         truth = self._batches.joined_with_first(self._name, index, batch) if self._can_join else math.nan
         self._can_join = math.isfinite(truth)
         if self._can_join:
-            rows = [0, index]
+            rows, self._pairs[index] = [0, index], truth
             self._ways = [way for way in self._ways if abs(self._combined(way, rows) - truth) <= self._tolerance(rows)]
+
+    def _measured_mean(self) -> float | None:
+        """Return the mean with the weights that the joined pairs show, or None if that may be wrong."""
+        rows = list(range(len(self._values)))
+        if len(self._pairs) < len(rows) - 1 or not all(map(math.isfinite, self._values)):
+            return None
+        losses, pairs = np.array(self._values), np.array([self._pairs[row] for row in rows[1:]])
+        first, others, tolerance = losses[0], losses[1:], self._tolerance(rows)
+        noise = 2 * self._epsilon * np.maximum(abs(first), np.abs(others))  # of the loss of a pair
+        # Two batches with one loss do not show their weights. Those are guessed, and may be wrong by all of their size.
+        gaps = others - pairs
+        is_seen = np.abs(gaps) > noise
+        if np.any(~is_seen & (np.abs(others - first) > tolerance)):
+            return None  # the first batch has no weight to compare with
+        gaps = np.where(is_seen, gaps, 1)
+        weights = np.append(1, np.where(is_seen, (pairs - first) / gaps, 1))
+        doubts = np.append(0, np.where(is_seen, (1 + np.abs(weights[1:])) * noise / np.abs(gaps), 1))
+        if np.any(weights < -doubts) or weights.sum() <= 0:
+            return None
+        mean = weights @ losses / weights.sum()
+        if doubts @ np.abs(losses - mean) > tolerance * weights.sum():
+            return None
+        # Any pair has some ratio. Only a weighted mean keeps that ratio when the first batch is taken twice.
+        index, batch = self._farthest
+        expected = (2 * first + weights[index] * losses[index]) / (2 + weights[index])
+        found = self._batches.as_one(self._name, self._batches.first, self._batches.first, batch)
+        return float(mean) if abs(found - expected) <= tolerance / 10 else None
+
+    def _weighs_otherwise(self, batch: Tree) -> bool:
+        """Tell whether the first batch may get another weight if it has the labels of one that it cannot join."""
+        first, batch = jax.device_get([self._batches.first, batch])
+        leaves, structure = jax.tree.flatten(first)
+        for own, other in zip(_targets(first), _targets(batch), strict=False):
+            if _may_be_labels(own) and (labels := _real_values(other)).size:
+                array = own.values if isinstance(own, Padded) else own
+                leaves = [np.resize(labels, array.shape) if leaf is array else leaf for leaf in leaves]
+        changed = structure.unflatten(leaves)
+        values = self._values[0], self._batches.as_one(self._name, changed)
+        together = self._batches.as_one(self._name, first, changed)
+        return not abs(together - sum(values) / 2) <= self._rounding * max(map(abs, values))
 
 
 def _targets(batch: Tree) -> list[Any]:
@@ -147,10 +208,31 @@ def _targets(batch: Tree) -> list[Any]:
     return after_the_input or sorted(sample_nodes(batch), key=lambda node: len(shape_of(node)))
 
 
+def _real_values(node: Any) -> np.ndarray:
+    node = jax.device_get(node)
+    return np.asarray(node.values)[node.mask] if isinstance(node, Padded) else np.asarray(node)
+
+
+def _may_be_labels(node: Any) -> bool:
+    """Tell whether a target holds only whole numbers, as labels and one-hot rows do."""
+    if is_key(node) or np.iscomplexobj(values := _real_values(node)):
+        return False
+    return bool(np.all(values.astype(np.float64).round() == values))
+
+
+def real_samples(batch: Tree) -> int:
+    """Return the number of samples in which every mask of the batch leaves some entry."""
+    masks = [np.asarray(node.mask) for node in sample_nodes(batch) if isinstance(node, Padded)]
+    if not masks or len({len(mask) for mask in masks}) > 1:
+        return batch_size(batch)
+    return int(np.all([mask.reshape(len(mask), -1).any(axis=1) for mask in masks], axis=0).sum())
+
+
 def _weights_of(batch: Tree) -> list[float]:
     """Return what a batch may be weighted by, the most likely first.
 
-    Those are the real entries of its target, its samples, and the sum of each array that may be a mask or weights.
+    Those are the real entries of its target, its samples with and without the empty ones, and the sum of each array
+    that may be a mask or weights.
     """
     nodes = jax.device_get(sample_nodes(batch))
     masks = [node.mask for node in nodes if isinstance(node, Padded)]
@@ -158,8 +240,8 @@ def _weights_of(batch: Tree) -> list[float]:
 
     def real_entries(node: Any) -> int:
         shape = shape_of(node)
-        own = [node.mask] if isinstance(node, Padded) else [mask for mask in masks if mask.shape == shape[:2]]
-        return int(np.sum(own[0])) * math.prod(shape[2:]) if own else math.prod(shape)
+        own = [node.mask] if isinstance(node, Padded) else [mask for mask in masks if mask.shape == shape[: mask.ndim]]
+        return int(np.sum(own[0])) * math.prod(shape[own[0].ndim :]) if own else math.prod(shape)
 
     sums = [float(np.sum(array, dtype=np.float64)) for array in masks + arrays]
-    return [*map(real_entries, _targets(batch)), batch_size(batch), *sums]
+    return [*map(real_entries, _targets(batch)), batch_size(batch), real_samples(batch), *sums]

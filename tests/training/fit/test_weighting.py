@@ -1,0 +1,114 @@
+"""Validation gives the loss of one big batch under class weights and under masks over images."""
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import strategies as st
+from scipy.special import log_softmax
+
+import luxpy as lux
+from luxpy.training.fit.weighting import Losses
+from tests.helpers import assert_close, normal, start
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+RUN = start(lux.Dense(2, 3), optax.sgd(0.0))
+WEIGHTS = np.array([1, 0.2, 7])
+WEIGHTED = lux.CrossEntropyLoss(logits=True, weights=WEIGHTS)
+
+
+def outputs(x):
+    return x @ np.asarray(RUN.params["weight"]) + np.asarray(RUN.params["bias"])
+
+
+def weighted_entropy(x, labels, weights=WEIGHTS):
+    return np.average(-log_softmax(outputs(x), axis=-1)[np.arange(len(x)), labels], weights=weights[labels])
+
+
+def as_objective(loss):
+    def objective(model, params, state, batch):
+        y, state = model(batch[0], params, state)
+        return loss(y, batch[1]), state, {}
+
+    return objective
+
+
+def measure(objective, batches):
+    return lux.fit(RUN, objective, batches[:1], steps=1, validation=batches)[1].validation["loss"][0]
+
+
+def images(sizes, axes):
+    """Return batches of two images with labels, under a mask with that many axes."""
+    batches = []
+    for seed, size in enumerate(sizes):
+        random = np.random.default_rng(seed)
+        mask = random.uniform(size=(2, *size)[:axes]) < 0.7
+        mask[0], mask[1] = True, mask[1] & (seed != 1)
+        labels = random.integers(seed % 2, 3, (2, *size))
+        batches.append((3 * normal(2, *size, 2, seed=seed), lux.Padded(labels, mask=mask)))
+    return batches
+
+
+def real_pixels(batches):
+    pairs = [
+        (x[np.asarray(t.mask)].reshape(-1, 2), np.asarray(t.values)[np.asarray(t.mask)].ravel()) for x, t in batches
+    ]
+    return tuple(map(np.concatenate, zip(*pairs, strict=True)))
+
+
+EQUAL, UNEQUAL = [(3, 4)] * 3, [(3, 4), (2, 4), (3, 2)]
+
+
+@pytest.mark.parametrize(("sizes", "axes"), [(EQUAL, 3), (EQUAL, 1), (UNEQUAL, 3), (UNEQUAL, 2), (UNEQUAL[:2], 1)])
+def test_a_loss_with_class_weights_over_masked_images(sizes, axes):
+    batches = images(sizes, axes)
+    assert_close(measure(WEIGHTED, batches), weighted_entropy(*real_pixels(batches)))
+
+
+def test_an_objective_with_class_weights_over_masked_images():
+    batches = images(EQUAL, 3)
+    assert_close(measure(as_objective(WEIGHTED), batches), weighted_entropy(*real_pixels(batches)))
+
+
+def test_an_objective_on_images_of_unequal_size_counts_each_pixel_or_warns_of_class_weights():
+    batches, plain = images(UNEQUAL, 3), lux.CrossEntropyLoss(logits=True)
+    assert_close(measure(as_objective(plain), batches), weighted_entropy(*real_pixels(batches), np.ones(3)))
+    with pytest.warns(UserWarning, match="could not confirm"):
+        measure(as_objective(WEIGHTED), batches)
+
+
+@pytest.mark.parametrize(("sizes", "wrap"), [(EQUAL, as_objective), (UNEQUAL, lambda loss: loss)])
+def test_a_loss_for_each_image_leaves_out_the_empty_ones(sizes, wrap):
+    batches = [(x, lux.Padded(normal(*x.shape[:3], 3), mask=t.mask)) for x, t in images(sizes, 3)]
+    samples = [
+        sample for x, t in batches for sample in zip(outputs(x), *jax.device_get((t.values, t.mask)), strict=True)
+    ]
+    errors = [np.linalg.norm((p - t)[mask]) / np.linalg.norm(t[mask]) for p, t, mask in samples if mask.any()]
+    assert_close(measure(wrap(lux.RelativeL2Loss()), batches), np.mean(errors))
+
+
+def combined(batches):
+    def loss_of(batch):
+        return float(np.float32(weighted_entropy(*batch)))
+
+    losses = Losses(loss_of, jnp.float32(loss_of(batches[0])), batches[0])
+    for batch in batches[1:]:
+        losses.add(loss_of(batch), batch)
+    return losses.total()
+
+
+@hypothesis.given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=3), min_size=2, max_size=8))
+@hypothesis.example([[0, 2], [2, 0], [1, 1], [0, 2], [2, 0]])  # one batch has other classes, with the same sum
+def test_class_weights_are_found_wherever_the_classes_lie(labels):
+    batches = [(3 * normal(len(each), 2, seed=seed), np.array(each)) for seed, each in enumerate(labels)]
+    assert_close(combined(batches), weighted_entropy(*map(np.concatenate, zip(*batches, strict=True))), 1e-4)
+
+
+def test_a_weight_that_no_pair_shows_is_not_guessed_in_silence():
+    x = normal(1, 2)
+    twice = np.concatenate([x, x]), np.array([2, 2])  # it has the first batch's loss, and twice its weight
+    with pytest.warns(UserWarning, match="could not confirm"):
+        combined([(x, np.array([2])), twice, (5 * x, np.array([0]))])
