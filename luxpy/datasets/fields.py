@@ -13,6 +13,14 @@ from luxpy.core.inputs import as_host_array
 from luxpy.datasets.settings import check_host_dtype, generator
 
 
+def spectrum(scale: float, *, periodic: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return the angular frequencies of the field with this length scale, and the standard deviation of each term."""
+    period = 1 if periodic else 1 + 9 * scale  # the kernel is below rounding 9 length scales away
+    frequencies = 2 * np.pi / period * np.arange(1 + math.ceil(12 / scale * period / (2 * np.pi)))
+    power = np.exp(-((frequencies * scale) ** 2) / 2) * np.where(frequencies > 0, 2, 1)
+    return frequencies, np.sqrt(power / power.sum())
+
+
 class Series(NamedTuple):
     """Functions as Fourier series, so that their values and integrals are exact at any point."""
 
@@ -24,10 +32,8 @@ class Series(NamedTuple):
     def draw(cls, count: int, length_scale: float, seed: int, *, periodic: bool = False) -> Self:
         """Draw functions from the Gaussian random field."""
         count, scale = check_size("count", count), check_number("length_scale", length_scale, "[0.005, inf)")
-        period = 1 if periodic else 1 + 9 * scale  # the kernel is below rounding 9 length scales away
-        frequencies = 2 * np.pi / period * np.arange(1 + math.ceil(12 / scale * period / (2 * np.pi)))
-        power = np.exp(-((frequencies * scale) ** 2) / 2) * np.where(frequencies > 0, 2, 1)
-        terms = generator(seed).normal(size=(count, 2, len(power))) * np.sqrt(power / power.sum())
+        frequencies, amplitudes = spectrum(scale, periodic=periodic)
+        terms = generator(seed).normal(size=(count, 2, len(frequencies))) * amplitudes
         return cls(frequencies, terms[:, 0], terms[:, 1])
 
     def at(self, x: np.ndarray) -> np.ndarray:

@@ -80,14 +80,22 @@ def _largest(x: jax.Array, windows: tuple[Windows, ...], lowest: Any) -> jax.Arr
     return x
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def mean_pool(x: jax.Array, windows: tuple[Windows, ...]) -> jax.Array:
-    """Return each window's mean, in which padding counts as zeros."""
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def mean_pool(x: jax.Array, windows: tuple[Windows, ...], count_padding: bool = True) -> jax.Array:
+    """Return each window's mean, in which padding counts as zeros or is left out."""
     y = widened(x)
     for axis, along in enumerate(windows, 1):
         y = _cut(y, axis, along, 0).sum(axis + 1)
-        y = y / np.array(along.lengths, y.dtype).reshape([-1 if i == axis else 1 for i in range(y.ndim)])
+        counts = along.lengths if count_padding else _real_entries(along, x.shape[axis])
+        y = y / np.array(counts, y.dtype).reshape([-1 if i == axis else 1 for i in range(y.ndim)])
     return y.astype(inexact(x))
+
+
+def _real_entries(windows: Windows, size: int) -> np.ndarray:
+    """Return how many entries of each window lie within an axis of this size."""
+    offsets = np.arange(max(windows.lengths))
+    index = np.array(windows.starts)[:, None] + windows.dilation * offsets
+    return np.sum((index >= 0) & (index < size) & (offsets < np.array(windows.lengths)[:, None]), axis=1)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -36,8 +36,8 @@ from luxpy.layers.linear import Dense
 class MultiHeadAttention(Layer):
     """Attention in `heads` runs of adjacent features, between four dense projections (Vaswani et al., 2017).
 
-    The input is `x`, `(q, kv)`, `(q, k, v)` or `(q, k, v, mask)`. Each sequence is `(batch, time, features)`, and the
-    output has the shape of the queries.
+    The input is `x`, `(q, kv)`, `(q, k, v)` or `(q, k, v, mask)`. The queries are `(batch, q, features)`, the keys and
+    the values are `(batch, kv, kv_features)`, and the output has the shape of the queries.
 
     The mask is None, or booleans that are true where a query may see a key. It broadcasts to `(batch, heads, q, kv)`
     from the right: pass `real[:, None, None]` for padding `real (batch, kv)`, and `mask[:, None]` for a mask
@@ -48,6 +48,9 @@ class MultiHeadAttention(Layer):
     the output is a `Padded` if the queries are.
 
     Args:
+        kv_heads: The number of heads of the keys and the values, by default `heads`. Each serves `heads / kv_heads`
+            adjacent heads of the queries, as in grouped-query attention. The mask and the scores still have `heads`.
+        kv_features: The number of features of the keys and the values that come in, by default `features`.
         causal: `True` lets query i see only the keys up to i, and warns if there are fewer queries than keys. `"end"`
             aligns the last query with the last key, so query i sees the keys up to `i + kv - q`.
         use_bias: Whether the projections have a bias.
@@ -57,7 +60,8 @@ class MultiHeadAttention(Layer):
             float16 or bfloat16, a multiple of 8 features up to 128 in each head, and neither `dropout` nor
             `return_scores`. Other devices use the plain formula. Params and state are the same either way.
 
-    Params: `q_proj`, `k_proj`, `v_proj` and `out_proj`, each those of a `Dense(features, features)`.
+    Params: `q_proj` and `out_proj`, each those of a `Dense(features, features)`; `k_proj` and `v_proj`, each those of a
+    `Dense(kv_features, kv_heads * features / heads)`.
 
     State: an empty entry for each projection and, with `dropout`, `key` and `mode`.
 
@@ -71,6 +75,8 @@ class MultiHeadAttention(Layer):
     features: int = checked(check_size)
     heads: int = checked(check_size)
     _: KW_ONLY
+    kv_heads: int | None = checked(check_size, default=None)
+    kv_features: int | None = checked(check_size, default=None)
     causal: Causal = checked(check_causal, default=False)
     use_bias: bool = checked(check_flag, default=False)
     dropout: float = checked(check_rate, default=0.0)
@@ -84,11 +90,22 @@ class MultiHeadAttention(Layer):
                 f"expects `heads` to divide the {self.features} features, but got {self.heads}. "
                 "Give a number that does: `features` counts all heads together."
             )
+        kv_heads, kv_features = self.kv_heads or self.heads, self.kv_features or self.features
+        if self.heads % kv_heads:
+            raise ArgumentError(
+                f"expects `kv_heads` to divide the {self.heads} heads, but got {kv_heads}. "
+                "Pass a number that does: each head of the keys serves an equal group of the queries' heads."
+            )
+        head_size = self.features // self.heads
         if self.cudnn:
             check_cudnn_options(self.dropout, self.return_scores)
-            check_head_size(self.features // self.heads)
+            check_head_size(head_size)
+        # A default that is spelled out gives an equal layer.
+        self.kv_heads = None if kv_heads == self.heads else kv_heads
+        self.kv_features = None if kv_features == self.features else kv_features
+        whole, grouped = (self.features, self.features), (kv_features, kv_heads * head_size)
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            Dense(self.features, self.features, use_bias=self.use_bias) for _ in range(4)
+            Dense(*sizes, use_bias=self.use_bias) for sizes in (whole, grouped, grouped, whole)
         )
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
@@ -96,9 +113,16 @@ class MultiHeadAttention(Layer):
         return super().init_state(key, dtype) | (random_state(own_key) if self.dropout else {})
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        if self.kv_features and not isinstance(x, tuple):
+            raise StructureError(
+                f"expects queries of {self.features} features and keys of {self.kv_features}, but got one sequence "
+                "for both. Pass (q, kv), or leave `kv_features` out for self-attention."
+            )
         *sequences, mask = _unpack(x)
         real_queries, *real_keys = (x.mask if isinstance(x, Padded) else None for x in sequences)
-        q, k, v = map(self._lux_sequence, sequences)
+        q = _sequence(sequences[0], self.features, "features")
+        noun = "features of keys and values (`kv_features`)"
+        k, v = (_sequence(x, self.kv_features or self.features, noun) for x in sequences[1:])
         check_sequences(q, k, v)
         mask, causal = check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1])), self.causal
         if causal is True:
@@ -114,7 +138,8 @@ class MultiHeadAttention(Layer):
             return y
 
         def in_heads(name: str, x: jax.Array) -> jax.Array:
-            return as_inexact(project(name, x)).reshape(*x.shape[:2], self.heads, -1)
+            y = as_inexact(project(name, x)).reshape(*x.shape[:2], -1, self.features // self.heads)
+            return y if y.shape[2] == self.heads else jnp.repeat(y, self.heads // y.shape[2], axis=2)
 
         queries, keys, values = in_heads("q_proj", q), in_heads("k_proj", k), in_heads("v_proj", v)
         check_real(queries, keys, values)
@@ -130,9 +155,10 @@ class MultiHeadAttention(Layer):
         y = y if real_queries is None else with_mask(y, real_queries)
         return ((y, scores) if self.return_scores else y), state
 
-    def _lux_sequence(self, x: Any) -> jax.Array:
-        x = zero_padding(x) if isinstance(x, Padded) else x
-        return with_features(with_axes(x, "batch", "time", "features"), self.features)
+
+def _sequence(x: Any, features: int, noun: str) -> jax.Array:
+    x = zero_padding(x) if isinstance(x, Padded) else x
+    return with_features(with_axes(x, "batch", "time", "features"), features, noun)
 
 
 def _all_real(x: jax.Array, masks: list[jax.Array | None]) -> jax.Array:

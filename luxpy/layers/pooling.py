@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.checks.settings import check_number
+from luxpy.core.checks.settings import check_flag, check_number
 from luxpy.core.checks.windows import (
     Padding,
     PerAxis,
@@ -123,12 +123,24 @@ class MaxPool(_Sliding):
 
 
 class MeanPool(_Sliding):
-    """The mean of each window, in which padding counts as zeros.
+    """The mean of each window.
 
-    Arguments and shapes are those of `MaxPool`. No params and no state.
+    The other arguments and the shapes are those of `MaxPool`. No params and no state.
+
+    Args:
+        count_include_pad: True counts the padding as zeros. False takes the mean of the input's own entries.
+
+    Examples:
+        >>> pool = lux.MeanPool((2,), padding=1, count_include_pad=False)
+        >>> pool(jnp.array([2.0, 4.0, 6.0, 8.0]).reshape(1, 4, 1), {}, {})[0].ravel().tolist()
+        [2.0, 5.0, 8.0]
     """
 
-    _reduce = staticmethod(mean_pool)
+    _: KW_ONLY
+    count_include_pad: bool = checked(check_flag, default=True)
+
+    def _reduce(self, x: jax.Array, windows: tuple[Windows, ...]) -> jax.Array:
+        return mean_pool(x, windows, self.count_include_pad)
 
 
 class LPPool(_LP, _Sliding):

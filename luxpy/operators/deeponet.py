@@ -35,9 +35,10 @@ class DeepONet(Layer):
     output is `(batch, points)`, or `(batch, points, outputs)` where `outputs` is given (Lu et al., 2021).
 
     Args:
-        branch: Maps `u` to `(batch, p)`, or to `(batch, outputs * p)`, which is read as `(batch, outputs, p)`.
+        branch: Maps `u` to `(batch, p)`, coefficients for all outputs, or to `(batch, outputs * p)`, a set for each.
         trunk: Maps `(..., dim)` to `(..., p)`, one basis for all outputs, or to `(..., outputs * p)`, one for each.
-        outputs: The number of output fields.
+        outputs: The number of output fields. The branch, the trunk or both then give `outputs * p` features, which are
+            read as `(outputs, p)`.
         use_bias: Add a learnable constant to each output.
 
     Params: `branch`, `trunk` and, if asked for, `bias`, of shape `()` or `(outputs,)`. State: `branch`, `trunk`.
@@ -224,6 +225,10 @@ def _folded(coefficients: jax.Array, basis: jax.Array, outputs: int | None) -> t
         return coefficients, basis, None
     (weight, bias), hidden = affine, as_array(origin.x)
     rows = coefficients.astype(jnp.result_type(coefficients, hidden))
+    if outputs and basis.shape[-1] > rows.shape[-1]:  # each output has its own columns of the layer
+        offset = None if bias is None else (rows @ bias.reshape(outputs, -1).T)[:, None]
+        rows = jnp.einsum("bp,hop->boh", rows, weight.reshape(len(weight), outputs, -1))
+        return rows.reshape(len(rows), -1), hidden, offset
     rows = rows.reshape(len(rows), outputs, -1) if outputs else rows
     offset = None if bias is None else (rows @ bias)[:, None]
     return (rows @ weight.T).reshape(len(rows), -1), hidden, offset
@@ -231,29 +236,30 @@ def _folded(coefficients: jax.Array, basis: jax.Array, outputs: int | None) -> t
 
 def _folding_saves(coefficients: jax.Array, basis: jax.Array, hidden: int, outputs: int) -> bool:
     """Compare the multiply-adds with and without folding."""
-    (functions, width), (*points, p) = coefficients.shape, basis.shape
-    if width != outputs * p or not all(isinstance(n, int) for n in (functions, *points)):
-        return False  # a basis for each output, a width that is wrong, or the free sizes of an export
+    (functions, width), (*points, features) = coefficients.shape, basis.shape
+    p = min(width, features)
+    if max(width, features) != outputs * p or not all(isinstance(n, int) for n in (functions, *points)):
+        return False  # both are split among the outputs, a width is wrong, or an export has free sizes
     rows = functions * outputs
     folded = rows * hidden * (p + points[-1])
-    plain = p * (math.prod(points) * hidden + rows * points[-1])
+    plain = math.prod(points) * hidden * features + rows * points[-1] * p
     return plain - folded > (_LEAST_SAVING_ON_A_GPU if is_for_gpu() else 0)
 
 
 def _inner_product(coefficients: jax.Array, basis: jax.Array, outputs: int | None) -> jax.Array:
-    width = coefficients.shape[-1]
+    width, points = coefficients.shape[-1], "bn" if basis.ndim == 3 else "n"
+    if outputs and outputs > 1 and basis.shape[-1] == outputs * width:
+        return jnp.einsum(f"bp,{points}op->bno", coefficients, basis.reshape(*basis.shape[:-1], outputs, width))
     p, spare = divmod(width, outputs or 1)
     if spare or basis.shape[-1] not in (width, p):
         rule = (
-            f"{outputs} * p features from its branch and p or {outputs} * p"
+            f"{outputs} * p features from its branch or its trunk, and p or {outputs} * p from the other"
             if outputs
-            else "as many features from its branch as"
+            else "as many features from its branch as from its trunk"
         )
         raise ShapeError(
-            f"expects {rule} from its trunk, but got {width} and {basis.shape[-1]}. "
-            "Change the width of the last layer of one of them."
+            f"expects {rule}, but got {width} and {basis.shape[-1]}. Change the width of the last layer of one of them."
         )
-    points = "bn" if basis.ndim == 3 else "n"
     if outputs is None:
         return jnp.einsum(f"bp,{points}p->bn", coefficients, basis)
     coefficients = coefficients.reshape(coefficients.shape[0], outputs, p)

@@ -6,7 +6,7 @@ import luxpy as lux
 from luxpy import datasets
 from tests.helpers import assert_close, assert_identical
 
-OPERATORS = [datasets.antiderivative, datasets.diffusion_reaction, datasets.burgers]
+OPERATORS = [datasets.antiderivative, datasets.diffusion_reaction, datasets.burgers, datasets.darcy]
 GENERATORS = [datasets.spirals, datasets.gaussian_random_field, *OPERATORS]
 
 

@@ -106,6 +106,14 @@ def test_a_layer_with_the_option_gives_the_plain_result_on_a_cpu():
     assert_identical(lux.apply(fused, *arguments), lux.apply(plain, *arguments))
 
 
+def test_grouped_heads_reach_cudnn(stand_in):
+    options = {"kv_heads": 2, "kv_features": 3, "causal": "end"}
+    plain, fused = (lux.MultiHeadAttention(32, 4, cudnn=cudnn, **options) for cudnn in (False, True))
+    trees = lux.setup(0, plain, dtype=jnp.float16)
+    x = normal(2, 3, 32, dtype=np.float16), lux.Padded(normal(2, 5, 3, dtype=np.float16), [5, 4])
+    assert_close(lux.apply(fused, x, *trees)[0], lux.apply(plain, x, *trees)[0], 4e-3)
+
+
 def test_the_layer_passes_the_option_on():
     layer = lux.MultiHeadAttention(16, 2, cudnn=True)
     with pytest.raises(lux.DTypeError, match=r"float16 or bfloat16 with cudnn=True.*MixedPrecision"):

@@ -117,3 +117,56 @@ def test_a_key_that_overflows_in_its_projection_is_not_ignored():
     params = {name: {"weight": 2 * eye if name == "k_proj" else eye} for name in params}
     q, kv = np.float16([[[-1, 2]]]), np.float16([[[35000, 30000], [0, 0]]])
     assert np.isnan(layer((q, kv), params, state)[0]).all()
+
+
+def grouped_by_jax(params, q, k, v, kv_heads, **options):
+    """Attention with 4 heads of 2 features, by JAX's own grouped-query attention."""
+    q, k, v = (x @ params[f"{name}_proj"]["weight"] for name, x in zip("qkv", (q, k, v), strict=True))
+    heads = (x.reshape(*x.shape[:2], count, 2) for x, count in ((q, 4), (k, kv_heads), (v, kv_heads)))
+    return jax.nn.dot_product_attention(*heads, **options).reshape(q.shape) @ params["out_proj"]["weight"]
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_grouped_and_cross_attention_equal_jax(kv_heads):
+    layer, q = lux.MultiHeadAttention(8, 4, kv_heads=kv_heads, kv_features=6, causal="end"), normal(2, 3, 8)
+    params, state = lux.setup(0, layer)
+    mask = (normal(2, 4, 3, 5) > 0) | (np.arange(5) == 0)
+    allowed = mask & np.tri(3, 5, 2, dtype=bool)
+
+    def with_gradient(f):
+        with jax.default_matmul_precision("highest"):
+            return jax.jit(jax.value_and_grad(lambda params: (f(params) * q).sum()))(params)
+
+    got = with_gradient(lambda params: layer((q, K, V, mask), params, state)[0])
+    assert_close(got, with_gradient(lambda params: grouped_by_jax(params, q, K, V, kv_heads, mask=allowed)))
+
+
+def test_grouped_attention_leaves_padded_keys_out():
+    layer = lux.MultiHeadAttention(8, 4, kv_heads=2, kv_features=6, return_scores=True)
+    (params, state), q, kv = lux.setup(0, layer), normal(2, 3, 8), K.copy()
+    kv[1, 2:] = np.nan
+    (y, scores), _ = lux.apply(layer, (q, lux.Padded(kv, [5, 2])), params, state)
+    assert_close(y[1:], jax.jit(grouped_by_jax, static_argnums=4)(params, q[1:], K[1:, :2], K[1:, :2], 2))
+    assert scores.shape == (2, 4, 3, 5)
+
+
+def test_defaults_that_are_spelled_out_give_an_equal_layer():
+    assert lux.MultiHeadAttention(6, 2, kv_heads=2, kv_features=6) == lux.MultiHeadAttention(6, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "x", "message"),
+    [
+        ({"kv_heads": 4}, Q, "`kv_heads` to divide the 2 heads"),
+        ({"kv_features": 0}, Q, "`kv_features` to be at least 1"),
+        ({"kv_features": 4}, Q, r"one sequence for both. Pass \(q, kv\)"),
+        ({}, (Q, K[..., :4]), "6 features of keys and values .*kv_features"),
+    ],
+)
+def test_bad_keys_are_refused(options, x, message):
+    def call():
+        layer = lux.MultiHeadAttention(6, 2, **options)
+        return layer(x, *lux.setup(0, layer))
+
+    with pytest.raises(lux.LuxError, match=message):
+        call()

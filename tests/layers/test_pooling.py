@@ -206,3 +206,18 @@ def test_equal_spellings_are_equal_and_print_short():
 def test_mistakes(make, message):
     with pytest.raises(lux.LuxError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "padding", "space"),
+    [((3,), (1,), "same", (5,)), ((3, 2), (2, 1), ((2, 1), (0, 1)), (6, 3)), ((20,), (3,), ((9, 4),), (11,))],
+)
+def test_a_mean_without_the_padding_equals_flax(window, stride, padding, space):
+    pool, x = lux.MeanPool(window, stride=stride, padding=padding, count_include_pad=False), normal(2, *space, 3)
+    want = linen.avg_pool(x, window, stride, "SAME" if padding == "same" else padding, count_include_pad=False)
+    assert_close(pool(x, {}, {})[0], want)
+
+
+def test_a_dilated_mean_without_the_padding():
+    pool = lux.MeanPool((3,), stride=1, padding=2, dilation=2, count_include_pad=False)
+    assert_close(pool(np.array([1, 2, 4, 8, 16]).reshape(1, 5, 1), {}, {})[0].ravel(), np.array([2.5, 5, 7, 5, 10]))

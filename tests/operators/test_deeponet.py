@@ -142,3 +142,43 @@ def test_summary_and_debug_see_the_layer_that_would_be_folded():
     with pytest.raises(lux.DivergenceError) as caught:
         lux.debug(FOLDING)(x, params, state)
     assert caught.value.path == "trunk.layer_2"
+
+
+@pytest.mark.parametrize("y", [normal(40, 2), normal(3, 40, 2)], ids=["shared", "own"])
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_a_split_trunk_has_a_basis_for_each_output_and_is_folded(y, use_bias):
+    trunk, u = lux.Chain(lux.Dense(2, 5, lux.tanh), lux.Dense(5, 24, use_bias=use_bias)), normal(3, 12)
+    model = lux.DeepONet(lux.NoOp(), trunk, outputs=2)
+    params, state = lux.setup(0, model)
+
+    def by_hand(params):
+        basis = trunk(y, params["trunk"], state["trunk"])[0]
+        return jnp.stack([(u[:, None] * part).sum(axis=-1) for part in (basis[..., :12], basis[..., 12:])], axis=-1)
+
+    def with_gradient(f):
+        return jax.jit(jax.value_and_grad(lambda params: (f(params) * normal(3, 40, 2, seed=1)).mean()))
+
+    folded, plain = (
+        with_gradient(lambda params, net=net: net((u, y), params, state)[0])
+        for net in (model, lux.DeepONet(lux.NoOp(), Unfoldable(trunk), outputs=2))
+    )
+    assert_close(folded(params), with_gradient(by_hand)(params))
+    assert_close(lux.predict(model, (u, y), params, state, batch_size=16), by_hand(params))
+    assert folded.lower(params).cost_analysis()["flops"] < plain.lower(params).cost_analysis()["flops"]
+
+
+def test_a_mionet_with_a_split_trunk_has_the_right_derivatives_and_export(tmp_path):
+    model = lux.MIONet([lux.NoOp(), lux.NoOp()], lux.MLP((1, 3, 12)), outputs=3, use_bias=True)
+    params, state = lux.setup(0, model)
+    params["bias"] = normal(3)
+    u1, u2, y = normal(2, 4), normal(2, 4, seed=1), normal(30, 1)
+    first, last = jax.device_get([params["trunk"]["layer_1"], params["trunk"]["layer_2"]])
+    hidden = np.tanh(y @ first["weight"] + first["bias"])
+    bases = hidden @ last["weight"] + last["bias"], ((1 - hidden**2) * first["weight"]) @ last["weight"]
+    s, s_y = (np.einsum("bp,nop->bno", u1 * u2, basis.reshape(30, 3, 4)) for basis in bases)
+
+    got, _ = jax.jit(lambda x: lux.derivatives(model, x, params, state, [(), (0,)]))((u1, u2, y))
+    assert_close(list(got), [s + params["bias"], s_y])
+    lux.interop.export(model, (u1, u2, y), params, state, tmp_path / "net.jax")
+    exported = jax.export.deserialize(bytearray((tmp_path / "net.jax").read_bytes()))
+    assert_close(exported.call((u1[:1], u2[:1], y[:7])), s[:1, :7] + params["bias"])

@@ -28,6 +28,7 @@ def wave(frequencies, size):
     [
         (lux.SpectralConv(2, 3, (2, 2)), normal(2, 4, 5, 2)),
         (lux.FourierNeuralOperator(1, 2, 2, 2, layers=2), normal(2, 4, 1)),
+        (lux.FourierNeuralOperator(1, 1, 2, 2, layers=1, grid=True, padding=0.3), normal(2, 4, 1)),
     ],
 )
 def test_they_keep_the_contract(model, x):
@@ -108,6 +109,61 @@ def test_bad_modes_and_grids_are_refused(modes, shape, text):
     def call():
         model = lux.SpectralConv(1, 1, modes)
         return model(normal(*shape), *jax.eval_shape(lambda: lux.setup(0, model)))
+
+    with pytest.raises(lux.LuxError, match=text):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("modes", "grid", "padding"),
+    [((3,), (8,), 0.25), ((3,), (4,), 0.25), ((3, 2), (6, 4), 0.5), ((2, 3, 2), (2, 3, 4), 1)],
+)
+def test_padding_equals_zeros_beyond_the_grid(x64, modes, grid, padding):
+    model, x = lux.SpectralConv(2, 3, modes, padding=padding), normal(2, *grid, 2, dtype=float)
+    params, state = lux.setup(0, model, dtype=float)
+    longer = np.pad(x, [(0, 0), *((0, int(size * padding)) for size in grid), (0, 0)])
+    want = by_fft(longer, params["weight"], modes)[:, *map(slice, grid)]
+    assert_close(lux.predict(model, x, params, state), want, 1e-12)
+
+
+def test_padding_that_is_no_whole_number_of_points_gives_one_answer_at_every_resolution():
+    model = lux.SpectralConv(1, 2, (3, 3), padding=0.13)
+    params, state = lux.setup(0, model)
+
+    def bump(size):  # it is smooth and ends within the grid, so that even a coarse sum is its integral
+        along = np.exp(-(((np.arange(size) / size - 0.5) / 0.12) ** 2))
+        return 10 * np.outer(along, along)[None, ..., None]
+
+    coarse, fine = (lux.predict(model, bump(size), params, state) for size in (17, 51))
+    assert_close(coarse, fine[:, ::3, ::3])
+    assert np.std(coarse) > 0.1
+
+
+@pytest.mark.parametrize("grid", [(4, 6), (7, 5)])
+def test_grid_appends_the_coordinates(grid):
+    model = lux.FourierNeuralOperator(1, 2, 3, (2, 2), layers=1, grid=True, padding=0.25)
+    by_hand = lux.FourierNeuralOperator(3, 2, 3, (2, 2), layers=1, padding=0.25)
+    x = normal(2, *grid, 1) > 0
+    coordinates = np.broadcast_to(np.moveaxis(np.indices(grid), 0, -1) / grid, (2, *grid, 2))
+    want = lux.predict(by_hand, np.concatenate([x, coordinates], axis=-1), *lux.setup(0, by_hand))
+    assert_close(lux.predict(model, x, *lux.setup(0, model)), want)
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "text"),
+    [
+        ({"padding": 8}, (2, 8, 1), "not a number of points"),
+        ({"padding": -0.1}, (2, 8, 1), "`padding`"),
+        ({"grid": "yes"}, (2, 8, 1), "`grid`"),
+        ({"grid": True}, (2, 8, 2), "expects 1 features"),
+        ({"grid": True}, (2, 8, 8, 1), "one entry a spatial axis"),
+        ({"padding": 0.25}, (2, 3, 1), r"at least \(4,\).*at most \(2,\) modes"),
+    ],
+)
+def test_a_bad_grid_or_padding_is_refused(options, shape, text):
+    def call():
+        model = lux.FourierNeuralOperator(1, 1, 2, 3, layers=1, **options)
+        return jax.eval_shape(lambda: model(normal(*shape), *lux.setup(0, model)))
 
     with pytest.raises(lux.LuxError, match=text):
         call()
