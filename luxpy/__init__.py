@@ -116,6 +116,7 @@ from luxpy.training.csv_log import CSVLog
 from luxpy.training.ensemble import Ensemble
 from luxpy.training.fit import fit
 from luxpy.training.history import History
+from luxpy.training.least_squares import least_squares
 from luxpy.training.loader import DataLoader
 from luxpy.training.minimize import MinimizeResult, minimize
 from luxpy.training.step import TrainState, apply_gradients, compute_gradients, train_step
@@ -277,6 +278,7 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logcosh",
+    "least_squares",
     "minimize",
     "mish",
     "parameter_count",

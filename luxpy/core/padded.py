@@ -202,6 +202,11 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
     return on_steps
 
 
+def is_stepwise(f: Any) -> bool:
+    """Tell whether a function is marked with `stepwise`."""
+    return getattr(f, "_lux_stepwise", False)
+
+
 def _entries(argument: Any) -> tuple[Any, ...]:
     return argument if type(argument) is tuple else (argument,)
 

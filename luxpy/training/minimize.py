@@ -30,14 +30,14 @@ _MOST_WASTED_STEPS = 64  # on a GPU, after the tolerance is reached
 
 @dataclasses.dataclass(frozen=True)
 class MinimizeResult:
-    """What `minimize` found.
+    """What `minimize` or `least_squares` found.
 
     Attributes:
         params: The last params.
         loss: Their loss.
         iterations: The number of updates made.
         grad_norm: The norm of their gradient.
-        stop_reason: `"tolerance"`, `"maxiters"` or `"callback"`; or `"stalled"`, when a line search can no longer
+        stop_reason: `"tolerance"`, `"maxiters"` or `"callback"`; or `"stalled"`, when the search can no longer
             move the params, as happens at the limit of their precision.
     """
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from luxpy.core.dtypes import widened
+from luxpy.core.errors import StructureError
 from luxpy.core.trees import Tree
 
 
@@ -15,10 +16,12 @@ class Packing:
         leaves, self._structure = jax.tree.flatten(params)
         self._dtypes = [leaf.dtype for leaf in leaves]
         self.start, self._unravel = ravel_pytree([_as_real(leaf) for leaf in leaves])
+        if not self.start.size:
+            raise StructureError("expects params with at least one number, but got none. Pass what is to be fitted.")
 
     def unpack(self, vector: jax.Array) -> Tree:
         """Return the params that a vector stands for."""
-        return self._structure.unflatten(map(_from_real, self._unravel(vector), self._dtypes))
+        return jax.tree.unflatten(self._structure, map(_from_real, self._unravel(vector), self._dtypes))
 
 
 def real_parts(array: jax.Array) -> jax.Array:

@@ -1,6 +1,8 @@
 """All terms of a least-squares problem together, on the samples that were last drawn."""
 
+import bisect
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -25,6 +27,14 @@ class Piece(NamedTuple):
 
     term: int
     start: int
+
+
+class Point(NamedTuple):
+    """Packed params with their residuals, and the norm of those."""
+
+    vector: jax.Array
+    residuals: jax.Array
+    norm: float
 
 
 class Problem:
@@ -59,9 +69,15 @@ class Problem:
         for functions in new:
             functions.prepare()
 
-    def residuals(self, vector: jax.Array) -> jax.Array:
-        """Return r."""
-        return jnp.concatenate([f.values(vector, self._batches[index]) for index, f in enumerate(self.functions)])
+    def at(self, vector: jax.Array) -> Point:
+        """Compute r."""
+        residuals = jnp.concatenate([f.values(vector, self._batches[index]) for index, f in enumerate(self.functions)])
+        return Point(vector, residuals, norm(residuals))
+
+    def first_term_not_finite(self, residuals: jax.Array) -> str:
+        """Return the name of the first term with a NaN or an infinity in r."""
+        row = np.argmin(np.isfinite(residuals))
+        return self.terms[bisect.bisect_right(self.offsets, int(row)) - 1].name
 
     def transposed_product(self, vector: jax.Array, weights: jax.Array) -> jax.Array:
         """Return `J.T @ weights`, from the whole batches. So it is right even if the samples affect each other."""
@@ -108,6 +124,12 @@ class Problem:
     def _term_product(self, index: int, vector: jax.Array, weights: jax.Array | np.ndarray) -> jax.Array:
         own = weights[self.offsets[index] : self.offsets[index + 1]]
         return self.functions[index].transposed_product(vector, self._batches[index], own)
+
+
+def norm(vector: jax.Array) -> float:
+    """Return the Euclidean norm, in float64 so that a small gain is not lost in the sum."""
+    with np.errstate(over="ignore"):
+        return math.sqrt(np.square(np.asarray(vector, np.float64)).sum())
 
 
 @jax.jit

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from luxpy.training.least_squares.problem import Piece, Problem
+from luxpy.training.least_squares.problem import Piece, Point, Problem
 
 _ENTRIES_KEPT = 2**27  # of J, while J Jᵀ is built
 _BAND = 256  # JᵀJ is built in bands of this many rows, or in `_MOST_BANDS` wider ones
@@ -22,27 +22,32 @@ _MOST_BANDS = 8
 
 
 class System:
-    """The system at one vector of params. Every product with J is with the J of that vector."""
+    """The system at one point, whose `gradient` is Jᵀ r. Every product with J is with the J of that point."""
 
-    def __init__(self, problem: Problem, vector: jax.Array) -> None:
-        self._problem, self._vector = problem, vector
-        self._is_in_params = len(vector) <= problem.size
-        self.matrix = problem.from_rows(vector, self._in_params if self._is_in_params else self._in_residuals)
+    def __init__(self, problem: Problem, point: Point, gradient: jax.Array) -> None:
+        self._problem, self.point, self._vector, self._gradient = problem, point, point.vector, gradient
+        self._is_in_params = len(point.vector) <= problem.size
+        self.matrix = problem.from_rows(point.vector, self._in_params if self._is_in_params else self._in_residuals)
 
-    def trials(self, residuals: jax.Array, damping: float) -> Iterator[tuple[jax.Array, jax.Array]]:
-        """Yield the params after the step, with their residuals, and then ever more corrected ones.
+    def is_finite(self) -> bool:
+        """Tell whether the matrix is. No entry is larger than those on the diagonal."""
+        return bool(jnp.isfinite(self.matrix.diagonal()).all())
+
+    def trials(self, damping: float) -> Iterator[Point]:
+        """Yield the point after the step, and then ever more corrected ones.
 
         r is not linear, so a step leaves more than `r + J z`. Each correction solves for that excess with the same
         factor, and so bends the step along a curved valley. The first one does the work of geodesic acceleration
         (Transtrum and Sethna, 2012) without a second derivative.
         """
         product = functools.partial(self._problem.transposed_product, self._vector)
-        factor, solution = _factor(self.matrix, damping), jnp.zeros_like(self.matrix, shape=len(self.matrix))
+        target = self._gradient if self._is_in_params else self.point.residuals
+        factor, solution = _factor(self.matrix, damping), jnp.zeros_like(target)
         while True:
-            solution = _refine(factor, damping, solution, product(residuals) if self._is_in_params else residuals)
-            trial = self._vector - (solution if self._is_in_params else product(solution))
-            residuals = self._problem.residuals(trial)
-            yield trial, residuals
+            solution = _refine(factor, damping, solution, target)
+            trial = self._problem.at(self._vector - (solution if self._is_in_params else product(solution)))
+            yield trial
+            target = product(trial.residuals) if self._is_in_params else trial.residuals
 
     def _in_params(self, pieces: Iterator[tuple[Piece, jax.Array]]) -> jax.Array:
         matrix = jnp.zeros_like(self._vector, shape=(len(self._vector),) * 2)
