@@ -15,7 +15,8 @@ from scipy.special import softmax
 import luxpy as lux
 from luxpy.training.least_squares import least_squares, STATS
 import os
-E=lambda n,d: type(d)(os.environ.get(n,d))
+
+E = lambda n, d: type(d)(os.environ.get(n, d))
 
 jax.config.update("jax_enable_x64", True)
 
@@ -93,17 +94,29 @@ def solve(model, equation, points, iterations, seed, reference):
     def draw(key, params):
         """Draw points, more of them where the residual is large."""
         first, second = jax.random.split(key)
-        candidates = jax.random.uniform(first, (E("CAND",10) * points, 2), minval=jnp.array([-1, 0]))
-        size = jnp.abs(residual(params, candidates))**E("POW",1.0)
-        return jax.random.choice(second, candidates, (points,), replace=False, p=size / size.mean() + E("BASE",1.0))
+        candidates = jax.random.uniform(first, (E("CAND", 10) * points, 2), minval=jnp.array([-1, 0]))
+        size = jnp.abs(residual(params, candidates)) ** E("POW", 1.0)
+        return jax.random.choice(second, candidates, (points,), replace=False, p=size / size.mean() + E("BASE", 1.0))
 
     grid = np.stack(np.meshgrid(X, T), axis=-1).reshape(-1, 2)
+
     def error(params):
         return relative_error(lux.predict(model, grid, params, state).reshape(reference.shape), reference)
-    n=[0]; t0=time.process_time(); w0=time.time()
-    def cb(p,l):
-        n[0]+=1
-        if n[0]%E("EVERY",25)==0: print(n[0], f"{l:.2e} err {error(p):.2e} cpu {time.process_time()-t0:.0f} wall {time.time()-w0:.0f}", STATS, flush=True)
+
+    n = [0]
+    t0 = time.process_time()
+    w0 = time.time()
+
+    def cb(p, l):
+        n[0] += 1
+        if n[0] % E("EVERY", 25) == 0:
+            print(
+                n[0],
+                f"{l:.2e} err {error(p):.2e} cpu {time.process_time() - t0:.0f} wall {time.time() - w0:.0f}",
+                STATS,
+                flush=True,
+            )
+
     result = least_squares([(residual, draw)], params, maxiters=iterations, seed=seed, callback=cb)
     print(result)
 
@@ -111,10 +124,16 @@ def solve(model, equation, points, iterations, seed, reference):
 def relative_error(found, reference):
     return np.linalg.norm(found - reference) / np.linalg.norm(reference)
 
+
 if __name__ == "__main__":
-    name=E("P","burgers")
-    f=f"/tmp/{name}.npy"
+    name = E("P", "burgers")
+    f = f"/tmp/{name}.npy"
     if not os.path.exists(f):
-        g,rs={"burgers":(burgers_reference,[256,512,1024]),"allen_cahn":(allen_cahn_reference,[2**14,2**15,2**16])}[name]
-        a=[g(r) for r in rs]; print([relative_error(x,a[-1]) for x in a]); np.save(f,a[-1])
-    solve(*globals()[name](E("W",16),E("D",3)),E("N",2000),E("IT",100),E("SEED",0),np.load(f))
+        g, rs = {
+            "burgers": (burgers_reference, [256, 512, 1024]),
+            "allen_cahn": (allen_cahn_reference, [2**14, 2**15, 2**16]),
+        }[name]
+        a = [g(r) for r in rs]
+        print([relative_error(x, a[-1]) for x in a])
+        np.save(f, a[-1])
+    solve(*globals()[name](E("W", 16), E("D", 3)), E("N", 2000), E("IT", 100), E("SEED", 0), np.load(f))

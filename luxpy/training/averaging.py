@@ -93,8 +93,8 @@ def _between_iterates(b1: jax.Array, z: jax.Array, param: jax.Array) -> jax.Arra
 
 def eval_params(params: Tree, opt_state: Tree) -> Tree:
     """Return the average that an optimizer keeps, or the very same params if it keeps none."""
-    kept: list[tuple[Callable[..., jax.Array], jax.Array, Tree]]
-    kept = [(_between_iterates, s.b1, s.z) for s in states_of(opt_state, optax.contrib.ScheduleFreeState)]
+    kept: list[tuple[Any, jax.Array, Tree]] = []  # each with the formula that reads it
+    kept += [(_between_iterates, s.b1, s.z) for s in states_of(opt_state, optax.contrib.ScheduleFreeState)]
     # The outermost average comes last, and so replaces any other.
     kept += [(_with_newest, s.total_weight, s.average) for s in reversed(states_of(opt_state, AveragedState))]
     result = params

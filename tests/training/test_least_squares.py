@@ -185,7 +185,9 @@ def test_the_tolerance_and_the_callback_stop_it():
     result = lux.least_squares(DECAY, GUESS, maxiters=100, tolerance=1e-3)
     assert (result.stop_reason, result.grad_norm < 1e-3) == ("tolerance", True)
     losses = []
-    result = lux.least_squares(DECAY, GUESS, maxiters=9, callback=lambda _, loss: losses.append(loss) or len(losses) > 2)
+    result = lux.least_squares(
+        DECAY, GUESS, maxiters=9, callback=lambda _, loss: losses.append(loss) or len(losses) > 2
+    )
     assert (result.stop_reason, result.iterations, result.loss) == ("callback", 3, losses[-1])
     assert losses == sorted(losses, reverse=True)
 

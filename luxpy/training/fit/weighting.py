@@ -196,7 +196,7 @@ class _Total:
             if _may_be_labels(own) and (labels := _real_values(other)).size:
                 array = own.values if isinstance(own, Padded) else own
                 leaves = [np.resize(labels, array.shape) if leaf is array else leaf for leaf in leaves]
-        changed = structure.unflatten(leaves)
+        changed = jax.tree.unflatten(structure, leaves)
         values = self._values[0], self._batches.as_one(self._name, changed)
         together = self._batches.as_one(self._name, first, changed)
         return not abs(together - sum(values) / 2) <= self._rounding * max(map(abs, values))

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from luxpy.autodiff.owners import shape_of
 from luxpy.backend.jaxprs import all_equations
@@ -20,6 +21,7 @@ from luxpy.training.least_squares.terms import Term, sample_count
 
 PIECE_ENTRIES = 2**25  # the most numbers that the work on one piece of a Jacobian may hold
 _FEW_PARAMS = 16  # up to here a forward pass for each param costs less than a reverse pass for each residual
+_FEW_RESIDUALS = 512  # with few params too, a pass for each costs less than compiling the other ways
 
 _Rows: TypeAlias = Callable[[jax.Array, Tree, jax.Array], jax.Array]  # of the params, the batch and row numbers
 
@@ -47,6 +49,7 @@ class TermFunctions:
         _refuse_broadcast(term, packing, batch, self.size)
         self.values = Compiled(self._whole)
         self.takes_samples_apart = False
+        self._last: tuple[jax.Array, Tree, jax.Array] | None = None
 
     def prepare(self) -> None:
         """Choose the way to differentiate. This is apart from `__init__` so that a problem can be refused first."""
@@ -54,20 +57,26 @@ class TermFunctions:
         backward = functools.partial(_backward_product, self._whole)
         forward = functools.partial(_forward_product, self._whole)
         weights = jnp.zeros(self.size, vector.dtype)
+        has_few_params = len(vector) <= _FEW_PARAMS
         # A `custom_vjp` has no forward mode, and a `while_loop` has no reverse mode.
-        if len(vector) <= _FEW_PARAMS:
-            is_forward = _can_lower(forward, vector, batch, weights)
-        else:
-            is_forward = not _can_lower(backward, vector, batch, weights) and _can_lower(forward, vector, batch, weights)
+        may_be_forward = has_few_params or not _can_lower(backward, vector, batch, weights)
+        is_forward = may_be_forward and _can_lower(forward, vector, batch, weights)
+        is_small = has_few_params and self.size <= _FEW_RESIDUALS
 
-        self.transposed_product = Compiled(forward if is_forward else backward)
+        self._product = Compiled(forward if is_forward else backward)
         if is_forward:
             self._use(functools.partial(_forward_rows, self._whole), len(vector))
-        elif single := self._trace_one_sample():
+        elif not is_small and (single := self._trace_one_sample()):
             self._use(functools.partial(_rows_from_own_samples, single))
             self.takes_samples_apart = True
         else:
             self.use_whole_batch()
+
+    def transposed_product(self, vector: jax.Array, batch: Tree, weights: ArrayLike) -> jax.Array:
+        """Return `J.T @ weights`. It never relies on the samples being apart."""
+        if self.takes_samples_apart or self._piece_length < self.size:
+            return self._product(vector, batch, weights)
+        return jnp.matmul(weights, self.piece(vector, batch, 0), precision="highest")
 
     def use_whole_batch(self) -> None:
         """Find each row by a reverse pass over the whole batch from now on."""
@@ -80,7 +89,11 @@ class TermFunctions:
 
     def piece(self, vector: jax.Array, batch: Tree, start: int) -> jax.Array:
         """Return the piece of J from the row `start` on, of shape `(rows, params)`."""
+        if self._last is not None and self._last[0] is vector and self._last[1] is batch:
+            return self._last[2]
         rows = self._piece(vector, batch, start)
+        if self._piece_length == self.size and not self.takes_samples_apart:
+            self._last = vector, batch, rows  # the products of this iteration use it again
         return rows if start + len(rows) <= self.size else rows[: self.size - start]
 
     def _use(self, rows: _Rows, entries_a_row: int | None = None) -> None:
@@ -165,7 +178,9 @@ def _rows_from_own_samples(single: Program, vector: jax.Array, batch: Tree, rows
 
     def row(index: jax.Array) -> jax.Array:
         sample = map_samples(lambda array: jax.lax.dynamic_slice_in_dim(array, index // width, 1), batch)
-        return _backward_product(single, vector, sample, scale * jax.nn.one_hot(index % width, width, dtype=vector.dtype))
+        return _backward_product(
+            single, vector, sample, scale * jax.nn.one_hot(index % width, width, dtype=vector.dtype)
+        )
 
     return jax.vmap(row)(rows)
 
