@@ -110,7 +110,7 @@ def with_a_while_loop(params, x):
 def test_the_matrix_from_pieces_is_that_of_the_whole_jacobian(residual, samples, monkeypatch):
     monkeypatch.setattr(jacobian, "PIECE_ENTRIES", 200)
     monkeypatch.setattr(system, "_ENTRIES_KEPT", 100)
-    monkeypatch.setattr(system, "_BAND", 8)
+    monkeypatch.setattr(system, "_BLOCK", 8)
     x, params = normal(samples, 2).astype(float), lux.setup(0, MODEL, dtype=jnp.float64)[0]
     problem = Problem(read_terms([(residual, x), (outputs, x[:3])]), params)
     vector = problem.packing.start

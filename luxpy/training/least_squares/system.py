@@ -9,6 +9,7 @@ J is never held whole. Only the matrix's lower triangle is filled, which is all 
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 import jax
@@ -17,8 +18,8 @@ import jax.numpy as jnp
 from luxpy.training.least_squares.problem import Piece, Point, Problem
 
 _ENTRIES_KEPT = 2**27  # of J, while J Jᵀ is built
-_BAND = 256  # JᵀJ is built in bands of this many rows, or in `_MOST_BANDS` wider ones
-_MOST_BANDS = 8
+_BLOCK = 400  # JᵀJ is built in square blocks of about this side, or in larger ones, `_MOST_BLOCKS` to a side
+_MOST_BLOCKS = 6
 
 
 class System:
@@ -86,12 +87,13 @@ def _groups(pieces: Iterator[tuple[Piece, jax.Array]]) -> Iterator[list[tuple[Pi
 @functools.partial(jax.jit, donate_argnums=0)
 def _add_gram(matrix: jax.Array, rows: jax.Array) -> jax.Array:
     """Add `rows.T @ rows` up to the diagonal, which is about half the work of the whole product."""
-    side, columns = len(matrix), rows.T
-    band = max(_BAND, -(-side // _MOST_BANDS))
-    for start in range(0, side, band):
-        end = min(start + band, side)
-        added = jnp.matmul(columns[start:end], rows[:, :end], precision="highest")
-        matrix = jax.lax.dynamic_update_slice(matrix, matrix[start:end, :end] + added, (start, 0))
+    side = math.ceil(len(matrix) / min(math.ceil(len(matrix) / _BLOCK), _MOST_BLOCKS))
+    blocks = [rows[:, start : start + side] for start in range(0, len(matrix), side)]
+    # XLA's CPU product is faster on a transposed copy. The barrier keeps it from removing that copy.
+    blocks, transposed = jax.lax.optimization_barrier((blocks, [block.T for block in blocks]))
+    for column, row in itertools.combinations_with_replacement(range(len(blocks)), 2):
+        added, corner = jnp.matmul(transposed[row], blocks[column], precision="highest"), (row * side, column * side)
+        matrix = jax.lax.dynamic_update_slice(matrix, jax.lax.dynamic_slice(matrix, corner, added.shape) + added, corner)
     return matrix
 
 
