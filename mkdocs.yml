@@ -33,6 +33,7 @@ plugins:
 nav:
   - index.md
   - Basics: [layers.md, training.md, errors.md, precision.md]
+  - Research: [experiments.md, least-squares.md, large-data.md, recipes.md]
   - Models:
       [recurrent.md, convolution.md, operators.md, differential-equations.md, bijectors.md, model-surgery.md]
   - Hardware: [gpu.md, native-kernels.md]

@@ -1,139 +1,125 @@
 """Solve Burgers' equation and the Allen-Cahn equation with `least_squares`, and measure the relative L2 error.
 
 The networks see only the equations and their initial and boundary values. The reference solutions come from other
-methods, and are used for the final error alone. Their own convergence is printed first. docs/accuracy.md has the results.
+methods, and their own convergence is printed first. docs/accuracy.md has the results.
 """
 
 import argparse
+import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import softmax
 
 import luxpy as lux
-from luxpy.training.least_squares import least_squares, STATS
-import os
 
-E = lambda n, d: type(d)(os.environ.get(n, d))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-jax.config.update("jax_enable_x64", True)
+from examples.pinn import GRID, adaptive, burgers_model, burgers_residual, exact
 
-VISCOSITY = 0.01 / np.pi
 DIFFUSION = 1e-4
-X, T = np.linspace(-1, 1, 513), np.linspace(0, 1, 101)  # the grid of the error
+WIDTH = 24
 
 
-def burgers_reference(resolution):
-    """Return u on the grid by the Cole-Hopf formula, a mean of u(x - y, 0) that the trapezoid rule gives."""
-    rows = [-np.sin(np.pi * X)]
-    z = np.linspace(-13, 13, resolution)
-    for t in T[1:]:
-        source = np.pi * (X[:, None] - np.sqrt(4 * VISCOSITY * t) * z)
-        weights = softmax(-(z**2) - np.cos(source) / (2 * np.pi * VISCOSITY), axis=1)
-        rows.append(-(np.sin(source) * weights).sum(axis=1))
-    return np.stack(rows)
+def burgers_reference(nodes):
+    return np.stack([exact(row, nodes) for row in GRID])
 
 
-def allen_cahn_reference(resolution):
+def allen_cahn_reference(modes):
     """Return u on the grid by Strang splitting. Both parts are exact: diffusion of Fourier modes, and the reaction."""
-    x = np.linspace(-1, 1, resolution, endpoint=False)
-    steps = resolution // 1024  # between two times of the grid
-    dt = T[1] / steps
-    decay = np.exp(-DIFFUSION * dt * (np.pi * np.arange(resolution // 2 + 1)) ** 2)
+    x = np.linspace(-1, 1, modes, endpoint=False)
+    steps = modes // 1024  # between two times of the grid
+    dt = GRID[1, 0, 1] / steps
+    decay = np.exp(-DIFFUSION * dt * (np.pi * np.arange(modes // 2 + 1)) ** 2)
 
     def react(u):  # for half a step
         return u / np.sqrt(u**2 + (1 - u**2) * np.exp(-5 * dt))
 
     u, rows = x**2 * np.cos(np.pi * x), []
-    for _ in T:
-        rows.append(np.append(u[:: resolution // 512], u[0]))
+    for _ in GRID:
+        rows.append(np.append(u[:: modes // 512], u[0]))
         for _ in range(steps):
             u = react(np.fft.irfft(decay * np.fft.rfft(react(u))))
     return np.stack(rows)
 
 
-def burgers(width, depth):
-    @lux.compact(net=lux.MLP((2, *[width] * depth, 1), lux.tanh))
-    def model(m, y):
-        x, t = y.T
-        free = m.net(jnp.stack([x, 2 * t - 1], axis=-1))[:, 0]
-        return -jnp.sin(jnp.pi * x) + t * (1 - x**2) * free  # the initial and boundary values hold exactly
-
-    def equation(u, u_t, u_x, u_xx):
-        return u_t + u * u_x - VISCOSITY * u_xx
-
-    return model, equation
-
-
-def allen_cahn(width, depth):
-    @lux.compact(net=lux.MLP((3, *[width] * depth, 1), lux.tanh))
-    def model(m, y):
-        x, t = y.T
+def allen_cahn_model(width):
+    @lux.compact(net=lux.MLP((3, width, width, width, 1), lux.tanh))
+    def model(m, points):
+        x, t = points.T
         free = m.net(jnp.stack([jnp.cos(jnp.pi * x), jnp.sin(jnp.pi * x), 2 * t - 1], axis=-1))[:, 0]
         # The periodic u(x, 0) has a kink at x = ±1, where its slope jumps by 4. Diffusion rounds it off at once, which
         # no smooth network can follow. So the start is rounded here as diffusion alone would round it.
-        s = (1 - jnp.abs(x)) / jnp.sqrt(4 * DIFFUSION * t + 1e-300)
-        rounding = jnp.sqrt(4 * DIFFUSION * t) * (jnp.exp(-(s**2)) / jnp.sqrt(jnp.pi) - s * jax.lax.erfc(s))
-        return x**2 * jnp.cos(jnp.pi * x) + 2 * rounding + t * free
+        reach = jnp.sqrt(4 * DIFFUSION * t + 1e-300)
+        s = (1 - jnp.abs(x)) / reach
+        rounding = 2 * reach * (jnp.exp(-(s**2)) / jnp.sqrt(jnp.pi) - s * jax.lax.erfc(s))
+        return x**2 * jnp.cos(jnp.pi * x) + rounding + t * free
 
-    def equation(u, u_t, u_x, u_xx):
-        return u_t - DIFFUSION * u_xx - 5 * u + 5 * u**3
-
-    return model, equation
+    return model
 
 
-def solve(model, equation, points, iterations, seed, reference):
+def allen_cahn_residual(model, params, state, points):
+    (u, u_t, u_xx), _ = lux.derivatives(model, points, params, state, [(), (1,), (0, 0)])
+    return u_t - DIFFUSION * u_xx - 5 * u + 5 * u**3
+
+
+class Problem(NamedTuple):
+    model: Callable
+    residual: Callable
+    points: int
+    iterations: int
+    reference: Callable
+    resolutions: tuple
+
+
+PROBLEMS = {
+    "burgers": Problem(burgers_model, burgers_residual, 8000, 320, burgers_reference, (128, 256, 512)),
+    "allen-cahn": Problem(
+        allen_cahn_model, allen_cahn_residual, 4000, 250, allen_cahn_reference, (2**14, 2**15, 2**16)
+    ),
+}
+
+
+def solve(problem, seed):
+    model = problem.model(WIDTH)
     params, state = lux.setup(seed, model, dtype=jnp.float64)
 
-    def residual(params, y):
-        return equation(*lux.derivatives(model, y, params, state, [(), (1,), (0,), (0, 0)])[0])
+    def residual(params, points):
+        return problem.residual(model, params, state, points)
 
-    @jax.jit
-    def draw(key, params):
-        """Draw points, more of them where the residual is large."""
-        first, second = jax.random.split(key)
-        candidates = jax.random.uniform(first, (E("CAND", 10) * points, 2), minval=jnp.array([-1, 0]))
-        size = jnp.abs(residual(params, candidates)) ** E("POW", 1.0)
-        return jax.random.choice(second, candidates, (points,), replace=False, p=size / size.mean() + E("BASE", 1.0))
-
-    grid = np.stack(np.meshgrid(X, T), axis=-1).reshape(-1, 2)
-
-    def error(params):
-        return relative_error(lux.predict(model, grid, params, state).reshape(reference.shape), reference)
-
-    n = [0]
-    t0 = time.process_time()
-    w0 = time.time()
-
-    def cb(p, l):
-        n[0] += 1
-        if n[0] % E("EVERY", 25) == 0:
-            print(
-                n[0],
-                f"{l:.2e} err {error(p):.2e} cpu {time.process_time() - t0:.0f} wall {time.time() - w0:.0f}",
-                STATS,
-                flush=True,
-            )
-
-    result = least_squares([(residual, draw)], params, maxiters=iterations, seed=seed, callback=cb)
-    print(result)
+    terms = [(residual, adaptive(residual, problem.points))]
+    result = lux.least_squares(terms, params, maxiters=problem.iterations, seed=seed)
+    return np.asarray(lux.predict(model, GRID.reshape(-1, 2), result.params, state)).reshape(GRID.shape[:2])
 
 
 def relative_error(found, reference):
     return np.linalg.norm(found - reference) / np.linalg.norm(reference)
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("problem", choices=PROBLEMS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="the settings were chosen on seed 0")
+    args = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    problem = PROBLEMS[args.problem]
+
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    *coarser, reference = map(problem.reference, problem.resolutions)
+    for resolution, found in zip(problem.resolutions, coarser, strict=False):
+        print(f"the reference at resolution {resolution} differs by {relative_error(found, reference):.1e}")
+
+    errors = []
+    for seed in args.seeds:
+        began = time.perf_counter()
+        errors.append(relative_error(solve(problem, seed), reference))
+        print(f"seed {seed}: error {errors[-1]:.2e} in {time.perf_counter() - began:.0f} s", flush=True)
+    print(f"median: {np.median(errors):.2e}")
+
+
 if __name__ == "__main__":
-    name = E("P", "burgers")
-    f = f"/tmp/{name}.npy"
-    if not os.path.exists(f):
-        g, rs = {
-            "burgers": (burgers_reference, [256, 512, 1024]),
-            "allen_cahn": (allen_cahn_reference, [2**14, 2**15, 2**16]),
-        }[name]
-        a = [g(r) for r in rs]
-        print([relative_error(x, a[-1]) for x in a])
-        np.save(f, a[-1])
-    solve(*globals()[name](E("W", 16), E("D", 3)), E("N", 2000), E("IT", 100), E("SEED", 0), np.load(f))
+    main()

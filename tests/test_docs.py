@@ -20,6 +20,8 @@ def test_page(page, tmp_path, monkeypatch, restoring_x64):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "page", module)  # for pickle and dataclasses
     for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if "import torch" in block[1]:  # it is too large for the test tools; .ci/run installs it
+            pytest.importorskip("torch")
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]  # so that tracebacks have the page's lines
         exec(compile(source, str(page), "exec"), vars(module))
 

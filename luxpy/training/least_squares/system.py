@@ -93,7 +93,9 @@ def _add_gram(matrix: jax.Array, rows: jax.Array) -> jax.Array:
     blocks, transposed = jax.lax.optimization_barrier((blocks, [block.T for block in blocks]))
     for column, row in itertools.combinations_with_replacement(range(len(blocks)), 2):
         added, corner = jnp.matmul(transposed[row], blocks[column], precision="highest"), (row * side, column * side)
-        matrix = jax.lax.dynamic_update_slice(matrix, jax.lax.dynamic_slice(matrix, corner, added.shape) + added, corner)
+        matrix = jax.lax.dynamic_update_slice(
+            matrix, jax.lax.dynamic_slice(matrix, corner, added.shape) + added, corner
+        )
     return matrix
 
 
