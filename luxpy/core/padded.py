@@ -54,9 +54,12 @@ class Padded:
                 "Give one length a sequence, or `mask=` with one entry a step."
             )
         if not given.ndim or given.shape != shape[: given.ndim]:
+            fix = "Repeat a mask that all samples share with `np.broadcast_to`."
+            if given.ndim > 1 and given.shape == (*shape[: given.ndim - 1], 1):
+                fix = "Drop its last axis with `mask[..., 0]`."
             raise ShapeError(
                 f"expects `mask` of shape {shape[:2]}, or of other leading axes of the values {shape}, but got "
-                f"{given.shape}. Repeat a mask that all samples share with `np.broadcast_to`."
+                f"{given.shape}. {fix}"
             )
         if mask is None:
             expected, fix = (
@@ -223,7 +226,7 @@ def _filled(padded: Padded, scalar_steps: bool) -> jax.Array:
     if values.ndim < 3 and not scalar_steps:
         raise ShapeError(
             f"expects padded values of shape (batch, time, features), but got {values.shape}. "
-            "Add the last axis with `x[..., None]`."
+            "Add the last axis with `x[..., None]`, or give a function of your own `stepwise(f, scalar_steps=True)`."
         )
     is_first = mask & (jnp.cumsum(mask, axis=1) == 1)
     first = where(is_first, jax.lax.stop_gradient(values)).sum(axis=1, keepdims=True)

@@ -88,6 +88,11 @@ class Maxout(BranchLayer):
         return layer_arguments(self.layers)
 
 
+def _as_layer_before_connection(name: str, value: Any) -> Layer:
+    _refuse_connection_first([value], "Swap the two arguments.")
+    return as_layer(name=name, value=value)
+
+
 class SkipConnection(Connected):
     """The layer `connection(layer(x), x)`. With `operator.add` it is a residual block (He et al., 2016).
 
@@ -104,12 +109,8 @@ class SkipConnection(Connected):
         (5, 7)
     """
 
-    layer: Child = checked(as_layer)
+    layer: Child = checked(_as_layer_before_connection)
     connection: Connection = checked(check_connection)
-
-    def __post_init__(self) -> None:
-        _refuse_connection_first([self.layer], "Swap the two arguments.")
-        super().__post_init__()
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         y, own_state = self.layer(x, self._own(params), self._own(state))

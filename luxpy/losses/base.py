@@ -256,6 +256,8 @@ def check_same_shape(p: jax.Array, t: jax.Array) -> None:
         fix = "Use `target[..., 0]`."
     else:
         fix = "Match the model's last layer to the target."
+        if t.ndim and p.shape[1:] == t.shape:
+            fix += " If axis 0 has the members of an ensemble, train with `ensemble.each(loss)`."
     raise ShapeError(
         f"expects a prediction and a target of one shape, but got {p.shape} and {t.shape}, which it will not "
         f"broadcast. {fix}"

@@ -17,7 +17,7 @@ from luxpy.core.padded import Padded, where
 from luxpy.core.samples import unshare
 from luxpy.core.stored import Stored, as_stored, in_memory
 from luxpy.core.trees import Tree
-from luxpy.operators.streamed import OnHost
+from luxpy.operators.streamed import OnHost, check_mask_shape
 
 
 @jax.tree_util.register_pytree_node_class
@@ -67,7 +67,9 @@ class OperatorBatches:
             # Points that all functions share are read whole in any case.
             y = as_stored(y)
             y = in_memory(y) if isinstance(y, Stored) and y.ndim < 3 else y
-            stream = isinstance(y, Stored) or any(map(is_stored, jax.tree.leaves((u, s, mask), is_leaf=is_number_list)))
+            leaves = jax.tree.leaves((u, y, s, mask), is_leaf=is_number_list)
+            has_files = any(isinstance(leaf, Stored) or is_stored(leaf) for leaf in leaves)
+            stream = has_files and all(map(is_concrete, leaves))
         convert = _on_host if check_flag("stream", stream) else _on_device
         u = jax.tree.map(convert, u, is_leaf=lambda node: isinstance(node, list))
         y = convert(y)
@@ -90,6 +92,7 @@ class OperatorBatches:
                 f"{', '.join(map(str, shapes))}, {y.shape} and {shape}. For points on a line, use `y[..., None]`."
             )
         if isinstance(s, Padded):  # the model sees every point, and a NaN among them would reach the gradient
+            check_mask_shape(s.mask.shape, shape)
             y = where(s.mask if y.ndim == 3 else s.mask.any(axis=0), y)
         asked = zip(("functions", "points"), (functions, points), shape, strict=False)
         self._sizes = tuple(

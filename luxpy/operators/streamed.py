@@ -13,6 +13,15 @@ from luxpy.core.stored import counted_from, in_memory, pieces, take
 from luxpy.core.trees import Tree
 
 
+def check_mask_shape(mask: tuple[int, ...], s: tuple[int, ...]) -> None:
+    """Require a mask over the functions and their points."""
+    if mask != s[:2]:
+        raise ShapeError(
+            f"expects `mask` of shape {s[:2]} for s of shape {s}, but got {mask}. "
+            "Give one entry for each point of each function."
+        )
+
+
 class OnHost:
     """The arrays of a streamed `OperatorBatches`, in NumPy or in their files."""
 
@@ -20,11 +29,7 @@ class OnHost:
         self.u, self.y, self.s, self.mask = u, y if y.ndim == 3 else in_memory(y), s, mask
         if mask is None:
             return
-        if mask.shape != s.shape[:2]:
-            raise ShapeError(
-                f"expects `mask` of shape {s.shape[:2]} for s of shape {s.shape}, but got {mask.shape}. "
-                "Give one entry for each point of each function."
-            )
+        check_mask_shape(mask.shape, s.shape)
         is_used = np.zeros(s.shape[1], bool)
         for start, piece in pieces(mask):
             if piece.dtype != bool:

@@ -58,7 +58,8 @@ class CSVLog:
                 csv.DictWriter(file, self._columns).writerow(row)
             return
         columns, rows = self._read()
-        self._write(list(dict.fromkeys([*columns, *row])), [*_without_repeats(rows, history), row])
+        rows = _without_repeats(rows, history) if history._may_repeat_steps else rows
+        self._write(list(dict.fromkeys([*columns, *row])), [*rows, row])
         self._history = history
 
     def _read(self) -> tuple[list[str], list[_Row]]:

@@ -65,6 +65,8 @@ class History:
         (5,)
     """
 
+    _may_repeat_steps = False  # with `resume`, an earlier job may have made some of these steps too
+
     def __init__(self, first_step: int = 0) -> None:
         self.first_step = first_step
         self.stop_reason: str | None = None

@@ -171,7 +171,7 @@ def is_pytree(value: Any) -> bool:
 
 
 def _stacked(node: Any) -> Any:
-    return as_host_array(node) if isinstance(node, list) else node
+    return as_host_array(in_memory(node)) if isinstance(node, list) else node
 
 
 def _sample_count(arrays: Tree) -> int:
@@ -179,6 +179,10 @@ def _sample_count(arrays: Tree) -> int:
     shapes: dict[str, tuple[int, ...]] = {
         dotted(path): getattr(node, "shape", ()) for path, node in nodes if not is_shared(node)
     }
+    if strange := [node for _, node in nodes if hasattr(node, "keys")]:
+        raise StructureError(
+            f"expects arrays, but got {describe(strange[0])}. Pass the arrays in it, as in `(group['x'], group['y'])`."
+        )
     lengths = {shape[:1] for shape in shapes.values()}
     if len(lengths) != 1 or () in lengths:
         found = ", ".join(f"{shape} at [{name}]" if name else str(shape) for name, shape in shapes.items())

@@ -291,3 +291,30 @@ def test_the_order_of_many_samples_is_that_of_the_first_release():
     count = 2**20 + 1
     order = np.random.default_rng([3, 0]).permuted(np.broadcast_to(np.arange(count), (1, count)), axis=1)[0]
     assert_identical(next(iter(lux.DataLoader(np.arange(count), 99, shuffle=True, seed=3))), order[:99])
+
+
+def test_a_list_of_memory_maps_is_stacked(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(6.0).reshape(2, 3))
+    rows = list(np.load(tmp_path / "x.npy", mmap_mode="r"))
+    np.testing.assert_equal(next(iter(lux.DataLoader((rows, [0, 1]))))[0], np.arange(6.0).reshape(2, 3))
+
+
+def test_operator_batches_read_a_memory_map_beside_a_traced_array(tmp_path):
+    np.save(tmp_path / "s.npy", np.ones((3, 4)))
+    s = np.load(tmp_path / "s.npy", mmap_mode="r")
+    _, target = jax.jit(lambda u: lux.OperatorBatches(u, np.ones((4, 1)), s)(jax.random.key(0)))(np.ones((3, 2)))
+    assert (target == s).all()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("shape", [(6,), (6, 4, 2)])
+def test_operator_batches_refuse_a_mask_that_is_not_over_the_points(stream, shape):
+    with pytest.raises(lux.ShapeError, match="one entry for each point"):
+        lux.OperatorBatches(
+            np.ones((6, 3)), np.ones((4, 2)), np.ones((6, 4, 2)), mask=np.ones(shape, bool), stream=stream
+        )
+
+
+def test_a_group_is_named(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file, pytest.raises(lux.StructureError, match="Pass the arrays in it"):
+        lux.DataLoader((file, np.ones(3)))

@@ -40,7 +40,8 @@ class Curvature(lux.Wrapper):
     layer: lux.Layer
 
     def __call__(self, x, params, state):
-        return lux.derivatives(lambda x: self.layer(x, params, state)[0], x, (0, 0)), state
+        (curvature,), state = lux.derivatives(self.layer, x, params, state, [(0, 0)])
+        return curvature, state
 
 
 @pytest.mark.parametrize(

@@ -82,3 +82,9 @@ def test_a_file_with_other_contents_is_left_alone(tmp_path):
         assert path.read_bytes() == content
     with pytest.raises(lux.ArgumentError, match="is a folder"):
         lux.CSVLog(tmp_path)
+
+
+def test_a_second_training_with_the_same_losses_keeps_the_rows_of_the_first(tmp_path):
+    for validation in (0.5, 0.7):
+        train(tmp_path / "log.csv", 4, validation=validation)
+    assert column(tmp_path / "log.csv", "step") == [2, 4, 2, 4]

@@ -146,7 +146,9 @@ def test_a_pinn_finds_a_constant_and_the_solution():
 def test_it_fits_the_parameters_of_an_ode():
     def misfit(params, batch):
         times, measured = batch
-        solution = lux.diffeq.solve(lambda u, p, t: -p["rate"] * u, params["start"], (0, 1), params, saveat=times)
+        solution = lux.diffeq.solve(
+            lambda u, p, t: -p["rate"] * u, params["start"], (0, 1), params, saveat=times, solver="tsit5"
+        )
         return solution.u - measured
 
     params = lux.least_squares([(misfit, (T, 3 * np.exp(-2 * T)))], GUESS, maxiters=30).params
@@ -157,9 +159,9 @@ def test_shared_arrays_and_a_param_vector():
     def misfit(params, batch):
         return params["a"] * batch["x"][:, None] * batch["basis"] - batch["y"]
 
-    data = {"x": T, "basis": lux.Shared(np.ones(20)), "y": T[:, None] * np.arange(20)}
-    result = lux.least_squares([(misfit, data)], lux.ParamVector({"a": np.zeros(20)}), maxiters=20)
-    assert_close(result.params["a"], np.arange(20.0), 1e-8)
+    data = {"x": T, "basis": lux.Shared(np.ones(18)), "y": T[:, None] * np.arange(18)}
+    result = lux.least_squares([(misfit, data)], lux.ParamVector({"a": np.zeros(18)}), maxiters=20)
+    assert_close(result.params["a"], np.arange(18.0), 1e-8)
 
 
 def drawn(seed, calls):
@@ -244,3 +246,20 @@ def test_a_problem_that_is_too_large_is_refused_with_its_size():
 def test_bad_terms(terms, message):
     with pytest.raises(lux.LuxError, match=f"^least_squares expects .*{message}"):
         lux.least_squares(terms, 1.0, maxiters=1)
+
+
+def test_a_broadcast_against_a_closed_over_target_warns():
+    with pytest.warns(UserWarning, match="may pair each sample with all others"):
+        lux.least_squares([(lambda p, x: p * x - 3 * T, T[:, None])], 1.0, maxiters=0)
+
+
+def test_residuals_whose_squares_underflow_warn():
+    start = {"start": np.float32(1e-19), "rate": np.float32(1)}
+    with pytest.warns(UserWarning, match="squares underflow"):
+        lux.least_squares([(decay, (T, 1e-19 * np.exp(-2 * T)))], start, maxiters=50)
+
+
+def test_a_value_that_a_callback_changes_is_not_ignored_in_silence():
+    goal = [1.0]
+    with pytest.warns(UserWarning, match="kept the old value"):
+        lux.least_squares([(lambda p, x: p * x - goal[-1], T)], 0.0, maxiters=2, callback=lambda *_: goal.append(2.0))

@@ -141,6 +141,7 @@ def fit(
             except BaseException as error:
                 attach(error, run=standing.run, best=standing.best, history=history, batches=[])
                 raise
+        history._may_repeat_steps = resume
         loop = Loop(objective, key, placement)
         trainer = Trainer(standing, history, loop, source, placement, schedule, evaluation, callbacks, file)
         with Progress(progress if placement.leads() else False, lambda: _total(schedule, source), history) as bar:

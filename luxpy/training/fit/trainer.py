@@ -173,7 +173,9 @@ class Trainer:
         if any(self.placement.from_every_host(stops)):
             self.history.stop_reason = "callbacks"
         if (run.model, run.optimizer) != (standing.run.model, standing.run.optimizer):
-            standing = standing._replace(rebuilt_at=self.history._last_step)
+            if standing.best is not None:  # a checkpoint can hold only runs of one kind
+                warn("A callback has replaced the model or the optimizer, so `patience` starts again from this step.")
+            standing = standing.without_best()._replace(rebuilt_at=self.history._last_step)
         run = ready_to_train(run, self.placement)
         self.source.follow(run)
         return standing._replace(run=run)

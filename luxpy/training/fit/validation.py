@@ -21,7 +21,7 @@ from luxpy.training.compiling import Compiled
 from luxpy.training.fit.batches import Kind, batch_size, drawing, kind_of, no_batches, read, size_in_bytes, takes_run
 from luxpy.training.fit.joining import joined
 from luxpy.training.fit.metrics import measured
-from luxpy.training.fit.weighting import Totals
+from luxpy.training.fit.weighting import NOISE, ROUNDING, Totals
 from luxpy.training.loader import as_batch
 from luxpy.training.objective import check_scalar, evaluate, named_aux, split_batch, takes_key
 from luxpy.training.placement import Placement
@@ -88,10 +88,10 @@ class Validation:
         def numbers_of_joined(batch: Tree) -> dict[str, Any]:
             """Return the objective's numbers for batches that were joined, if they can be compared with the parts'.
 
-            They cannot be for a model that carries a state, or for an objective that draws random numbers.
+            They cannot be for a model that carries a state.
             """
             with contextlib.suppress(Exception):  # an objective need not accept a larger batch
-                if run is first and not self._is_random:
+                if run is first:
                     return self._on_batch(first, self._placement.as_argument(batch))[0]
             return {}
 
@@ -102,7 +102,7 @@ class Validation:
             if totals:
                 totals.add(numbers, batch)
             elif not self._is_loss:
-                totals = Totals(numbers_of_joined, numbers, batch)
+                totals = Totals(numbers_of_joined, numbers, batch, NOISE if self._is_random else ROUNDING)
             if self._metrics:
                 pairs.append(jax.tree.map(_on_host, (prediction, split_batch(batch)[1])))
                 if self._sample_axis is None and len(pairs) == 2:

@@ -1,8 +1,8 @@
 """An objective's loss and scalar aux on one big batch, from their values on the parts.
 
-Each of those numbers may be a mean over samples, a mean over real steps, a weighted mean or a sum, and only its
-values tell which. So wherever those would differ, the objective is also evaluated on the first batch joined with
-another.
+Each of those numbers may be a mean over samples, a mean over real steps, a weighted mean, a sum or an extreme.
+Only its values tell which. So wherever those would differ, the objective is also evaluated on the first batch
+joined with another.
 
 A weighted mean may have weights that no array of the batch holds, such as one for each class. The number of a joined
 pair lies between the two batches' own, and its place there gives the ratio of their weights.
@@ -24,7 +24,9 @@ from luxpy.training.fit.batches import batch_size
 from luxpy.training.fit.joining import joined, sample_nodes, shape_of
 
 ROUNDING = 1e-4  # two ways to the same number agree to this in float32
-_SUM = -1  # the way that adds the values up; every other way is an index into a batch's weights
+NOISE = 0.1  # and to this, if the objective draws other random numbers for a joined batch
+_SUM, _MAX, _MIN = -1, -2, -3  # ways to combine the values; every other way is an index into a batch's weights
+_UNWEIGHTED: dict[int, Callable[[list[float]], Any]] = {_SUM: sum, _MAX: np.max, _MIN: np.min}
 
 
 class Totals:
@@ -33,16 +35,27 @@ class Totals:
     `measure` evaluates the objective on another batch, and gives an empty dict if it cannot.
     """
 
-    def __init__(self, measure: Callable[[Tree], dict[str, Any]], numbers: dict[str, Any], first: Tree) -> None:
-        self._batches = _Batches(measure, first)
-        self._totals = {name: _Total(name, value, self._batches) for name, value in numbers.items()}
+    def __init__(
+        self,
+        measure: Callable[[Tree], dict[str, Any]],
+        numbers: dict[str, Any],
+        first: Tree,
+        rounding: float = ROUNDING,
+    ) -> None:
+        self._measure, self._rounding, batches = measure, rounding, _Batches(measure, first)
+        self._totals = {name: _Total(name, value, batches, rounding) for name, value in numbers.items()}
 
     def add(self, numbers: dict[str, Any], batch: Tree) -> None:
         """Note the next batch. A number that it lacks is dropped."""
-        self._batches.add(batch)
         self._totals = {name: total for name, total in self._totals.items() if name in numbers}
+        for batches in {total.batches for total in self._totals.values()}:
+            batches.add(batch)
+        from_here = _Batches(self._measure, batch)
         for name, total in self._totals.items():
-            total.add(float(numbers[name]), batch)
+            if total.has_no_weight_before(float(numbers[name]), batch):  # such a first batch would show nothing
+                self._totals[name] = _Total(name, numbers[name], from_here, self._rounding)
+            else:
+                total.add(float(numbers[name]), batch)
 
     def by_name(self) -> dict[str, float]:
         """Return the numbers of all the batches as one."""
@@ -80,27 +93,40 @@ class _Total:
     It keeps the batch whose value differs most from that of the first.
     """
 
-    def __init__(self, name: str, first_value: jax.Array, batches: _Batches) -> None:
-        self._name, self._batches, self._values = name, batches, [float(first_value)]
+    def __init__(self, name: str, first_value: jax.Array, batches: _Batches, rounding: float) -> None:
+        self._name, self.batches, self._values = name, batches, [float(first_value)]
         # A float64 number may come from a float32 model.
         self._epsilon = float(max(jnp.finfo(jnp.result_type(first_value, 0.0)).eps, jnp.finfo(jnp.float32).eps))
-        self._rounding = max(ROUNDING, 4 * self._epsilon)
+        self._rounding = max(rounding, 4 * self._epsilon)
         self._farthest = 0, batches.first
         self._ways: list[int] = []
-        self._can_join = True
+        self._can_join = self._all_alike = True
         self._pairs: dict[int, float] = {}  # the number of each batch that was joined with the first
         self._has_labels = self._labels_may_weigh = False
 
     @property
     def _weights(self) -> list[list[float]]:
-        return self._batches.weights
+        return self.batches.weights
+
+    def has_no_weight_before(self, value: float, batch: Tree) -> bool:
+        """Tell whether the batches before this next one count for nothing, as when all their entries are masked."""
+        first, index = self._values[0], len(self._values)
+        if not (self._all_alike and (first == 0 or math.isnan(first))):  # a mean of nothing is one of these two
+            return False
+        if index == 1 and self._weights[0][0] == 0:
+            return True
+        if value == 0 or math.isnan(value):
+            return False
+        together = self.batches.joined_with_first(self._name, index, batch)
+        return math.isclose(together, value, rel_tol=4 * self._epsilon)
 
     def add(self, value: float, batch: Tree) -> None:
         index = len(self._values)
         if index == 1:
-            self._ways = [*range(len(self._weights[0])), _SUM]
-            self._has_labels = any(map(_may_be_labels, _targets(self._batches.first)))
+            self._ways = [*range(len(self._weights[0])), *_UNWEIGHTED]
+            self._has_labels = any(map(_may_be_labels, _targets(self.batches.first)))
         self._values.append(value)
+        self._all_alike &= np.array_equal(value, self._values[0], equal_nan=True)
         self._ways = [way for way in self._ways if way < len(self._weights[-1])]
         if self._distance(index) >= self._distance(self._farthest[0]):
             self._farthest = index, batch
@@ -111,12 +137,12 @@ class _Total:
             self._labels_may_weigh = self._weighs_otherwise(batch)
 
     def value(self) -> float:
-        rows, first = list(range(len(self._values))), self._batches.first
+        rows, first = list(range(len(self._values))), self.batches.first
         if len(rows) == 1:
             return self._values[0]
         self._test(*self._farthest)
         if not self._can_join:
-            twice = self._batches.joined_with_first(self._name, 0, first)
+            twice = self.batches.joined_with_first(self._name, 0, first)
             if self._values[0] and math.isclose(twice, 2 * self._values[0], rel_tol=self._rounding):
                 return self._combined(_SUM, rows)
             targets = range(min(len(_targets(first)), *map(len, self._weights)))
@@ -137,8 +163,8 @@ class _Total:
         return abs(self._values[index] - self._values[0])
 
     def _combined(self, way: int, rows: list[int]) -> float:
-        if way == _SUM:
-            return sum(self._values[row] for row in rows)
+        if way in _UNWEIGHTED:
+            return float(_UNWEIGHTED[way]([self._values[row] for row in rows]))
         weights = {row: self._weights[row][way] for row in rows}
         # A batch with no real step does not count, even if its own mean is NaN.
         total = sum(weight * self._values[row] for row, weight in weights.items() if weight)
@@ -155,7 +181,7 @@ class _Total:
         """Keep the ways that give the objective's own number on the first batch and another one as one."""
         if index in self._pairs:
             return
-        truth = self._batches.joined_with_first(self._name, index, batch) if self._can_join else math.nan
+        truth = self.batches.joined_with_first(self._name, index, batch) if self._can_join else math.nan
         self._can_join = math.isfinite(truth)
         if self._can_join:
             rows, self._pairs[index] = [0, index], truth
@@ -185,20 +211,20 @@ class _Total:
         # Any pair has some ratio. Only a weighted mean keeps that ratio when the first batch is taken twice.
         index, batch = self._farthest
         expected = (2 * first + weights[index] * losses[index]) / (2 + weights[index])
-        found = self._batches.as_one(self._name, self._batches.first, self._batches.first, batch)
+        found = self.batches.as_one(self._name, self.batches.first, self.batches.first, batch)
         return float(mean) if abs(found - expected) <= tolerance / 10 else None
 
     def _weighs_otherwise(self, batch: Tree) -> bool:
         """Tell whether the first batch may get another weight if it has the labels of one that it cannot join."""
-        first, batch = jax.device_get([self._batches.first, batch])
+        first, batch = jax.device_get([self.batches.first, batch])
         leaves, structure = jax.tree.flatten(first)
         for own, other in zip(_targets(first), _targets(batch), strict=False):
             if _may_be_labels(own) and (labels := _real_values(other)).size:
                 array = own.values if isinstance(own, Padded) else own
                 leaves = [np.resize(labels, array.shape) if leaf is array else leaf for leaf in leaves]
         changed = jax.tree.unflatten(structure, leaves)
-        values = self._values[0], self._batches.as_one(self._name, changed)
-        together = self._batches.as_one(self._name, first, changed)
+        values = self._values[0], self.batches.as_one(self._name, changed)
+        together = self.batches.as_one(self._name, first, changed)
         return not abs(together - sum(values) / 2) <= self._rounding * max(map(abs, values))
 
 
@@ -231,8 +257,8 @@ def real_samples(batch: Tree) -> int:
 def _weights_of(batch: Tree) -> list[float]:
     """Return what a batch may be weighted by, the most likely first.
 
-    Those are the real entries of its target, its samples with and without the empty ones, and the sum of each array
-    that may be a mask or weights.
+    Those are the real entries of its target, its samples with and without the empty ones, the sum of each array
+    that may be a mask or weights, and the number of each array's entries that are not NaN.
     """
     nodes = jax.device_get(sample_nodes(batch))
     masks = [node.mask for node in nodes if isinstance(node, Padded)]
@@ -244,4 +270,5 @@ def _weights_of(batch: Tree) -> list[float]:
         return int(np.sum(own[0])) * math.prod(shape[own[0].ndim :]) if own else math.prod(shape)
 
     sums = [float(np.sum(array, dtype=np.float64)) for array in masks + arrays]
-    return [*map(real_entries, _targets(batch)), batch_size(batch), real_samples(batch), *sums]
+    known = [np.count_nonzero(array == array) for array in arrays]
+    return [*map(real_entries, _targets(batch)), batch_size(batch), real_samples(batch), *sums, *known]

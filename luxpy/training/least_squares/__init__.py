@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from luxpy.backend import keys
 from luxpy.backend.platforms import tracing_for
 from luxpy.core.checks.settings import as_key, check_number, check_size
-from luxpy.core.errors import DivergenceError, StructureError, attach, naming
+from luxpy.core.errors import DivergenceError, StructureError, attach, naming, warn
 from luxpy.core.trees import Tree, describe
 from luxpy.training import optimizers
 from luxpy.training.callbacks import asks_to_stop
@@ -81,6 +82,16 @@ def least_squares(
     except BaseException as error:
         attach(error, params=search.params())
         raise
+    if callback is not None and any(functions.is_outdated() for functions in search.problem.functions):
+        warn(
+            "What a residual function closes over has changed during this call of least_squares, which has kept the "
+            "old value. Return such a value from a data function, as a lux.Shared array, or make one call for each."
+        )
+    if reason == "stalled" and 0 < search.point.norm < 10 * math.sqrt(jnp.finfo(search.point.vector.dtype).tiny):
+        warn(
+            f"The residuals are near {search.point.norm:.0e}, where their squares underflow. So least_squares may "
+            "have stalled before the minimum. Choose units in which the data is near 1."
+        )
     return MinimizeResult(search.params(), search.point.norm**2, search.iterations, search.grad_norm, reason)
 
 

@@ -48,7 +48,7 @@ def _dampings(first: float, diagonal: np.ndarray) -> Iterator[float]:
 
 def _plain_and_best(system: System, damping: float) -> tuple[Point, Point]:
     """Return the point after a plain step, and the point after as many corrections as lower the loss."""
-    trials = system.trials(damping)
+    trials = system.trials(float(damping))  # a NumPy scalar would make a float32 system float64
     plain = best = next(trials)
     if np.isfinite(plain.norm):
         for trial in itertools.islice(trials, _MOST_CORRECTIONS):

@@ -12,16 +12,17 @@ from jax.typing import ArrayLike
 from luxpy.autodiff.owners import shape_of
 from luxpy.backend.jaxprs import all_equations
 from luxpy.backend.programs import Program, trace
-from luxpy.core.errors import ShapeError
+from luxpy.core.errors import ShapeError, warn
 from luxpy.core.samples import map_samples, unshare
 from luxpy.core.trees import Tree
-from luxpy.training.compiling import Compiled
+from luxpy.training.compiling import Compiled, differs, snapshot
 from luxpy.training.least_squares.packing import Packing
 from luxpy.training.least_squares.terms import Term, sample_count
 
 PIECE_ENTRIES = 2**25  # the most numbers that the work on one piece of a Jacobian may hold
 _FEW_PARAMS = 16  # up to here a forward pass for each param costs less than a reverse pass for each residual
 _FEW_RESIDUALS = 512  # with few params too, a pass for each costs less than compiling the other ways
+_FEW_SAMPLES = 4  # so few are often as many as the residuals of each, by chance
 
 _Rows: TypeAlias = Callable[[jax.Array, Tree, jax.Array], jax.Array]  # of the params, the batch and row numbers
 
@@ -44,7 +45,7 @@ class TermFunctions:
     def __init__(self, term: Term, packing: Packing, batch: Tree) -> None:
         self._example = packing.start, batch
         self._values = functools.partial(term.values, packing)
-        self._whole = trace(self._values, *self._example)
+        self._whole = snapshot(self._values, *self._example)
         self.size: int = self._whole.code.outputs.size
         _refuse_broadcast(term, packing, batch, self.size)
         self.values = Compiled(self._whole)
@@ -77,6 +78,10 @@ class TermFunctions:
         if self.takes_samples_apart or self._piece_length < self.size:
             return self._product(vector, batch, weights)
         return jnp.matmul(weights, self.piece(vector, batch, 0), precision="highest")
+
+    def is_outdated(self) -> bool:
+        """Trace the residuals again, and tell whether what they close over has changed."""
+        return differs(self._whole, snapshot(self._values, *self._example))
 
     def use_whole_batch(self) -> None:
         """Find each row by a reverse pass over the whole batch from now on."""
@@ -127,15 +132,19 @@ def _refuse_broadcast(term: Term, packing: Packing, batch: Tree, size: int) -> N
         shapes = map_samples(lambda array: jax.ShapeDtypeStruct((length, *array.shape[1:]), array.dtype), batch)
         return trace(term.residual, packing.unpack(packing.start), unshare(shapes)).code.outputs.shape
 
+    shape = shape_for(count)
     try:
-        shape, longer = shape_for(count), shape_for(count + 1)
+        longer = shape_for(count + 1)
     except Exception:  # as in `_trace_one_sample`
-        return
+        longer = shape
+    fix = f"This comes from shapes such as ({count}, 1) - ({count},). Give both one shape."
     if longer[1:] != shape[1:]:
         raise ShapeError(
             f"expects one row of residuals for each sample of {term.name}, but got shape {shape}, which pairs each "
-            f"sample with all others. This comes from shapes such as ({count}, 1) - ({count},). Give both one shape."
+            f"sample with all others. {fix}"
         )
+    if count in shape[1:] and count > _FEW_SAMPLES:  # one of the two arrays may be closed over, or `Shared`
+        warn(f"The residuals of {term.name} have shape {shape}, and so may pair each sample with all others. {fix}")
 
 
 def _can_lower(f: Callable[..., jax.Array], *arguments: Tree) -> bool:

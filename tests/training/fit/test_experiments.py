@@ -81,9 +81,9 @@ def test_each_scalar_aux_has_the_value_of_one_big_batch_whatever_the_loss_is():
 
 def test_an_aux_that_is_no_mean_or_sum_warns_by_its_name():
     def objective(model, params, state, x):
-        return jnp.mean((x - params) ** 2), state, {"worst": x.max()}
+        return jnp.mean((x - params) ** 2), state, {"spread": x.std()}
 
-    with pytest.warns(UserWarning, match="validation aux 'worst' is a weighted mean"):
+    with pytest.warns(UserWarning, match="validation aux 'spread' is a weighted mean"):
         lux.fit(RUN, objective, np.ones(1), steps=1, validation=lux.DataLoader(np.arange(1.0, 9), 4))
 
 
@@ -125,6 +125,35 @@ def test_a_random_objective_is_averaged_over_validation_batches_without_a_warnin
 
     _, history = lux.fit(RUN, objective, np.ones(1), steps=1, validation=lux.DataLoader(np.arange(10.0), 4))
     assert 4.5 < history.validation["loss"][0] < 4.51
+
+
+def test_a_random_sum_is_summed_over_validation_batches():
+    def objective(model, params, state, x, key):
+        return jnp.sum(x + 0.01 * jax.random.uniform(key, x.shape)) + 0 * params, state, {"least": x.min()}
+
+    _, history = lux.fit(RUN, objective, np.ones(1), steps=1, validation=lux.DataLoader(np.arange(10.0) + 0.5, 4))
+    assert 50 < history.validation["loss"][0] < 50.1
+    assert history.validation["least"] == [0.5]
+
+
+def test_a_decorator_may_fill_in_further_arguments():
+    def filling(f, **keywords):
+        return functools.wraps(f)(lambda *arguments: f(*arguments, **keywords))
+
+    data = filling(lambda key, step, count: jnp.ones(count), count=3)
+    _, history = lux.fit(RUN, filling(noisy, key=jax.random.key(0)), data, steps=2)
+    assert history.aux["noise"].tolist() == [jax.random.uniform(jax.random.key(0))] * 2
+
+
+def test_a_new_optimizer_starts_patience_again_so_that_the_file_resumes(tmp_path):
+    def swap(run, history):
+        return lux.TrainState.create(None, run.params, {}, optax.adam(0.1)) if run.step == 2 else None
+
+    options = {"evaluate": lambda run: {"loss": run.step}, "patience": 9, "evaluate_every": 1, "callbacks": swap}
+    with pytest.warns(UserWarning, match="`patience` starts again"):
+        best, _ = lux.fit(RUN, climb, 0.0, steps=4, checkpoint=tmp_path / "job", **options)
+    resumed, _ = lux.fit(best, climb, 0.0, steps=3, checkpoint=tmp_path / "job", resume=True, **options)
+    assert best.step == resumed.step == 3
 
 
 def test_only_a_further_parameter_without_a_default_gets_a_key():

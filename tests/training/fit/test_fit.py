@@ -187,10 +187,11 @@ def weighted(weight, model, params, state, batch):
 )
 def test_validation_is_in_test_mode_and_counts_every_sample_once(run, objective, held_out):
     run, history = lux.fit(run, objective, BATCHES, epochs=2, validation=held_out(), metrics={"rmse": rmse})
-    expected = rmse(lux.predict(run.model, X, run.params, run.state), Y)
-    assert_close(
-        {name: values[-1] for name, values in history.validation.items()}, {"loss": expected**2, "rmse": expected}
-    )
+    prediction = lux.predict(run.model, X, run.params, run.state)
+    expected = {"loss": rmse(prediction, Y) ** 2, "rmse": rmse(prediction, Y)}
+    if objective is not MSE:
+        expected["worst"] = ((prediction - Y) ** 2).max()
+    assert_close({name: values[-1] for name, values in history.validation.items()}, expected)
     assert run.state["layer_2"]["mode"].training
     assert run.state["layer_2"]["calls"] == 6
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import luxpy as lux
-from luxpy.training.fit.weighting import Losses
+from luxpy.training.fit.weighting import Totals
 from tests.helpers import assert_close, normal, start
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -91,13 +91,13 @@ def test_a_loss_for_each_image_leaves_out_the_empty_ones(sizes, wrap):
 
 
 def combined(batches):
-    def loss_of(batch):
-        return float(np.float32(weighted_entropy(*batch)))
+    def numbers_of(batch):
+        return {"loss": jnp.float32(weighted_entropy(*batch))}
 
-    losses = Losses(loss_of, jnp.float32(loss_of(batches[0])), batches[0])
+    totals = Totals(numbers_of, numbers_of(batches[0]), batches[0])
     for batch in batches[1:]:
-        losses.add(loss_of(batch), batch)
-    return losses.total()
+        totals.add(numbers_of(batch), batch)
+    return totals.by_name()["loss"]
 
 
 @hypothesis.given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=3), min_size=2, max_size=8))
@@ -112,3 +112,24 @@ def test_a_weight_that_no_pair_shows_is_not_guessed_in_silence():
     twice = np.concatenate([x, x]), np.array([2, 2])  # it has the first batch's loss, and twice its weight
     with pytest.warns(UserWarning, match="could not confirm"):
         combined([(x, np.array([2])), twice, (5 * x, np.array([0]))])
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2], [0, 0, 1, 2]])
+@pytest.mark.parametrize("masks_them", [False, True])
+def test_first_batches_without_weight_hide_no_class_weights(labels, masks_them):
+    weights, labels = np.array([masks_them, 1.0, 7]), np.repeat(labels, 4)
+    x, real = 2 * normal(len(labels), 2), labels > 0
+    target = lux.Padded(labels, mask=real) if masks_them else labels
+    objective = as_objective(lux.CrossEntropyLoss(logits=True, weights=weights))
+    found = measure(objective, list(lux.DataLoader((x, target), 4)))
+    assert_close(found, weighted_entropy(x[real], labels[real], weights))
+
+
+def test_an_objective_may_leave_out_the_targets_that_are_nan():
+    def known_squares(y, target):
+        return jnp.sum(jnp.where(jnp.isnan(target), 0, y - jnp.nan_to_num(target)) ** 2) / (target == target).sum()
+
+    x, target = 0.1 * normal(8, 2), 0.05 * normal(8, 3) + np.repeat(np.float32([1, 3, 1.5, 2.8]), 2)[:, None]
+    target[6:, 1:] = np.nan
+    found = measure(as_objective(known_squares), list(lux.DataLoader((x, target), 2)))
+    assert_close(found, np.nanmean((outputs(x) - target) ** 2))
