@@ -22,6 +22,7 @@ PIECE_BYTES = 2**24  # the most that one request asks a file for, unless a singl
 _WINDOW_BYTES = 2**26  # the most that is read ahead
 _INDICES_A_REQUEST = 256  # the time that HDF5 takes grows with the square of this number
 _LARGEST_PAGE = 2**21
+_MAPPED_BYTES = 2**26  # of a memory map, before its pages are given back
 
 
 class Stored:
@@ -97,8 +98,10 @@ class Stored:
     def _requests(self, wanted: np.ndarray, batch_size: int) -> Iterator[tuple[int, int, bool]]:
         """Cut increasing rows into groups. Yield where each starts and ends, and whether to read it as one slice."""
         is_mapped = isinstance(self._source, np.ndarray)
-        if is_mapped:  # a slice of it costs nothing until it is used
-            breaks = np.diff(wanted // max(1, PIECE_BYTES // max(1, abs(self._source.strides[0])))) > 0
+        if is_mapped:  # a slice of it costs nothing, and then each row brings in the pages that it lies on
+            stride = abs(self._source.strides[0])
+            brought_in = np.cumsum(np.minimum(np.diff(wanted, prepend=wanted[0]) * stride, stride + _LARGEST_PAGE))
+            breaks = np.diff(brought_in // _MAPPED_BYTES) > 0
         else:
             is_apart = (np.diff(wanted) > 1) & (np.diff(wanted // self.chunk_rows) > 0)
             breaks = is_apart | (np.diff(wanted // self._longest(batch_size)) > 0)

@@ -179,13 +179,15 @@ class FromLoader(Source):
     """A DataLoader, whose batches are cut on the device, in the order that `run.step` decides."""
 
     has_epochs = True
+    _bytes_a_call = STREAMED_BYTES_A_CALL
 
     def __init__(self, loader: DataLoader, placement: Placement) -> None:
         self._loader, self._placement, self.epoch = loader, placement, len(loader)
         placement.check_batch_size(loader.batch_size)
         self._streams = size_in_bytes(loader._arrays) > placement.room() if loader._stream is None else loader._stream
         if self._streams:
-            self._capacity = streamed_capacity(size_in_bytes(sample_arrays(loader._arrays)) // len(loader))
+            batch_bytes = size_in_bytes(sample_arrays(loader._arrays)) // len(loader)
+            self._capacity = streamed_capacity(batch_bytes, self._bytes_a_call)
             self._arrays = jax.tree.map(
                 lambda node: placement.put(node) if is_shared(node) else node, loader._arrays, is_leaf=is_shared
             )
@@ -222,6 +224,6 @@ class FromLoader(Source):
         return Chunk([Part(self._placement.put(table), self._forms, 0, steps, is_short.astype(int))])
 
 
-def streamed_capacity(batch_bytes: int) -> int:
+def streamed_capacity(batch_bytes: int, bytes_a_call: int = STREAMED_BYTES_A_CALL) -> int:
     """Return how many batches of a size go to the device together."""
-    return min(_STREAMED_BATCHES_A_CALL, max(1, STREAMED_BYTES_A_CALL // max(1, batch_bytes)))
+    return min(_STREAMED_BATCHES_A_CALL, max(1, bytes_a_call // max(1, batch_bytes)))

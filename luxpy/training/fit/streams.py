@@ -9,7 +9,7 @@ import numpy as np
 
 from luxpy.backend.host import aligned_zeros
 from luxpy.core.samples import map_samples, sample_arrays
-from luxpy.core.stored import rows_to_read_ahead, stored_in
+from luxpy.core.stored import PIECE_BYTES, rows_to_read_ahead, stored_in
 from luxpy.core.trees import Tree
 from luxpy.training.compiling import flatten
 from luxpy.training.fit.feeds import MAX_STEPS, Stacked
@@ -57,6 +57,8 @@ def _with_length(array: Any, length: int, *, copy: bool = False) -> Any:
 
 class FromFiles(FromLoader):
     """A DataLoader with arrays in files."""
+
+    _bytes_a_call = PIECE_BYTES  # each read of a file has a fixed cost
 
     def __init__(self, loader: DataLoader, placement: Placement) -> None:
         super().__init__(loader, placement)

@@ -270,5 +270,5 @@ def _weights_of(batch: Tree) -> list[float]:
         return int(np.sum(own[0])) * math.prod(shape[own[0].ndim :]) if own else math.prod(shape)
 
     sums = [float(np.sum(array, dtype=np.float64)) for array in masks + arrays]
-    known = [np.count_nonzero(array == array) for array in arrays]
+    known = [int(np.count_nonzero(array == array)) for array in arrays]
     return [*map(real_entries, _targets(batch)), batch_size(batch), real_samples(batch), *sums, *known]
