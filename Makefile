@@ -8,13 +8,19 @@ PINS ?= --constraint constraints.txt
 NATIVE := luxpy/kernels/native
 NATIVE_SOURCES := $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h)
 
-.PHONY: example test kernels test-plain sanitize test-newest lock lint docs bench gpu-compile gpu
+.PHONY: example test test-examples kernels test-plain sanitize test-newest lock lint docs bench gpu-compile gpu
 
 example: $(VENV)/.plot
 	$(BIN)/python examples/simple_rnn.py
 
+# Each example starts a process and compiles as a user's would, which takes minutes in all. `test` runs the spiral one.
+EXAMPLES := tests/test_examples.py::test_the_quick_form
+
 test: lint kernels
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal --deselect $(EXAMPLES)
+
+test-examples: kernels
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(EXAMPLES)
 
 # An install goes on quietly if the kernels do not compile. With a compiler at hand, that is an error here.
 kernels: $(VENV)/.dev
@@ -40,7 +46,7 @@ test-newest:
 	rm -rf .venv-newest
 	$(MAKE) .venv-newest/.dev VENV=.venv-newest PINS=
 	.venv-newest/bin/python -m pip install --quiet --upgrade jax
-	$(MAKE) test VENV=.venv-newest PINS=
+	$(MAKE) test test-examples VENV=.venv-newest PINS=
 
 lock: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
