@@ -13,12 +13,12 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 
 import h5py
 import numpy as np
 import optax
 import zarr
+from measuring import seconds_for
 
 import luxpy as lux
 
@@ -51,12 +51,6 @@ def open_array(kind, path):
 def megabytes(name):
     status = pathlib.Path("/proc/self/status")
     return int(re.search(rf"{name}:\s+(\d+)", status.read_text())[1]) / 1000 if status.exists() else np.nan
-
-
-def seconds_for(function):
-    began = time.perf_counter()
-    function()
-    return time.perf_counter() - began
 
 
 def measure(kind, path, shuffle, width):

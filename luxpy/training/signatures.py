@@ -29,21 +29,17 @@ def asks_for(f: Callable[..., Any], name: str, *, after: int) -> bool:
     entry = signature.parameters[name]
     comes_later = entry.kind is Parameter.POSITIONAL_OR_KEYWORD and list(signature.parameters).index(name) >= after
     is_needed = entry.default is Parameter.empty and (comes_later or entry.kind is Parameter.KEYWORD_ONLY)
-    return is_needed and _binds(f, after, name, partly=True)  # a decorator that cannot hand it on fills it in itself
+    return is_needed and accepts(f, after, name)  # a decorator that cannot hand it on fills it in itself
 
 
 def accepts(f: Callable[..., Any], positional: int, *keywords: str) -> bool:
     """Tell whether `f` can be called with these arguments. A decorator is trusted to fill in what else is needed."""
-    return _binds(f, positional, *keywords, partly=False)
-
-
-def _binds(f: Callable[..., Any], positional: int, *keywords: str, partly: bool) -> bool:
     try:
         own = inspect.signature(f, follow_wrapped=False)
     except (TypeError, ValueError):  # it has no signature to read
         return True
     try:
-        (own.bind_partial if partly else own.bind)(*range(positional), **dict.fromkeys(keywords))
+        own.bind(*range(positional), **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True

@@ -11,6 +11,7 @@ from luxpy.backend.host import aligned_zeros
 from luxpy.core.samples import map_samples, sample_arrays
 from luxpy.core.stored import PIECE_BYTES, rows_to_read_ahead, stored_in
 from luxpy.core.trees import Tree
+from luxpy.training import seeds
 from luxpy.training.compiling import flatten
 from luxpy.training.fit.feeds import MAX_STEPS, Stacked
 from luxpy.training.fit.sources import Chunk, FromLoader, Part, Source, streamed_capacity
@@ -139,4 +140,4 @@ class FromDraws(Source):
 @functools.partial(jax.jit, static_argnums=0)
 def _draws(draw: Any, key: jax.Array, steps: jax.Array) -> list[jax.Array]:
     # Under `vmap`, some generators would give other numbers than they give to a single step.
-    return jax.lax.map(lambda step: draw(jax.random.fold_in(key, step)), steps)
+    return jax.lax.map(lambda step: draw(seeds.for_data(key, step)), steps)
