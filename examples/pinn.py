@@ -103,7 +103,7 @@ def draw_figure(path, prediction, truth, losses, estimates):
     first.plot(x, truth[[0, 30, 100]].T, color="silver", linewidth=5)[0].set_label("exact")
     for row in (0, 30, 100):
         first.plot(x, prediction[row], "--", label=f"t = {GRID[row, 0, 1]:g}")
-    first.set(xlabel="x", ylabel="u", title="the solution")
+    first.set(xlabel="x", xticks=[-1, 0, 1], ylabel="u", title="the solution")
     first.legend()
     top = np.abs(prediction - truth).max()
     figure.colorbar(second.pcolormesh(x, GRID[:, 0, 1], prediction - truth, cmap="RdBu_r", vmin=-top, vmax=top))

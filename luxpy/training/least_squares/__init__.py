@@ -38,7 +38,7 @@ def least_squares(
 
     Each iteration solves a linear system as large as the number of params or of residuals, whichever is smaller. That
     number may be up to 16,000. An iteration costs far more than a step of Adam, but a small network reaches errors that
-    are several digits lower. Use float64 for more than about four digits.
+    are several digits lower. Use float64 for that.
 
     Args:
         terms: A list or dict of pairs `(residual, data)`. The loss is the sum of the terms' mean squares.

@@ -4,7 +4,7 @@ The step z minimises |r + J z|² + λ |z|². It has two equal forms, and the one
 
     z = -(JᵀJ + λ)⁻¹ Jᵀ r = -Jᵀ (J Jᵀ + λ)⁻¹ r
 
-J is never held whole. Only the matrix's lower triangle is filled, which is all that a Cholesky factorisation reads.
+J is built in pieces. Only the matrix's lower triangle is filled, which is all that a Cholesky factorisation reads.
 """
 
 import functools
