@@ -23,14 +23,25 @@ from luxpy.layers.weights import check_initializer, draw, kaiming_uniform, unifo
 class Dense(Layer):
     """The fully connected layer `activation(x @ weight + bias)`.
 
-    It maps `(..., in_features)` to `(..., out_features)`, and a `Padded` step by step.
+    - Input: an array `(..., in_features)`, with any number of leading axes. A `Padded` is mapped at each time step.
+    - Output: an array `(..., out_features)`.
+    - Params: `weight (in_features, out_features)` and `bias (out_features,)`.
+    - State: none.
 
-    Params: `weight (in_features, out_features)`, uniform within `gain * sqrt(3 / in_features)` for the activation's
-    gain, and `bias (out_features,)`, uniform within `1 / sqrt(in_features)`. No state.
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        use_bias: Whether the layer adds a bias.
+        init_weight: A function `(key, shape, dtype)` that draws the weight. By default the weight is uniform within
+            `±gain * sqrt(3 / in_features)`, where the gain depends on the activation (He et al., 2015).
+        init_bias: A function `(key, shape, dtype)` that draws the bias. By default the bias is uniform within
+            `±1 / sqrt(in_features)`.
 
     Examples:
         >>> model = lux.Dense(3, 2, lux.relu)
-        >>> y, state = model(jnp.ones((5, 3)), *lux.setup(0, model))
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.ones((5, 3)), params, state)
         >>> y.shape
         (5, 2)
     """
