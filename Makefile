@@ -8,16 +8,16 @@ PINS ?= --constraint constraints.txt
 NATIVE := luxpy/kernels/native
 NATIVE_SOURCES := $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h)
 
-.PHONY: example test test-examples kernels test-plain sanitize test-newest lock lint docs bench gpu-compile gpu
+.PHONY: example test test-examples kernels test-plain sanitize test-newest lock lint docs figures bench gpu-compile gpu
 
 example: $(VENV)/.plot
 	$(BIN)/python examples/simple_rnn.py
 
-# Each example starts a process and compiles as a user's would, which takes minutes in all. `test` runs the spiral one.
-EXAMPLES := tests/test_examples.py::test_the_quick_form
+# The examples and the tutorials train real models, which takes minutes in all. `test` runs only the spiral example.
+EXAMPLES := tests/test_examples.py::test_the_quick_form tests/test_docs.py::test_tutorial
 
 test: lint kernels
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal --deselect $(EXAMPLES)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(addprefix --deselect ,$(EXAMPLES))
 
 test-examples: kernels
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(EXAMPLES)
@@ -61,6 +61,10 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.docs
 	$(BIN)/zensical build --clean --strict
+
+# The figures of the tutorials and the gallery. One example reads its data from the aeon package.
+figures: kernels
+	$(BIN)/python scripts/figures.py
 
 bench: kernels
 	$(BIN)/python benchmarks/speed.py

@@ -1,6 +1,6 @@
 """Time a training step in luxpy and in its peers, from the same weights and data.
 
-Each contender has a process of its own. They take turns, so that a machine's drift falls on all alike.
+Each contender has a process of its own. They take turns, so that a drift in the machine's speed affects all equally.
 """
 
 import argparse
@@ -27,6 +27,17 @@ PEERS = {"Flax linen": "with_flax.linen", "Flax NNX": "with_flax.with_nnx", "Equ
 if importlib.util.find_spec("torch"):
     PEERS["PyTorch"] = "with_torch.eager"
 POINTWISE = {"JAX pointwise": "with_jax.pointwise"}
+
+CHART_TITLES = {
+    "small-deeponet": "Small DeepONet",
+    "large-deeponet": "Large DeepONet",
+    "small-lstm": "Small LSTM",
+    "large-lstm": "Large LSTM",
+    "gru": "GRU",
+    "cnn": "Convolutional net",
+    "fno": "Fourier operator",
+    "physics": "Physics-informed DeepONet",
+}
 
 SECONDS = 0.35  # about how much longer a contender's long run is than its short one
 
@@ -161,9 +172,10 @@ def draw(everything, path):
                 ax.bar_label(bar, fmt=" {:.1f}\N{MULTIPLICATION SIGN}", fontweight="bold" if FIT in names else None)
         ax.set_yticks(range(len(groups)), groups)
         ax.tick_params(labelleft=place % columns == 0, length=0)
-        ax.set(title=title, xticks=[], xlim=(0, 1.35 * ax.get_xlim()[1]), ylim=(len(groups) - 0.4, -0.6))
+        ax.set_title(CHART_TITLES.get(title, title), loc="left", fontsize="medium", fontweight="bold")
+        ax.set(xticks=[], xlim=(0, 1.35 * ax.get_xlim()[1]), ylim=(len(groups) - 0.4, -0.6))
         ax.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Time of one training step, relative to luxpy. Shorter is faster.", fontweight="bold")
+    figure.suptitle("Time for one training step, as a multiple of luxpy's time. Shorter is faster.", fontsize="x-large")
     figure.savefig(path, dpi=110)
 
 

@@ -1,7 +1,8 @@
 """Compare a DeepONet, a POD-DeepONet and a Fourier neural operator (FNO) on Burgers' equation.
 
-Each learns the map from s(x, 0) to s(x, 1) for s_t + s s_x = 0.01 s_xx, of period 1, from the same 1,000 solutions on
-a grid of 128 points. The DeepONet and the FNO are then also asked for a grid of 512.
+Each learns the map from s(x, 0) to s(x, 1) for s_t + s s_x = 0.01 s_xx, which is periodic in x with period 1. All
+three train on the same 1,000 solutions on a grid of 128 points. The DeepONet and the FNO are then also tested on a grid
+of 512 points, with no further training.
 """
 
 import argparse
@@ -21,6 +22,7 @@ STEPS = {"DeepONet": 1, "POD-DeepONet": 1.5, "FNO": 0.25}  # multiples of --step
 
 
 def periodic(x):
+    """Return sines and cosines of x. A trunk that reads only these is exactly periodic."""
     angles = 2 * jnp.pi * x * jnp.arange(1, WAVES + 1)
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
@@ -43,29 +45,35 @@ def make_models(s):
 
 
 def evaluate(run, data):
+    """Return the predictions, and the relative L2 error of each function."""
     u, y, s = data
     prediction = np.asarray(lux.predict(run.model, (u, y), run.params, run.state))
     return prediction, np.linalg.norm(prediction - s, axis=1) / np.linalg.norm(s, axis=1)
 
 
 def compare(steps, unseen, seed):
-    """Train the models and print a table. Return `unseen` problems from `seed`, and each model's results on them."""
+    """Train the models and print a table. Return `unseen` test functions, and each model's results on them."""
     data = lux.datasets.burgers(FUNCTIONS, sensors=GRID, seed=0)
-    test, fine = (lux.datasets.burgers(unseen, sensors=grid, seed=seed) for grid in (GRID, FINE_GRID))
-    batches, results = lux.OperatorBatches(*data, functions=32), {}
+    test = lux.datasets.burgers(unseen, sensors=GRID, seed=seed)
+    fine = lux.datasets.burgers(unseen, sensors=FINE_GRID, seed=seed)  # the same functions, on the finer grid
+    batches = lux.OperatorBatches(*data, functions=32)
+    results = {}
     print(f"model         parameters   steps  wall s  CPU s  error at {GRID}  error at {FINE_GRID}")
     for name, model in make_models(data.s).items():
-        own = math.ceil(steps * STEPS[name])
-        rate = optax.warmup_cosine_decay_schedule(0, 1e-2, own // 20, own + 1)
+        model_steps = math.ceil(steps * STEPS[name])
+        rate = optax.warmup_cosine_decay_schedule(0, 1e-2, model_steps // 20, model_steps + 1)
         began, began_cpu = time.perf_counter(), time.process_time()
         run = lux.TrainState.create(model, *lux.setup(0, model), optax.contrib.muon(rate))
-        run, history = lux.fit(run, lux.RelativeL2Loss(), batches, steps=own)
+        run, history = lux.fit(run, lux.RelativeL2Loss(), batches, steps=model_steps)
         wall, cpu = time.perf_counter() - began, time.process_time() - began_cpu
 
         prediction, errors = evaluate(run, test)
-        finer = "" if name == "POD-DeepONet" else f"{evaluate(run, fine)[1].mean():14.2e}"  # its basis has one grid
+        finer = ""
+        if name != "POD-DeepONet":  # the POD basis exists only on the training grid
+            _, fine_errors = evaluate(run, fine)
+            finer = f"{fine_errors.mean():14.2e}"
         size = lux.parameter_count(run.params)
-        print(f"{name:14}{size:10}{own:8}{wall:8.1f}{cpu:7.1f}{errors.mean():14.2e}{finer}")
+        print(f"{name:14}{size:10}{model_steps:8}{wall:8.1f}{cpu:7.1f}{errors.mean():14.2e}{finer}")
         results[name] = prediction, errors, history
     return test, results
 
@@ -80,8 +88,8 @@ def draw(test, results, path):
         first.plot(x, prediction[median], "--", label=name)
         second.plot(x, prediction[median] - s[median])
         third.semilogy(history.loss, linewidth=0.5)
-    first.set(xlabel="x", ylabel="s", title="an unseen problem")
-    second.set(xlabel="x", title="prediction less solution")
+    first.set(xlabel="x", ylabel="s", title="a test function")
+    second.set(xlabel="x", title="prediction minus solution")
     third.set(xlabel="step", title="relative L2 error in training")
     first.legend()
     figure.savefig(path)
@@ -89,7 +97,7 @@ def draw(test, results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=1000, help="for the DeepONet; the others in proportion")
+    parser.add_argument("--steps", type=int, default=1000, help="the DeepONet's steps; the others scale with it")
     parser.add_argument("--quick", action="store_const", const=400, dest="steps", help="the same as --steps 400")
     parser.add_argument("--plot", default="burgers.png", metavar="FILE", help="where to save the figure")
     args = parser.parse_args()

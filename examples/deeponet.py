@@ -194,7 +194,9 @@ def train(u, y, s, steps=None, seed=0):
     else:
         model = dense_deeponet(u.shape[1], y.shape[-1], outputs)
         u_mean = u.mean(0)
-        u_spread = scale_of(u - u_mean, None)[1] * np.sqrt(max(1, u.shape[1] / 10))
+        _, u_spread = scale_of(u - u_mean, None)
+        # Neighbouring sensors read similar values, so their effects add up in the first layer. Scale them down.
+        u_spread = u_spread * np.sqrt(max(1, u.shape[1] / 10))
         y_mean, y_spread = scale_of(y, tuple(range(y.ndim - 1)))
         default_steps, batch = 20_000, {"functions": 64, "points": 128}
     steps = default_steps if steps is None else steps
@@ -227,7 +229,10 @@ def scale_of(array, axis):
 
 
 def relative_errors(prediction, truth):
-    """Return the error of each function and output. One that is zero everywhere is measured against the others."""
+    """Return the relative L2 error of each function and output.
+
+    If a true function is zero everywhere, its error is divided by the mean norm of all functions instead.
+    """
     sizes = np.linalg.norm(truth, axis=1)
     usual = np.where(sizes.any(axis=0), sizes.mean(axis=0), 1)
     return np.linalg.norm(prediction - truth, axis=1) / np.where(sizes > 0, sizes, usual)
@@ -294,15 +299,20 @@ def main():
     y_seen, y_unseen = (y[seen], y[unseen]) if y.ndim == 3 else (y, y)
     operator, history = train(u[seen], y_seen, s[seen], args.steps, args.seed)
 
-    # Outputs may differ in their units, so each has its own error. A large offset flatters the plain one.
+    # The outputs may have different units, so each output gets its own error. A large constant offset makes a
+    # relative error look small, so the error is also measured after subtracting the mean.
     truth, prediction = np.atleast_3d(s[unseen], operator(u[unseen], y_unseen))
     s_mean = s[seen].mean(axis=(0, 1))
     errors, centred = relative_errors(prediction, truth), relative_errors(prediction - s_mean, truth - s_mean)
-    for k in range(truth.shape[2] if args.data else 0):
-        print(f"output {k}: error {errors[:, k].mean():.2e}, or {centred[:, k].mean():.2e} with its mean taken off")
+    if args.data:
+        for k in range(truth.shape[2]):
+            print(f"output {k}: error {errors[:, k].mean():.2e}, or {centred[:, k].mean():.2e} without its mean")
     worst = errors.mean(axis=0).argmax()
     draw(y_unseen, truth[..., worst], prediction[..., worst], errors[:, worst], grid, history, args.plot)
-    print(f"saved {args.plot}" + f", which shows the worst output, {worst}" * (truth.shape[2] > 1))
+    if truth.shape[2] > 1:
+        print(f"saved {args.plot}, which shows the worst output, {worst}")
+    else:
+        print(f"saved {args.plot}")
     print(f"relative L2 error: {errors[:, worst].mean():.2e}")
 
 

@@ -1,6 +1,6 @@
 """Classify scikit-learn's 8 x 8 images of handwritten digits with a small convolutional network.
 
-A quarter of the 1,797 images are held out. They are looked at once, after the training, and decide nothing.
+A quarter of the 1,797 images are held out. They are used only once, to measure the accuracy after the training.
 The script needs scikit-learn and Matplotlib.
 """
 
@@ -31,10 +31,13 @@ def plot(path, history, images, labels, guesses):
     left, right = figure.subfigures(1, 2, width_ratios=(2, 3))
     history.plot(axes=left.subplots())
     right.suptitle("Held-out images and the network's guesses, mistakes first")
-    for ax, i in zip(right.subplots(3, 6).flat, np.argsort(guesses == labels, stable=True), strict=False):
-        right_guess = guesses[i] == labels[i]
+    mistakes_first = np.argsort(guesses == labels, stable=True)
+    for ax, i in zip(right.subplots(3, 6).flat, mistakes_first, strict=False):
         ax.imshow(images[i, ..., 0], cmap="gray_r")
-        ax.set_title(guesses[i] if right_guess else f"{guesses[i]} (is {labels[i]})", color="k" if right_guess else "r")
+        if guesses[i] == labels[i]:
+            ax.set_title(guesses[i])
+        else:
+            ax.set_title(f"{guesses[i]} (is {labels[i]})", color="red")
         ax.set_axis_off()
     figure.savefig(path)
 

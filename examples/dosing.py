@@ -1,8 +1,8 @@
 """Recover how a drug is eliminated from a few subjects, each with its own doses and sampling times.
 
 The drug moves between a central and a peripheral compartment. It is given as three injections and one infusion. The
-rate of elimination is an unknown function of the concentration, for which a network stands. The true one saturates
-(Michaelis-Menten). The two rates of exchange between the compartments are learned too.
+rate of elimination is an unknown function of the concentration, which a network learns. The true function is a
+Michaelis-Menten law. The two rates of exchange between the compartments are learned too.
 """
 
 import argparse
@@ -23,7 +23,7 @@ NOISE = 0.03  # relative
 
 
 def true_elimination(concentration):
-    """In mg per hour, from the concentration in mg per litre."""
+    """Return the rate of elimination in mg per hour, for a concentration in mg per litre."""
     return 24 * concentration / (5 + concentration)
 
 
@@ -38,12 +38,14 @@ def concentrations(elimination, exchange, subject, times):
         return [infusion - outflow - elimination(central / VOLUME), outflow]
 
     def inject(amounts, subject, t):  # at the infusion's start and end no dose is due, so this adds nothing
-        return amounts.at[0].add(jnp.where(subject["dose_times"] == t, subject["doses"], 0).sum())
+        dose = jnp.where(subject["dose_times"] == t, subject["doses"], 0).sum()
+        return amounts.at[0].add(dose)
 
     stops = jnp.sort(jnp.concatenate([subject["dose_times"], subject["infusion_times"]]))
     options = {"saveat": times, "tstops": stops, "jump": inject, "solver": "tsit5", "rtol": 1e-5, "atol": 1e-5}
     # The stops tell the solver where the input changes, so its steps need no other limit.
-    return solve(field, [0.0, 0.0], (0, HOURS), subject, dtmax=np.inf, **options).u[:, 0] / VOLUME
+    solution = solve(field, [0.0, 0.0], (0, HOURS), subject, dtmax=np.inf, **options)
+    return solution.u[:, 0] / VOLUME
 
 
 def for_all_subjects(elimination, exchange, subjects, times):
@@ -51,6 +53,7 @@ def for_all_subjects(elimination, exchange, subjects, times):
 
 
 def draw_subjects(rng, count):
+    """Return random dosing plans. Each array has one row for each subject."""
     starts = rng.uniform(30, 36, (count, 1))
     return {
         "dose_times": np.array([0, 10, 20]) + rng.uniform(0, 3, (count, 3)) * [0, 1, 1],
@@ -68,7 +71,8 @@ def main():
     jax.config.update("jax_enable_x64", True)
 
     rng, count = np.random.default_rng(0), 6
-    subjects, times = draw_subjects(rng, count), np.sort(rng.uniform(0, HOURS, (count, 20)))
+    subjects = draw_subjects(rng, count)
+    times = np.sort(rng.uniform(0, HOURS, (count, 20)))
     truth = for_all_subjects(true_elimination, EXCHANGE, subjects, times)
     data = truth * np.exp(NOISE * rng.normal(size=truth.shape))
 
@@ -76,13 +80,18 @@ def main():
     weights, state = lux.setup(0, network, dtype=jnp.float64)
 
     def learned(params):
-        def elimination(concentration):  # a positive clearance times the concentration, so that no drug is created
-            return concentration * jnp.exp(network(concentration[..., None] / 10, params["weights"], state)[0][..., 0])
+        """Return the elimination law and the rates of exchange that these params describe."""
+
+        def elimination(concentration):
+            # The network gives the logarithm of the clearance. So the clearance is positive, and no drug is created.
+            log_clearance, _ = network(concentration[..., None] / 10, params["weights"], state)
+            return concentration * jnp.exp(log_clearance[..., 0])
 
         return elimination, jnp.exp(params["log_exchange"])
 
     def loss(params):
-        return jnp.mean(jnp.log(for_all_subjects(*learned(params), subjects, times) / data) ** 2)
+        prediction = for_all_subjects(*learned(params), subjects, times)
+        return jnp.mean(jnp.log(prediction / data) ** 2)  # the noise is relative, so compare logarithms
 
     steps = 200 if args.quick else 800
     params = {"weights": weights, "log_exchange": np.log([0.2, 0.2])}

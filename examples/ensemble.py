@@ -1,7 +1,7 @@
 """Train 16 networks in one call, and draw their spread as an error band.
 
-The members differ only in their initial weights. They agree where there are samples, and part where there are none.
-So the band shows where the data leaves the function open. It is not a calibrated confidence interval.
+The members differ only in their initial weights. They agree where there are samples, and disagree where there are
+none. So the band shows where the data does not determine the function. It is not a calibrated confidence interval.
 """
 
 import argparse
@@ -61,9 +61,9 @@ def main():
     spread = predictions.std(axis=0, ddof=1)
     is_sampled = np.any([(low <= grid) & (grid <= high) for low, high in SAMPLED], axis=0)
     error = (predictions.mean(axis=0) - truth(grid))[is_sampled]
-    print(f"RMS error of the mean among the samples: {np.sqrt(np.mean(error**2)):.3f}")
+    print(f"RMS error of the mean near the samples: {np.sqrt(np.mean(error**2)):.3f}")
     ratio = spread[~is_sampled].mean() / spread[is_sampled].mean()
-    print(f"spread away from the samples, over that among them: {ratio:.1f}")
+    print(f"spread away from the samples, divided by the spread near them: {ratio:.1f}")
 
 
 if __name__ == "__main__":

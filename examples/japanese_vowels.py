@@ -34,17 +34,16 @@ def main():
 
     (train, train_speakers), (test, test_speakers) = load("train"), load("test")
     frames = np.concatenate(train)
-    train, test = (
-        lux.Padded.from_sequences((utterance - frames.mean(0)) / frames.std(0) for utterance in split)
-        for split in (train, test)
-    )
+    mean, deviation = frames.mean(0), frames.std(0)
+    # A `Padded` holds sequences of unequal length as one array and a mask. The GRU skips the padding.
+    train = lux.Padded.from_sequences((utterance - mean) / deviation for utterance in train)
+    test = lux.Padded.from_sequences((utterance - mean) / deviation for utterance in test)
 
     model = lux.Chain(lux.BidirectionalRNN(lux.GRUCell(12, 64), return_sequence=False), lux.Dense(128, 9))
     batches = lux.DataLoader((train, train_speakers), batch_size=30, shuffle=True, seed=args.seed)
     steps = (10 if args.quick else 60) * len(batches)
-    run = lux.TrainState.create(
-        model, *lux.setup(args.seed, model), optax.adamw(optax.cosine_decay_schedule(5e-3, steps))
-    )
+    optimizer = optax.adamw(optax.cosine_decay_schedule(5e-3, steps))
+    run = lux.TrainState.create(model, *lux.setup(args.seed, model), optimizer)
     run, history = lux.fit(run, lux.CrossEntropyLoss(logits=True, label_smoothing=0.1), batches, steps=steps)
     guesses = np.asarray(lux.predict(model, test, run.params, run.state)).argmax(axis=-1)
 

@@ -36,7 +36,7 @@ def main():
         jax.distributed.initialize(args.coordinator, args.hosts, args.id, cluster_detection_method="deactivate")
     mesh = jax.make_mesh((jax.device_count(),), ("data",))
 
-    # Every host builds the same data and the same run. `fit` deals each batch out.
+    # Every host builds the same data and the same run. `fit` splits each batch among the devices.
     u, y, s = lux.datasets.antiderivative(2200)
     batches = lux.DataLoader(((u[:2000], lux.Shared(y)), s[:2000]), batch_size=128, shuffle=True)
     model = lux.DeepONet(lux.MLP((100, 64, 32), lux.gelu), lux.MLP((1, 64, 32)))

@@ -1,6 +1,6 @@
-"""Learn the field of a damped pendulum from short trajectories, each observed at its own irregular times.
+"""Learn the vector field of a damped pendulum from short trajectories, each observed at its own irregular times.
 
-The model then follows a pendulum that it has not seen, for five times as long as any in its training data.
+The model then predicts a new trajectory, which is five times as long as those in the training data.
 """
 
 import argparse
@@ -27,8 +27,10 @@ def main():
     args = parser.parse_args()
 
     rng = np.random.default_rng(0)
-    u0, times = rng.uniform(-2, 2, (64, 2)), np.sort(rng.uniform(0, 3, (64, 8)))
-    data = lux.predict(NeuralODE(pendulum, (0, 3)), (u0, times), {}, {}) + 0.02 * rng.normal(size=(64, 8, 2))
+    u0 = rng.uniform(-2, 2, (64, 2))
+    times = np.sort(rng.uniform(0, 3, (64, 8)))
+    trajectories = lux.predict(NeuralODE(pendulum, (0, 3)), (u0, times), {}, {})  # a function has no params or state
+    data = trajectories + 0.02 * rng.normal(size=trajectories.shape)
 
     field = lux.MLP((2, 32, 2), lux.tanh)
     model = NeuralODE(field, (0, 3), rtol=1e-4, atol=1e-4)
@@ -36,7 +38,7 @@ def main():
     run = lux.TrainState.create(model, *lux.setup(0, model), optax.adam(optax.cosine_decay_schedule(3e-2, steps)))
     run, history = lux.fit(run, lux.MSELoss(), ((u0, times), data), steps=steps)
 
-    # A NeuralODE's params are its field's, so they serve for any span.
+    # A NeuralODE has only the params of its vector field, so the trained params work for any time span.
     start, long = np.array([2.0, 0.0]), np.linspace(0, 15, 151)
     truth = lux.predict(NeuralODE(pendulum, (0, 15), saveat=long), start, {}, {})
     learned = lux.predict(NeuralODE(field, (0, 15), saveat=long), start, run.params, run.state)

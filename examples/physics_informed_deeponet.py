@@ -36,11 +36,13 @@ def trunk(m, y):
     x, t = y[..., :1], y[..., 1:]
     angles = jnp.pi / 2 * x * jnp.arange(1, WAVES + 1)
     features = jnp.concatenate([2 * y - 1, jnp.sin(angles), jnp.cos(angles)], axis=-1)
-    return t * jnp.tanh(20 * x) * jnp.tanh(20 * (1 - x)) * m.net(features)  # steep, as the boundary layers are thin
+    # This factor is zero at t = 0 and at both ends. It rises steeply, because the solution's boundary layers are thin.
+    envelope = t * jnp.tanh(20 * x) * jnp.tanh(20 * (1 - x))
+    return envelope * m.net(features)
 
 
 def residual(model, params, state, batch):
-    """Return the mean square of the equation's residual, relative to each source's own."""
+    """Return the mean square of the equation's residual, divided by the mean square of each source."""
     u, y = batch
     (s, s_t, s_xx), state = lux.derivatives(model, (u, y), params, state, [(), (1,), (0, 0)])
     source = jax.vmap(lambda u: jnp.interp(y[:, 0], jnp.linspace(0, 1, len(u)), u))(u)
@@ -55,7 +57,7 @@ def train(model, objective, data, steps):
 
 
 def collocation(u, dim):
-    """Return data for `fit`: in each step, some of the functions `u`, and new points that they share."""
+    """Return a data function for `fit`. Each step gets some of the functions `u`, and new collocation points."""
     u = jnp.asarray(u)
 
     def batch(key, step):

@@ -1,4 +1,4 @@
-"""The first tutorial: fit a small network to noisy samples of x² - 2x."""
+"""A first model: fit a small network to noisy samples of x² - 2x."""
 
 import argparse
 

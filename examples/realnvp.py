@@ -1,6 +1,7 @@
 """Learn the density of two moons with RealNVP (Dinh et al., 2017), and draw new samples from it.
 
-Each coupling keeps one coordinate and maps the other, and they take turns. Training maximizes the data's log density.
+Each coupling layer keeps one coordinate and transforms the other. Successive layers swap the two roles. Training
+maximizes the log density of the data.
 """
 
 import argparse
@@ -35,7 +36,7 @@ def true_log_density(x):
 
 
 def make_flow(couplings, width):
-    # With zeros in its last layer, a conditioner starts its coupling as the identity.
+    # The conditioner's last layer starts at zero, so each coupling starts as the identity map.
     zeros = jax.nn.initializers.zeros
     conditioner = lux.Chain(
         lux.Dense(1, width, lux.tanh),
@@ -81,7 +82,7 @@ def main():
     learned = lux.predict(flow, test, run.params, run.state).mean()
     plot(run, test, args.plot)
     print(f"saved {args.plot}")
-    print(f"the true density gives {true_log_density(test).mean():.3f} nats a point")
+    print(f"the true density gives {true_log_density(test).mean():.3f} nats per point")
     print(f"held-out log density: {learned:.3f}")
 
 

@@ -1,7 +1,8 @@
 """Recover the interaction terms of the Lotka-Volterra equations from noisy data, and extrapolate.
 
-The prey's growth rate and the predator's death rate are known. A network stands for the rest, and is trained through
-the solver, by Adam and then L-BFGS, on a little more than one cycle. A sparse regression then reads a formula off it.
+The prey's growth rate and the predator's death rate are known. A network represents the other terms. It is trained
+through the ODE solver, by Adam and then L-BFGS, on a little more than one cycle of data. A sparse regression then
+turns the network into a formula.
 After Rackauckas et al. (2020), Universal Differential Equations for Scientific Machine Learning.
 """
 
@@ -30,7 +31,7 @@ def polynomial_field(u, coefficients, t):
 
 
 def sparse_fit(features, target):
-    """Least squares, dropping the weakest term for as long as it explains less than a tenth of the target."""
+    """Fit by least squares. Drop the weakest term and fit again, until each term explains a tenth of the target."""
     kept = list(range(features.shape[1]))
     while True:
         weights = np.linalg.lstsq(features[:, kept], target)[0]
@@ -76,7 +77,8 @@ def main():
     start = params["starts"][0]
     learned = solve(field, start, (0, 20), params["weights"], saveat=times, solver="tsit5").u
     terms = missing(learned[:seen], params["weights"])
-    coefficients = np.stack([sparse_fit(np.asarray(monomials(learned[:seen])), term) for term in np.asarray(terms).T])
+    features = np.asarray(monomials(learned[:seen]))
+    coefficients = np.stack([sparse_fit(features, term) for term in np.asarray(terms).T])
     for name, row, true in zip("xy", coefficients, INTERACTION, strict=True):
         formula = " ".join(f"{weight:+.3f} {term}" for weight, term in zip(row, TERMS, strict=True) if weight)
         print(f"missing from d{name}/dt: {formula} (true: {true:+.3f} xy)")
