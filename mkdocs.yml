@@ -9,6 +9,7 @@ theme:
 
 markdown_extensions:
   - pymdownx.highlight
+  - pymdownx.snippets: { check_paths: true }
   - pymdownx.superfences
   - toc: { permalink: true }
 
@@ -23,6 +24,7 @@ plugins:
             docstring_section_style: list
             extensions: [scripts/signatures.py]
             filters: ["!^_"]
+            heading_level: 3
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
@@ -31,14 +33,24 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
+  - Home: index.md
+  - Tutorials:
+      - Classify spirals: tutorial-spirals.md
+      - A DeepONet on your arrays: tutorial-deeponet.md
+      - A physics-informed network: tutorial-pinn.md
+      - gallery.md
+  - Coming from: [from-flax-and-pytorch.md, from-lux.md]
   - Basics: [layers.md, training.md, errors.md, precision.md]
-  - Research: [experiments.md, least-squares.md, large-data.md, recipes.md]
   - Models:
       [recurrent.md, convolution.md, operators.md, differential-equations.md, bijectors.md, model-surgery.md]
-  - Hardware: [gpu.md, native-kernels.md]
-  - Long runs: [checkpoints.md, several-devices.md, interop.md]
+  - Research: [experiments.md, least-squares.md, large-data.md, checkpoints.md, recipes.md, interop.md]
+  - Hardware: [gpu.md, several-devices.md, native-kernels.md]
   - Measurements: [performance.md, accuracy.md]
-  - Coming from: [from-lux.md, from-flax-and-pytorch.md]
-  - Reference: [api.md, api-modules.md]
-  - architecture.md
+  - API:
+      - Models and tools: api.md
+      - Layers: api-layers.md
+      - Activations: api-activations.md
+      - Losses: api-losses.md
+      - Training: api-training.md
+      - Modules: api-modules.md
+  - Source: [example-scripts.md, architecture.md]

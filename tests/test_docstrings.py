@@ -7,6 +7,7 @@ import re
 import pytest
 
 import luxpy
+from tests.helpers import ROOT
 
 SUBMODULES = ["bijectors", "datasets", "diffeq", "initializers", "interop", "kernels", "testing"]
 
@@ -27,3 +28,9 @@ def test_the_docstring_has_every_argument_and_an_example(thing):
     described = re.findall(r"^    \*{0,2}(\w+): \S", text, re.MULTILINE)
     assert [name for name in arguments if name not in described] == []
     assert ">>> " in text
+
+
+def test_the_api_reference_lists_each_public_name_once():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/api*.md"))
+    listed = re.findall(r"^::: luxpy\.(\w+)$", pages, re.MULTILINE)
+    assert sorted(listed) == sorted({*luxpy.__all__, *SUBMODULES})
