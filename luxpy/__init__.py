@@ -1,4 +1,8 @@
-"""Explicit-parameter neural networks on JAX: `y, state = layer(x, params, state)`."""
+"""Explicit-parameter neural networks on JAX.
+
+A layer holds no arrays. `params, state = lux.setup(seed, layer)` creates them as nested dicts, and every layer is
+called as `y, state = layer(x, params, state)`.
+"""
 
 import importlib as _importlib
 import typing as _typing
@@ -130,7 +134,7 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Import the larger public modules, one of which needs an extra, when they are first used."""
+        """Import a large submodule on first use, so that `import luxpy` is fast and needs no optional package."""
         if name in ("bijectors", "datasets", "diffeq", "interop", "testing"):
             return _importlib.import_module(f"luxpy.{name}")
         raise AttributeError(f"module 'luxpy' has no attribute {name!r}")

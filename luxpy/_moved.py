@@ -1,7 +1,7 @@
-"""Keeps old pickles opening.
+"""Aliases for modules that have moved, so that pickles from earlier releases still load.
 
-A pickle names each class and function by the module that defined it. So a module that once defined something that a
-user can hold stays importable, and hands out what has moved.
+A pickle refers to each class and function by the module that defined it. Each old module name therefore stays
+importable, and forwards attribute lookups to the new module.
 """
 
 import functools
@@ -32,7 +32,8 @@ _MOVED = {
 
 
 def keep_old_modules() -> None:
-    """Let each old module look in its new one for the names that it lacks. Call it after luxpy's own imports."""
+    """Forward each old module's missing attributes to its new module. Call this after luxpy's own imports."""
     for old, new in _MOVED.items():
         module = sys.modules.setdefault(f"luxpy.{old}", types.ModuleType(f"luxpy.{old}"))
-        vars(module)["__getattr__"] = functools.partial(getattr, importlib.import_module(f"luxpy.{new}"))
+        new_module = importlib.import_module(f"luxpy.{new}")
+        vars(module)["__getattr__"] = functools.partial(getattr, new_module)

@@ -1,1 +1,1 @@
-"""What luxpy needs of JAX itself: traced programs, platforms, and small arrays. It knows no layer. Private."""
+"""Private utilities on top of JAX: jaxprs, platforms, random keys and small arrays. Nothing here imports a layer."""

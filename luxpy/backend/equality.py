@@ -1,4 +1,8 @@
-"""Comparing Python objects as JAX must when it looks up compiled code."""
+"""Hashable cache keys for arbitrary Python objects.
+
+JAX looks up compiled code by the equality of static arguments. Python's `==` is too loose for that (`2 == 2.0`), and
+too strict for objects such as `functools.partial`, which compare by identity.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -8,7 +12,7 @@ import jax
 
 
 class Same:
-    """Stands for an object in a key, and is equal only for that very object."""
+    """A hashable reference to an object. Two references are equal only if they point to the same object."""
 
     def __init__(self, target: object) -> None:
         self.target = target
@@ -21,11 +25,11 @@ class Same:
 
 
 class ComparedByContents:
-    """The base of classes whose own `==` already compares the type and the contents."""
+    """The base class for objects that are their own key, because their `==` compares the type and the contents."""
 
 
 def key_of(value: Any) -> Any:
-    """Return what `value` is compared by: its type and contents, or else its identity."""
+    """Return a hashable key made of the type and contents of `value`. Other unhashable objects compare by identity."""
     if isinstance(value, ComparedByContents):
         return value
     if isinstance(value, tuple | list):
@@ -35,16 +39,19 @@ def key_of(value: Any) -> Any:
     if isinstance(value, functools.partial):
         return functools.partial, key_of((value.func, value.args, sorted(value.keywords.items())))
     if isinstance(value, float | complex | slice):
-        return type(value), repr(value)  # NaN equals itself here, and -0.0 is not 0.0
-    return (type(value), value) if _is_hashable(value) else Same(value)
+        return type(value), repr(value)  # as text, NaN equals itself and -0.0 differs from 0.0
+    if _is_hashable(value):
+        return type(value), value
+    return Same(value)
 
 
 @jax.tree_util.register_static
 class Static:
-    """Carries any object into a jitted function, compared as a field would be."""
+    """A pytree without leaves that passes any object into a jitted function. It is compared by `key_of`."""
 
     def __init__(self, value: Any) -> None:
-        self.value, self._key = value, key_of(value)
+        self.value = value
+        self._key = key_of(value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self._key == other._key

@@ -1,7 +1,7 @@
-"""Telling whether two traced programs compute the same thing.
+"""Fingerprints, which tell whether two jaxprs compute the same function.
 
-A printed program cannot tell, since it leaves out the constants of nested programs, and the callbacks.
-So the program is walked, and every operation, setting and constant in it is compared.
+The printed form of a jaxpr is not enough, because it leaves out callbacks and the constants of nested jaxprs. A
+fingerprint records every equation, with its parameters and constants.
 """
 
 import dataclasses
@@ -17,18 +17,19 @@ from luxpy.backend.equality import Same, key_of
 from luxpy.backend.jaxprs import body_of
 from luxpy.backend.leaves import is_key
 
-# These hold their rules of differentiation as Python functions. Running the program never calls those.
+# These primitives hold their derivative rules as Python functions. Evaluating the jaxpr never calls the rules, so a
+# fingerprint leaves them out.
 WITH_CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 @dataclasses.dataclass(frozen=True)
 class Fingerprint:
-    """Equal only for programs that give the same results from the same inputs.
+    """A hashable summary of a jaxpr. Jaxprs with equal fingerprints give the same results for the same inputs.
 
     Attributes:
-        operations: Each distinct program or nested program, written out with its numbers.
-        objects: The settings that only Python can compare, such as a callback. An object that does not define its
-            equality counts as different from any other.
+        operations: A description of each distinct jaxpr, nested jaxprs included, with digests of its constants.
+        objects: The equation parameters that only Python can compare, such as callbacks. An object that does not
+            define `==` differs from every other object.
     """
 
     operations: tuple[Any, ...]
@@ -43,14 +44,14 @@ class Fingerprint:
 
 
 def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
-    """Return a program's fingerprint. It holds no array."""
+    """Return the fingerprint of a jaxpr. The fingerprint holds digests in place of arrays."""
     walk = _Walk()
     walk.program(jaxpr)
     return Fingerprint(tuple(walk.numbers), tuple(walk.objects))
 
 
 class _Walk:
-    """Numbers the distinct programs that it meets, so that one which is called many times is written out once."""
+    """A traversal that numbers the distinct jaxprs, so that a jaxpr which is called many times is described once."""
 
     def __init__(self) -> None:
         self.numbers: dict[Any, int] = {}
@@ -58,11 +59,14 @@ class _Walk:
         self._met: dict[int, int] = {}
 
     def program(self, program: Any) -> int:
+        """Return the number of a jaxpr. Jaxprs with equal descriptions get the same number."""
         if id(program) not in self._met:
-            self._met[id(program)] = self.numbers.setdefault(self._written_out(program), len(self.numbers))
+            description = self._written_out(program)
+            self._met[id(program)] = self.numbers.setdefault(description, len(self.numbers))
         return self._met[id(program)]
 
     def _written_out(self, program: Any) -> tuple[Any, ...]:
+        """Describe a jaxpr as nested tuples. Variables are numbered in the order of their definition."""
         jaxpr = body_of(program)
         places: dict[Any, int] = {}
 
@@ -84,11 +88,13 @@ class _Walk:
         return constants, inputs, equations, read(jaxpr.outvars)
 
     def _settings(self, eqn: JaxprEqn) -> Any:
+        """Describe the parameters of an equation."""
         if eqn.primitive.name in WITH_CUSTOM_RULES:
             return self.program(eqn.params["call_jaxpr"]), eqn.params["num_consts"]
         return tuple((name, self._setting(value)) for name, value in sorted(eqn.params.items()))
 
     def _setting(self, value: Any) -> Any:
+        """Describe one parameter or constant. An opaque object goes into `objects`, and `object` marks its position."""
         if value is None or isinstance(value, int | str | np.dtype):
             return value
         if isinstance(value, tuple | list):
@@ -105,7 +111,7 @@ class _Walk:
 
 
 def _digest(value: Any) -> tuple[Any, ...]:
-    """Stand for an array by its bits. As numbers, 0.0 would equal -0.0, and NaN would not equal itself."""
+    """Return an array's dtype, shape and hash. Hashing its bits tells 0.0 from -0.0, and lets NaN equal NaN."""
     if is_key(value):
         with jax.ensure_compile_time_eval():
             value = jax.random.key_data(value)

@@ -1,4 +1,4 @@
-"""Reading a traced program in the same way on every supported JAX."""
+"""Inspecting jaxprs in the same way on every supported version of JAX."""
 
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -10,32 +10,33 @@ from luxpy.backend.leaves import Tree
 
 
 def body_of(program: Any) -> Jaxpr:
-    """Return a traced program's variables and equations.
+    """Return the plain `Jaxpr` of a traced program.
 
-    Older versions of JAX wrap them in a `ClosedJaxpr`, which adds the constants. Newer ones have a single class.
+    Older versions of JAX wrap it in a `ClosedJaxpr`, which adds the constants. Newer versions have a single class.
     """
     return program if isinstance(program, Jaxpr) else program.jaxpr
 
 
 def all_equations(program: Any) -> Iterator[JaxprEqn]:
-    """Yield the equations of a program and of the programs nested in it. Each nested program counts once."""
-    waiting, met = [body_of(program)], set()
+    """Yield the equations of a jaxpr and of the jaxprs nested in it. Each nested jaxpr is visited once."""
+    waiting = [body_of(program)]
+    visited = set()
     while waiting:
         jaxpr = waiting.pop()
-        if jaxpr not in met:
-            met.add(jaxpr)
+        if jaxpr not in visited:
+            visited.add(jaxpr)
             for eqn in jaxpr.eqns:
                 yield eqn
                 waiting.extend(jaxprs_in_params(eqn.params))
 
 
 def has_loop(program: Any, kinds: Collection[str] = ("scan", "while")) -> bool:
-    """Tell whether a program holds a `scan` or a `while_loop`, at any depth."""
+    """Return whether a jaxpr contains, at any depth, a loop primitive whose name is in `kinds`."""
     return any(eqn.primitive.name in kinds for eqn in all_equations(program))
 
 
 def reads_input(f: Callable[[Tree], Tree], tree: Tree) -> bool:
-    """Tell whether the result of `f` depends on the numbers in its argument."""
+    """Return whether the result of `f(tree)` may depend on the values in `tree`, judging by the jaxpr."""
     jaxpr = body_of(jax.make_jaxpr(f)(tree))
     needed = set(map(id, jaxpr.outvars))
     for equation in reversed(jaxpr.eqns):

@@ -1,8 +1,8 @@
-"""`jax.random.key`, `fold_in` and `split` with nothing to compile. The keys are JAX's own, bit for bit.
+"""Versions of `jax.random.key`, `fold_in` and `split` that compile nothing and give the same keys, bit for bit.
 
-JAX derives its default keys with the hash Threefry-2x32 (Salmon et al., 2011). For one key that is a hundred operations
-on integers, which Python does in less time than a call to JAX takes. Traced keys, keys on a chosen device and other
-generators are left to JAX.
+JAX derives its default keys with the hash Threefry-2x32 (Salmon et al., 2011). One key takes about a hundred integer
+operations, which Python does in less time than a call to JAX. Traced keys, keys that are committed to a device and
+keys of other generators are left to JAX.
 """
 
 from typing import Any, TypeAlias
@@ -15,8 +15,8 @@ from luxpy.backend.host import is_eager, is_unplaced
 _Words: TypeAlias = tuple[int, int]
 
 _THREEFRY = "threefry2x32"
-_WORD = 2**32 - 1
-_PARITY = 0x1BD11BDA
+_WORD = 2**32 - 1  # the mask that keeps the low 32 bits
+_PARITY = 0x1BD11BDA  # the constant of Threefry's key schedule
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
@@ -32,11 +32,14 @@ def from_seed(seed: int | np.integer) -> jax.Array:
 def fold_in(key: jax.Array, number: int) -> jax.Array:
     """Return `jax.random.fold_in(key, number)`, for a number from 0 to 2**32 - 1."""
     words = _words_of(key)
-    return jax.random.fold_in(key, number) if words is None else _key_of(_threefry(words, number))
+    if words is None:
+        return jax.random.fold_in(key, number)
+    return _key_of(_threefry(words, number))
 
 
 def split(key: jax.Array, count: int = 2) -> list[jax.Array]:
     """Return the keys of `jax.random.split(key, count)`."""
+    # With partitionable Threefry, key i of a split is `fold_in(key, i)`.
     words = _words_of(key) if jax.threefry_partitionable.value else None
     if words is None:
         return list(jax.random.split(key, count))
@@ -44,7 +47,7 @@ def split(key: jax.Array, count: int = 2) -> list[jax.Array]:
 
 
 def _words_of(key: jax.Array) -> _Words | None:
-    """Return the two integers of a key, or None if it is left to JAX."""
+    """Return the two 32-bit words of a key, or None if the key must be left to JAX."""
     if not (is_unplaced(key) and is_eager() and key.shape == () and key.dtype == jax.random.key_dtype(_THREEFRY)):
         return None
     first, second = jax.random.key_data(key).tolist()

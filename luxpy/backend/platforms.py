@@ -1,8 +1,8 @@
-"""What code that is being traced may know of the device that it will run on.
+"""A hint, available during tracing, about the platform that the traced code will run on.
 
-`fit` and `minimize` know where the params are, and say so here. Under a plain `jax.jit` nothing is known until the
-program is lowered. So this may only choose between two ways to compute the same thing. Where the choice matters under
-`jax.jit` too, use `jax.lax.platform_dependent`, which costs a trace of both ways.
+`fit` and `minimize` know which device holds the params, and set the hint. Under a plain `jax.jit` the platform is
+unknown until the program is lowered, so use the hint only to choose between two ways of computing the same result.
+If the choice also matters under `jax.jit`, use `jax.lax.platform_dependent`, which traces both ways.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ _is_for_gpu: ContextVar[bool] = ContextVar("is_for_gpu", default=False)
 
 @contextlib.contextmanager
 def tracing_for(*, gpu: bool) -> Iterator[None]:
-    """Say whether the code that is traced within this block will run on a GPU."""
+    """Declare whether the code that is traced inside this block will run on a GPU."""
     token = _is_for_gpu.set(gpu)
     try:
         yield
@@ -23,5 +23,5 @@ def tracing_for(*, gpu: bool) -> Iterator[None]:
 
 
 def is_for_gpu() -> bool:
-    """Tell whether the code that is being traced is known to be for a GPU."""
+    """Return whether the code that is being traced is known to be for a GPU."""
     return _is_for_gpu.get()

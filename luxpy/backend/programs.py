@@ -1,7 +1,7 @@
-"""Tracing a user's code as it is now.
+"""Tracing a user's function at every call, and caching compiled code by the resulting jaxpr.
 
-`jax.jit` knows a function by its identity, so it misses a change in what the function closes over. `fit` and `minimize`
-trace the user's code at each call instead, and know compiled code by the traced program.
+`jax.jit` caches by the identity of a function, so it misses a change in the function's closure or globals. `fit` and
+`minimize` instead trace the user's code at each call, and compile only if the jaxpr has a new fingerprint.
 """
 
 import contextlib
@@ -25,13 +25,13 @@ _tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """The operations of a traced function. Two are equal if they compute the same thing.
+    """The static part of a `Program`. Two `Code` objects are equal only if they compute the same function.
 
     Attributes:
-        key: What it is compared by, which holds no array.
-        jaxpr: It takes the constants, and then the leaves of the function's arguments.
-        outputs: The function's result, with a `jax.ShapeDtypeStruct` for each array.
-        eager: Under `jax.disable_jit`, the function itself, so that the user's code runs on real numbers.
+        key: The fingerprint of the jaxpr and the structure of the outputs. It holds no array.
+        jaxpr: The jaxpr. Its inputs are the constants, followed by the leaves of the function's arguments.
+        outputs: The function's result, with a `jax.ShapeDtypeStruct` in place of each array.
+        eager: Under `jax.disable_jit`, the function itself, so that the user's code runs on concrete arrays.
     """
 
     key: Any
@@ -40,7 +40,7 @@ class Code:
     eager: Callable[..., Tree] | None = None
 
     def is_sure_to_differ(self, other: "Code") -> bool:
-        """Compare the operations alone. A callback may be a new object at each trace, and still do the same."""
+        """Return whether the operations differ. Callbacks are ignored, because each trace may recreate them."""
         return fingerprint(self.jaxpr).operations != fingerprint(other.jaxpr).operations
 
 
@@ -60,13 +60,13 @@ class Program:
 
 
 def is_jit_disabled() -> bool:
-    """Tell whether this runs within `jax.disable_jit`."""
+    """Return whether `jax.disable_jit` is active."""
     return jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def tracing_afresh() -> Iterator[None]:
-    """Have luxpy's own compiled functions, such as `apply` and `solve`, trace the user's code again at each call."""
+    """Make luxpy's compiled functions, such as `apply` and `solve`, trace the user's code again at each call."""
     token = _tracing.set(True)
     try:
         yield
@@ -75,8 +75,8 @@ def tracing_afresh() -> Iterator[None]:
 
 
 def trace(f: Callable[..., Tree], *arguments: Tree) -> Program:
-    """Trace `f` now, whether or not it was traced before. Only the shapes and dtypes of the arguments count."""
-    # JAX's caches hold on to the structure of the arguments, and a model or an optimizer may be part of that.
+    """Trace `f` without using JAX's cache of traces. Only the shapes and dtypes of the arguments are used."""
+    # Pass only leaves: JAX's caches would keep the pytree structure alive, and it may contain a model or an optimizer.
     leaves, structure = jax.tree.flatten(arguments)
 
     def on_leaves(*leaves: Any) -> Tree:
@@ -85,30 +85,38 @@ def trace(f: Callable[..., Tree], *arguments: Tree) -> Program:
     with tracing_afresh():
         traced, outputs = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
     body = body_of(traced)
-    inputs, names = [*body.constvars, *body.invars], body.debug_info.with_unknown_names()
-    jaxpr = Jaxpr([], inputs, body.outvars, body.eqns, body.effects, names, body.is_high)
-    key, eager = (fingerprint(jaxpr), structure_of(outputs)), on_leaves if is_jit_disabled() else None
+    # The constants become inputs, so that new values of them can reuse the compiled code.
+    inputs = [*body.constvars, *body.invars]
+    debug_info = body.debug_info.with_unknown_names()
+    jaxpr = Jaxpr([], inputs, body.outvars, body.eqns, body.effects, debug_info, body.is_high)
+    key = fingerprint(jaxpr), structure_of(outputs)
+    eager = on_leaves if is_jit_disabled() else None
     return Program(Code(key, jaxpr, outputs, eager), list(traced.consts))
 
 
 def jit_for_users_code(f: F, **options: Any) -> F:
-    """Compile a function that calls a user's code. It is `jax.jit`, except within `tracing_afresh`."""
+    """Return `jax.jit(f)`, except that inside `tracing_afresh` the function is traced again at each call."""
     jitted = jax.jit(f, **options)
 
     @functools.wraps(f)
     def call(*arguments: Tree) -> Tree:
         if not _tracing.get() or is_jit_disabled():
             return jitted(*arguments)
-        program, leaves = trace(f, *arguments), jax.tree.leaves(arguments)
-        # A program's key leaves out its custom rules, so compiled code is reused only where nothing is differentiated.
-        return _run(program, leaves) if all(map(is_concrete, program.constants + leaves)) else program(leaves)
+        program = trace(f, *arguments)
+        leaves = jax.tree.leaves(arguments)
+        # A fingerprint leaves out custom derivative rules, so compiled code is reused only if no input is a tracer.
+        if all(map(is_concrete, program.constants + leaves)):
+            return _run(program, leaves)
+        return program(leaves)
 
     return cast(F, call)
 
 
 def result_shapes(f: Callable[..., Tree], *arguments: Tree) -> Tree:
-    """Return `jax.eval_shape(f, *arguments)`. JAX's cache of earlier answers is used only outside `tracing_afresh`."""
-    return trace(f, *arguments).code.outputs if _tracing.get() else _jitted(f).eval_shape(*arguments)
+    """Return `jax.eval_shape(f, *arguments)`. The answer is cached, except inside `tracing_afresh`."""
+    if _tracing.get():
+        return trace(f, *arguments).code.outputs
+    return _jitted(f).eval_shape(*arguments)
 
 
 _jitted = functools.cache(jax.jit)
