@@ -1,1 +1,1 @@
-"""What every layer stands on. Private: import the public names from `luxpy`."""
+"""The layer contract and its support code. This package is private: import the public names from `luxpy`."""

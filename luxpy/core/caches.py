@@ -1,4 +1,4 @@
-"""Remembering what was found out about a layer, for as long as the layer lives."""
+"""A cache for results that depend only on a layer. An entry is dropped when its layer is freed."""
 
 import functools
 import weakref
@@ -9,7 +9,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def cached_by_layer(f: F) -> F:
-    """Cache `f(layer, *options)` without keeping the layer alive, since its functions may close over a user's data."""
+    """Cache `f(layer, *options)`. The layer is held weakly, because its functions may close over large data."""
     results: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
     @functools.wraps(f)

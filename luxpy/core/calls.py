@@ -1,6 +1,7 @@
-"""What happens around every call of a layer: its trees are checked, and its errors learn its path.
+"""The guard around every call of a layer. It checks params and state, and adds the layer's path to errors.
 
-Each call in progress has a `Frame`. All this is Python that runs while JAX traces, so compiled code holds none of it.
+Each call in progress has a `Frame`, which links to the frame of the calling layer. The guard is Python code that runs
+while JAX traces, so it adds no operation to compiled code.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ Interceptor: TypeAlias = Callable[["Frame", Call], tuple[Any, Tree]]
 
 
 class Origin(NamedTuple):
-    """The innermost call that made an output. The calls around it only passed the output on."""
+    """The innermost layer call that computed an output. The enclosing calls returned that output unchanged."""
 
     layer: Node
     x: Any
@@ -38,7 +39,15 @@ class Origin(NamedTuple):
 
 @dataclasses.dataclass
 class Frame:
-    """One call of a layer."""
+    """One call of a layer.
+
+    Attributes:
+        parent: The frame of the calling layer, or None for the outermost call.
+        y: The output, once the call has returned.
+        origin: The innermost call that computed `y`.
+        last_child: The frame of the child that returned most recently.
+        outdated: The states that were passed to children and for which the children returned new states, by `id`.
+    """
 
     layer: Node
     x: Any
@@ -48,25 +57,23 @@ class Frame:
     y: Any = None
     origin: Origin | None = None
     last_child: "Frame | None" = None
-    outdated: dict[int, Tree] = dataclasses.field(default_factory=dict)  # by id, states that children have changed
+    outdated: dict[int, Tree] = dataclasses.field(default_factory=dict)
 
     @property
     def path(self) -> Path:
-        """The layer's place in the model's params and state."""
+        """The layer's path in the model's params and state."""
         if self.parent is None:
             return ()
         parent = self.parent
         places = [path for path, child in parent.layer._lux_children.items() if child is self.layer]
-        # One layer object may stand in several places. The trees that it was given tell them apart.
-        exact = (
-            path
-            for path in places
-            if subtree(parent.params, path) is self.params or subtree(parent.state, path) is self.state
-        )
-        return parent.path + next(exact, places[0] if places else ())
+        # The same layer object may be a child at several paths. The params or state that it received tell which.
+        for path in places:
+            if subtree(parent.params, path) is self.params or subtree(parent.state, path) is self.state:
+                return parent.path + path
+        return parent.path + (places[0] if places else ())
 
     def producer(self) -> "Frame | None":
-        """Return the call that gave this one its input, if it is the one before."""
+        """Return the frame of the preceding call if its output is this call's input, and otherwise None."""
         if self.parent is None:
             return None
         before = self.parent.last_child
@@ -81,10 +88,10 @@ _interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default
 
 @contextlib.contextmanager
 def intercepting(interceptor: Interceptor) -> Iterator[None]:
-    """Hand every layer call inside to `interceptor(frame, call)`, which runs it as `call(x, params, state)`.
+    """Route every layer call in this block through `interceptor(frame, call)`.
 
-    An interceptor that is already at work stays around this one. A function that JAX has already traced and cached
-    makes no layer calls, so it is not seen.
+    The interceptor runs the layer as `call(x, params, state)`. An interceptor that is already active wraps the new
+    interceptor. A function whose trace JAX has cached calls no layers, so it is not intercepted.
     """
     outer = _interceptor.get()
 
@@ -103,12 +110,12 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
 
 
 def is_watched() -> bool:
-    """Tell whether a tool wants to see every layer's call, so that no short cut may leave one out."""
+    """Return whether an interceptor is active. If so, no optimization may skip a layer's call."""
     return _interceptor.get() is not None
 
 
 def origin_of(y: Any) -> Origin | None:
-    """Within a layer's call, return what made `y`, if that is the output of the child that was called last."""
+    """Inside a layer's call, return the origin of `y` if `y` is the output of the last child called, or else None."""
     frame = _frame.get()
     return None if frame is None else _origin_within(frame, y)
 
@@ -119,17 +126,17 @@ def _origin_within(frame: Frame, y: Any) -> Origin | None:
 
 
 def unguarded(method: Any) -> Any:
-    """Return a method as its class wrote it."""
+    """Return the original method, without the wrapper that `guarded` adds."""
     return getattr(method, "_unguarded", method)
 
 
 def guarded(method: F) -> F:
-    """Wrap a layer's `method(self, x, params, state) -> (y, state)`. Subclassing `Layer` does it for `__call__`."""
+    """Add the guard to a method `(self, x, params, state) -> (y, state)`. `Layer` does this for each `__call__`."""
     body = unguarded(method)
 
     @functools.wraps(body)
     def guard(layer: Node, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(type(layer), body.__name__, guard) is not guard:  # reached through super()
+        if getattr(type(layer), body.__name__, guard) is not guard:  # called through super(): already guarded
             return body(layer, *args, **kwargs)
         x, params, state, *rest = args if len(args) >= 3 else _bind(body, layer, args, kwargs)
         frame = Frame(layer, x, as_tree(params), state, _frame.get())
@@ -143,11 +150,12 @@ def guarded(method: F) -> F:
             _frame.reset(token)
         _warn_if_state_is_lost(frame, result[1])
         if frame.parent is not None:
-            frame.y, frame.parent.last_child = result[0], frame
+            frame.y = result[0]
+            frame.parent.last_child = frame
             frame.origin = _origin_within(frame, frame.y) or Origin(layer, frame.x, frame.params, state)
             if not same_leaves(state, result[1]):
                 frame.parent.outdated[id(state)] = state
-        frame.last_child = None  # or parent and child would keep each other's arrays alive
+        frame.last_child = None  # a reference cycle between parent and child would keep their arrays alive
         return result
 
     vars(guard)["_unguarded"] = body
@@ -155,17 +163,18 @@ def guarded(method: F) -> F:
 
 
 def _bind(body: Callable[..., Any], layer: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """Complete the input, params and state with those of them that came by keyword."""
+    """Return the input, params and state. Those that were passed by keyword are removed from `kwargs`."""
     names = list(inspect.signature(body).parameters)[1 + len(args) : 4]
     if len(args) + sum(name in kwargs for name in names) < 3:
         raise StructureError(
             f"{label(layer)} expects three arguments, but got {len(args) + len(kwargs)}. Call it as "
-            "`y, state = layer(x, params, state)`, with the trees from `params, state = lux.setup(0, layer)`."
+            "`y, state = layer(x, params, state)`, with the result of `params, state = lux.setup(0, layer)`."
         )
     return (*args, *(kwargs.pop(name) for name in names))
 
 
 def _run(frame: Frame, call: Call) -> tuple[Any, Tree]:
+    """Check params and state, run the layer at full precision in a named scope, and check the form of its result."""
     if frame.parent is None:
         frame.x = as_input(frame.x)
     check_trees(frame.layer, frame.params, frame.state)
@@ -178,32 +187,39 @@ def _run(frame: Frame, call: Call) -> tuple[Any, Tree]:
             raise
         raise StructureError(
             f"expects to be traced within Python's recursion limit, but its {frame.layer._lux_depth} levels of layers "
-            "pass it. Nest fewer layers that hold a JAX transform, such as Remat and Recurrence."
+            "exceed that limit. Nest fewer layers that apply a JAX transform, such as Remat and Recurrence."
         ) from None
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise StructureError(
-            f"expects its call to return the output and the state, a dict, but got {describe(result)}. "
-            "End it with `return y, state`."
+            f"expects its call to return a pair of the output and the state dict, but got {describe(result)}. "
+            "End `__call__` with `return y, state`."
         )
     return result
 
 
 def _warn_if_state_is_lost(frame: Frame, new_state: Tree) -> None:
-    for path, child in frame.layer._lux_children.items() if frame.outdated else ():
+    """Warn if a layer returns the state that it passed to a child, although the child returned a new state."""
+    if not frame.outdated:
+        return
+    for path, child in frame.layer._lux_children.items():
         if id(subtree(new_state, path)) in frame.outdated:
             warn(
-                f"{subject(frame.layer, frame.path)} returns the old state of {subject(child, frame.path + path)}, "
-                "whose random draws will then repeat and whose statistics will not move. Return its new state."
+                f"{subject(frame.layer, frame.path)} returns the old state of {subject(child, frame.path + path)}. "
+                "That child will repeat its random draws, and its running statistics will not be updated. "
+                "Return the new state that the child's call gives."
             )
 
 
 def subject(layer: Node, path: Path) -> str:
-    """Name a layer as messages do: `branch.layer_2 = Dense(8, 8)`."""
+    """Return the name of a layer for a message, such as `branch.layer_2 = Dense(8, 8)`."""
     return f"{dotted(path)} = {label(layer)}" if path else label(layer)
 
 
 def _locate(error: Exception, frame: Frame) -> None:
-    """Write the path of the innermost layer into an error. Errors that are not ours get it as a note."""
+    """Add the path of the innermost layer to an error, once.
+
+    A `LuxError` gets the path at the start of its message. Any other error gets it as a note.
+    """
     if vars(error).setdefault("_located", False):
         return
     vars(error)["_located"] = True
@@ -212,9 +228,13 @@ def _locate(error: Exception, frame: Frame) -> None:
     if not isinstance(error, LuxError):
         error.add_note(f"Raised in {subject(layer, path)}, whose input is {describe(frame.x)}.")
         return
-    message = f"{subject(layer, path)}{' ' if lacks_subject(error) else ': '}{error}"
+    separator = " " if lacks_subject(error) else ": "
+    message = f"{subject(layer, path)}{separator}{error}"
     before = frame.producer()
-    if isinstance(error, ShapeError) and before is not None and (shape := getattr(before.y, "shape", ())):
-        gives = shape[-1] if vars(error).get("_is_about_features") else f"shape {shape}"
-        message += f"\nThe layer before it, {subject(before.layer, before.path)}, gives {gives}."
-    error.path, error.args = dotted(path), (message,)
+    if isinstance(error, ShapeError) and before is not None:
+        shape = getattr(before.y, "shape", ())
+        if shape:
+            gives = shape[-1] if vars(error).get("_is_about_features") else f"shape {shape}"
+            message += f"\nThe layer before it, {subject(before.layer, before.path)}, gives {gives}."
+    error.path = dotted(path)
+    error.args = (message,)

@@ -1,4 +1,4 @@
-"""Layers as text: on one line for messages, and as a tree for `repr`."""
+"""Formatting a layer as text: on one line for messages, and as an indented tree for `repr`."""
 
 import contextlib
 import textwrap
@@ -11,17 +11,21 @@ from luxpy.core.value import call_text, show
 
 
 def _holds_layers(value: Any) -> bool:
-    entries = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else ()
-    return isinstance(value, Node) or any(map(_holds_layers, entries))
+    """Return whether a field is a layer, or a dict or tuple that contains a layer."""
+    if isinstance(value, Mapping):
+        return any(map(_holds_layers, value.values()))
+    if isinstance(value, tuple):
+        return any(map(_holds_layers, value))
+    return isinstance(value, Node)
 
 
 def _fits_a_line(layer: Node) -> bool:
-    """Tell whether a layer is a leaf, or only wrappers around one."""
+    """Return whether a layer has no children, or is a nest of wrappers around a layer that has none."""
     return all(path == () and _fits_a_line(child) for path, child in layer._lux_children.items())
 
 
 def label(layer: Node) -> str:
-    """Write a layer on one line, without the children of a container."""
+    """Format a layer on one line. The children of a container are shown as `...`."""
     name = type(layer).__name__
     if not _fits_a_line(layer):
         return f"{name}(...)"
@@ -29,11 +33,12 @@ def label(layer: Node) -> str:
 
 
 def tree_text(layer: Node) -> str:
-    """Write a layer with a line for each child, and the counts of parameters as comments."""
+    """Format a layer with one line for each child, and with parameter counts as comments."""
     return label(layer) if _fits_a_line(layer) else _text(layer) + _comment(layer)
 
 
 def _text(value: Any) -> str:
+    """Format a field, on several lines if it contains layers."""
     if not _holds_layers(value):
         return show(value)
     if isinstance(value, Mapping):
@@ -42,7 +47,7 @@ def _text(value: Any) -> str:
         return _block("(", [("", entry) for entry in value], ")")
     if _fits_a_line(value):
         return label(value)
-    # A child goes by the name that it has in params, so that paths can be read off the tree.
+    # Show each child under its name in params, so that the reader can find its path in the printed tree.
     names = {
         id(value._lux_fields.get(path[0])): path[0]
         for path in value._lux_children
@@ -56,12 +61,16 @@ def _text(value: Any) -> str:
 
 
 def _block(opening: str, entries: list[tuple[str, Any]], closing: str) -> str:
+    """Format `(prefix, value)` pairs as indented lines between two brackets."""
     lines = "".join(f"{prefix}{_text(entry)},{_comment(entry)}\n" for prefix, entry in entries)
     return f"{opening}\n{textwrap.indent(lines, '    ')}{closing}"
 
 
 def _comment(value: Any) -> str:
+    """Return the comment with a layer's parameter count, or "" if there is nothing to count."""
     with contextlib.suppress(Exception):  # a layer whose init_params is broken must still print
-        if isinstance(value, Node) and (size := count(layout(value, "params"))):
-            return f"  # {size:,} parameter{'s' * (size != 1)}"
+        size = count(layout(value, "params")) if isinstance(value, Node) else 0
+        if size:
+            noun = "parameter" if size == 1 else "parameters"
+            return f"  # {size:,} {noun}"
     return ""

@@ -1,4 +1,4 @@
-"""Edited copies of params and state. Nothing here changes the tree that it is given, or copies an array."""
+"""Functions that return edited copies of params or state. They neither modify their arguments nor copy arrays."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,21 +10,24 @@ from luxpy.core.vector import as_tree
 
 
 def entries(tree: Tree, path: Path = ()) -> dict[Path, Any]:
-    """Return all that nested dicts hold, by path. A list or tuple of arrays is one entry."""
+    """Flatten nested dicts to `{path: entry}`. A list or tuple of arrays is one entry."""
     tree = as_tree(tree)
     if not isinstance(tree, Mapping):
         return {path: tree}
-    return {at: entry for name, node in tree.items() for at, entry in entries(node, (*path, name)).items()}
+    by_path: dict[Path, Any] = {}
+    for name, node in tree.items():
+        by_path.update(entries(node, (*path, name)))
+    return by_path
 
 
 def copied(tree: Tree) -> Tree:
-    """Return the same arrays in new, plain dicts."""
+    """Return a copy of nested dicts, made of new plain dicts that hold the same arrays."""
     tree = as_tree(tree)
     return {name: copied(node) for name, node in tree.items()} if isinstance(tree, Mapping) else tree
 
 
 def with_entries(tree: Tree, new: Mapping[Path, Any]) -> Tree:
-    """Return a tree with entries added or replaced. The empty path stands for the whole tree."""
+    """Return a copy of `tree` with entries added or replaced. The empty path replaces the whole tree."""
     root = {"tree": copied(tree)}
     for path, entry in new.items():
         *parents, last = "tree", *path
@@ -36,12 +39,12 @@ def with_entries(tree: Tree, new: Mapping[Path, Any]) -> Tree:
 
 
 def nest(by_path: Mapping[Path, Any]) -> Tree:
-    """Build nested dicts from their entries."""
+    """Build nested dicts from `{path: entry}`."""
     return with_entries({}, by_path)
 
 
 def without(tree: Tree, paths: Collection[Path]) -> Tree:
-    """Return a tree with entries taken out. A dict that loses all it held stays, empty."""
+    """Return a copy of `tree` without the entries at `paths`. A dict that becomes empty is kept."""
     tree = copied(tree)
     for *parents, last in paths:
         node = tree
@@ -52,19 +55,19 @@ def without(tree: Tree, paths: Collection[Path]) -> Tree:
 
 
 def restricted(tree: Tree, like: Tree) -> Tree:
-    """Return the part of a tree whose keys `like` has too."""
+    """Return the part of `tree` whose keys are also in `like`."""
     return {name: restricted(tree[name], node) for name, node in like.items()} if isinstance(like, Mapping) else tree
 
 
 def changes(new: Tree, old: Tree) -> Tree:
-    """Return `new` with None for each array that is the very one in `old`.
+    """Return `new` with None in place of each leaf that is the same object as in `old`.
 
-    What passes through a JAX transform comes out as another array. If only the changes pass, a state that was left
-    alone can still be told from one that was not.
+    A JAX transform returns a new array object even for an input that it does not change. Returning only the changes
+    preserves the identity of the other leaves, which is how `same_leaves` detects an unchanged state.
     """
     return jax.tree.map(lambda leaf, before: None if leaf is before else leaf, new, old)
 
 
 def with_changes(old: Tree, changed: Tree) -> Tree:
-    """Undo `changes`."""
+    """Return the full tree, given `old` and the result of `changes(new, old)`."""
     return jax.tree.map(lambda before, leaf: before if leaf is None else leaf, old, changed)

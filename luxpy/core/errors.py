@@ -1,7 +1,7 @@
-"""The errors, and how each learns who raised it.
+"""The error classes, and the helpers that complete their messages.
 
-A check words its message as "expects this, but got that. The fix." and leaves the subject out. The layer,
-constructor or function around it puts its own name in front, so one check serves them all.
+A check writes its message as "expects this, but got that. The fix." with no subject. The enclosing layer,
+constructor or function adds its own name as the subject, so the same check can serve all of them.
 """
 
 import contextlib
@@ -17,11 +17,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class LuxError(Exception):
-    """The base of every error that luxpy raises.
+    """The base class of luxpy's errors. Each subclass also derives from a built-in error, such as `ValueError`.
 
     Attributes:
-        path: Where in the model it was raised, such as `"branch.layer_2"`: `""` for the model itself, and None
-            outside any layer's call.
+        path: The path of the layer that raised the error, such as `"branch.layer_2"`. It is `""` for the model itself,
+            and None for an error outside any layer's call.
+
+    Examples:
+        >>> model = lux.Chain(lux.NoOp(), lux.Dense(3, 1))
+        >>> try:
+        ...     model(np.ones(2), *lux.setup(0, model))
+        ... except lux.LuxError as error:
+        ...     print(type(error).__name__, error.path)
+        ShapeError layer_2
     """
 
     path: str | None = None
@@ -35,11 +43,11 @@ class ShapeError(LuxError, ValueError):
 
 
 class DTypeError(LuxError, TypeError):
-    """An array has the wrong dtype, or JAX cannot hold the dtype asked for."""
+    """An array has the wrong dtype, or JAX cannot store the requested dtype."""
 
 
 class StructureError(LuxError, TypeError, ValueError):
-    """Inputs, params, state or layers are put together wrongly."""
+    """Inputs, params, state or layers have the wrong structure, such as a missing entry or swapped arguments."""
 
 
 class ArgumentError(LuxError, ValueError):
@@ -51,7 +59,7 @@ class RangeError(LuxError, IndexError, ValueError):
 
 
 class DeviceError(LuxError, RuntimeError):
-    """The device asked for is not there."""
+    """The requested device is not available."""
 
 
 class CheckpointError(LuxError, OSError, ValueError):
@@ -59,15 +67,17 @@ class CheckpointError(LuxError, OSError, ValueError):
 
 
 class DivergenceError(LuxError, FloatingPointError):
-    """A loss, a parameter, an entry of the state or a layer's output is not finite.
+    """A loss, a parameter, an entry of the state or a layer's output is NaN or infinite.
+
+    An attribute is None if the function that raised the error does not set it.
 
     Attributes:
-        step: The number of steps taken before the one that failed.
-        run: From `fit`, the train state before that step.
-        best: From `fit` with `patience`, the best run so far.
-        history: From `fit`, the history up to that step.
-        batches: From `fit`, the batches that were read from an iterable but not trained on.
-        params: The params before that step.
+        step: The number of steps that were completed before the failing step.
+        run: The train state before the failing step. Set by `fit`.
+        best: The best train state so far. Set by `fit` with `patience`.
+        history: The history up to the failing step. Set by `fit`.
+        batches: The batches that were read from an iterable but not trained on. Set by `fit`.
+        params: The params before the failing step.
     """
 
     step: int | None = None
@@ -79,19 +89,20 @@ class DivergenceError(LuxError, FloatingPointError):
 
 
 def attach(error: BaseException, **attributes: Any) -> None:
-    """Put results on any error, without losing its ability to be pickled."""
+    """Set attributes on any error, and keep the error picklable even if the attributes are not."""
     vars(error).update(attributes)
     if not isinstance(error, LuxError):
         vars(error)["__reduce_ex__"] = lambda protocol: _reduced(error, type(error).__reduce_ex__(error, protocol))
 
 
 def _reduced(error: BaseException, recipe: Any) -> tuple[Any, ...]:
-    """Return pickle's recipe for an error, with None for each attribute that cannot be pickled.
+    """Return the `__reduce__` tuple `recipe` with None in place of each attribute that cannot be pickled.
 
-    A run is one of those, since an optax optimizer is made of local functions.
+    A train state is such an attribute, because an optax optimizer is made of local functions.
     """
     make, arguments, *state = recipe
-    attributes = {name: value for name, value in dict(*filter(None, state[:1])).items() if name != "__reduce_ex__"}
+    attributes = dict(state[0]) if state and state[0] else {}
+    attributes.pop("__reduce_ex__", None)
     if isinstance(error, OSError):
         attributes["errno"] = error.errno
     return make, arguments, {name: value if _can_pickle(value) else None for name, value in attributes.items()}
@@ -106,12 +117,12 @@ def _can_pickle(value: Any) -> bool:
 
 
 def lacks_subject(error: BaseException) -> bool:
-    """Tell whether a message still waits for the name of who raised it."""
+    """Return whether a message starts with "expects", and so still needs the name of a layer or function."""
     return str(error).startswith("expects ")
 
 
 class naming:
-    """Puts `subject` in front of any message raised inside that has none. It is a context and a decorator."""
+    """A context manager and decorator that puts `subject` in front of a `LuxError` message that has no subject."""
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
@@ -126,22 +137,24 @@ class naming:
     def __call__(self, f: F) -> F:
         @functools.wraps(f)
         def named(*args: Any, **kwargs: Any) -> Any:
-            with self:  # a generator's context would add a tenth to the cost of a small compiled call
+            with self:  # `contextlib.contextmanager` would add a tenth to the cost of a small compiled call
                 return f(*args, **kwargs)
 
         return cast(F, named)
 
 
 def warn(message: str) -> None:
-    """Warn, and point at the innermost line that is the user's own."""
-    frame, level = inspect.currentframe(), 1
+    """Issue a warning that points at the innermost line of the user's code, outside luxpy and JAX."""
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("luxpy", "jax", "contextlib"):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, stacklevel=level)
 
 
 def suggestion(word: object, known: Iterable[object]) -> str:
-    """Return " Did you mean ...?" if one of `known` is close to `word`, else nothing."""
+    """Return " Did you mean ...?" if a name in `known` is close to `word`, and otherwise an empty string."""
     close = difflib.get_close_matches(str(word), [str(name) for name in known], n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

@@ -1,4 +1,4 @@
-"""Inputs as users have them, turned into arrays."""
+"""Converting user data, such as lists, data frames and arrays in files, to NumPy and JAX arrays."""
 
 import contextlib
 import mmap
@@ -14,7 +14,7 @@ from luxpy.core.errors import DTypeError, LuxError, ShapeError
 from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree, describe
 
-# Tensors, data frames and sparse matrices have these. They are in memory, and index in ways of their own.
+# Attributes of tensors, data frames and sparse matrices. These objects are in memory and have their own indexing rules.
 _MARKS_OF_MEMORY = "__dlpack__", "iloc", "toarray"
 
 
@@ -24,7 +24,7 @@ class ReadError(LuxError, OSError, ValueError, RuntimeError):
 
 @contextlib.contextmanager
 def reading(source: Any) -> Iterator[None]:
-    """Explain an error from a file. h5py's own, for a closed one, speaks only of an invalid identifier."""
+    """Turn an error from reading `source` into a `ReadError`. For a closed file, h5py only reports an invalid id."""
     try:
         yield
     except (OSError, ValueError, RuntimeError) as error:
@@ -37,7 +37,7 @@ def reading(source: Any) -> Iterator[None]:
 
 
 def is_stored(value: Any) -> bool:
-    """Tell whether a value is an array that is read as it is indexed: a memory map, or one such as h5py's or Zarr's."""
+    """Return whether a value is an array that is read on indexing, such as a memory map or an h5py or Zarr array."""
     if isinstance(value, np.ndarray):
         owner: Any = value
         while isinstance(owner, np.ndarray):
@@ -48,12 +48,12 @@ def is_stored(value: Any) -> bool:
         return False
     if jax.tree_util.is_tree_node(kind) or any(hasattr(kind, name) for name in _MARKS_OF_MEMORY):
         return False
-    # The class is asked first, since the properties of an array in a closed file raise.
+    # Look at the class first, because the properties of an array in a closed file raise.
     return all(hasattr(kind, name) or hasattr(value, name) for name in ("shape", "dtype"))
 
 
 def is_number_list(value: Any) -> bool:
-    """Tell whether a value is a list of numbers, or of rows of them: an array, rather than a container of arrays."""
+    """Return whether a value is a list of numbers, possibly nested. Such a list is one array, not a pytree node."""
     if not isinstance(value, list):
         return False
     while isinstance(value, list | tuple) and value:
@@ -62,39 +62,43 @@ def is_number_list(value: Any) -> bool:
 
 
 def as_host_array(value: Any) -> Any:
-    """Return a NumPy array of numbers, without a copy where that can be. A JAX array stays as it is."""
+    """Convert a value to a numeric NumPy array, without a copy if possible. A JAX array is returned unchanged."""
     if isinstance(value, jax.Array):
         return value
     if not isinstance(value, np.ndarray) and is_stored(value):
         with reading(value):
             value = np.asanyarray(value if hasattr(value, "__array__") else value[0 : value.shape[0]])
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise DTypeError("expects a plain array, but got one with masked entries. Fill them with `.filled(value)`.")
+        raise DTypeError(
+            "expects a plain array, but got a NumPy array with masked entries. Fill them with `.filled(value)`."
+        )
     try:
         array = np.asarray(value)
-    except jax.errors.TracerArrayConversionError:
+    except jax.errors.TracerArrayConversionError:  # a list that contains tracers
         return jnp.asarray(value)
     except ValueError as error:
         raise ShapeError(
             "expects an array, but got a list whose entries differ in shape. Pass several inputs as a tuple, and "
             "sequences of unequal length as `lux.Padded.from_sequences(sequences)`."
         ) from error
-    if not (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)) or array.dtype.kind == "m":
+    is_numeric = array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)
+    if not is_numeric or array.dtype.kind == "m":  # NumPy counts timedelta64 as an integer type
         raise DTypeError(f"expects numbers, but got {describe(value)} with dtype {array.dtype}. Convert it to numbers.")
+    # With x64 off, JAX would silently wrap 64-bit integers that do not fit in 32 bits.
     narrow = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
     if array.dtype.kind in "iu" and narrow.itemsize < array.itemsize and array.size:
         low, high = array.min(), array.max()
         if low < np.iinfo(narrow).min or high > np.iinfo(narrow).max:
             raise DTypeError(
-                f"expects integers that fit {narrow} while x64 is off, but got some from {low} to {high}. "
-                "Rescale them, or turn on `jax_enable_x64`."
+                f"expects integers that fit {narrow} while x64 is off, but got values from {low} to {high}. "
+                "Rescale the values, or turn on `jax_enable_x64`."
             )
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def as_host_tree(tree: Tree) -> Tree:
-    """Turn the lists of numbers, data frames and the like in a tree into NumPy arrays, and leave the rest."""
-    for leaf in jax.tree_util.tree_leaves(tree):  # a plain loop, since `apply` and `train_step` pay for it each call
+    """Convert the array-like leaves of a pytree, such as lists of numbers and data frames, to NumPy arrays."""
+    for leaf in jax.tree_util.tree_leaves(tree):  # a plain loop is fastest, and `apply` runs this at every call
         if not isinstance(leaf, jax.Array):
             return jax.tree.map(_as_host_leaf, tree, is_leaf=is_number_list)
     return tree
@@ -106,7 +110,7 @@ def _as_host_leaf(leaf: Any) -> Any:
 
 
 def as_input(x: Any) -> Any:
-    """Bring a model's input to the form that it would have under `jax.jit`."""
+    """Convert the arrays in a model's input to JAX arrays, as `jax.jit` would, and remove the `Shared` marks."""
     if isinstance(x, jax.Array):
         return x
     tree = unshare(as_host_tree(x))

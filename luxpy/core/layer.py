@@ -1,4 +1,4 @@
-"""The layer contract: its call, and the hooks by which tools learn more of a layer."""
+"""The base class of layers, with the optional hooks that describe a layer to luxpy's tools."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -15,21 +15,22 @@ from luxpy.core.trees import Path, Tree, describe, dotted
 
 Initializer: TypeAlias = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
-# The hooks that let a tool do without a layer's call. They are only true of the call that they were written for.
+# These hooks let a tool skip a layer's `__call__`, so each is valid only for the `__call__` that it was written for.
 _SHORTCUTS = "lux_affine", "lux_scan"
 
 
 class Layer(Node):
-    """A function of an input, params and state, which holds no arrays itself.
+    """The base class of all layers: a pure function `y, state = layer(x, params, state)` that holds no arrays.
 
-    Subclass it with annotated fields and a `__call__`. The subclass is a frozen dataclass, equal and hashable by
-    value, and a pytree without leaves, so it passes through `jax.jit` as an ordinary argument.
+    To write a layer, subclass `Layer`, declare its settings as annotated fields, and define `__call__`. If the layer
+    has arrays of its own, also define `init_params` or `init_state`. The subclass is a frozen dataclass that is equal
+    and hashable by value. It is also a pytree without leaves, so it can be an ordinary argument of a jitted function.
 
-    A field that is a layer is a child, with its params and state under the field's name. In a tuple of layers the
-    children are `layer_1`, `layer_2`, ... under that name, and in a dict they have its keys. Layers nest up to 100
-    deep.
+    A field that holds a layer is a *child*. The child's params and state are stored under the field's name. For a
+    tuple of layers they are one level deeper, under `layer_1`, `layer_2`, ..., and for a dict of layers under its keys.
+    Layers can be nested up to 100 deep.
 
-    The methods whose names start with `lux_` are optional hooks, which tell luxpy's tools more about the layer.
+    The methods whose names start with `lux_` are optional hooks, which describe the layer to luxpy's tools.
 
     Examples:
         >>> class Residual(lux.Layer):
@@ -39,7 +40,10 @@ class Layer(Node):
         ...         y, inner = self.inner(x, params["inner"], state["inner"])
         ...         return x + y, {"inner": inner}
         >>> model = Residual(lux.Dense(3, 3, lux.tanh))
-        >>> y, state = model(jnp.ones((5, 3)), *lux.setup(0, model))
+        >>> params, state = lux.setup(0, model)
+        >>> params["inner"]["weight"].shape
+        (3, 3)
+        >>> y, state = model(jnp.ones((5, 3)), params, state)
         >>> y.shape
         (5, 3)
     """
@@ -55,65 +59,111 @@ class Layer(Node):
                 type.__setattr__(cls, name, _only_with_call(unguarded(cls.__call__), name, hook))
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        """Return the output and the new state, which has the structure and dtypes of the old."""
-        raise StructureError("expects its class to define `__call__(self, x, params, state)`, but it does not.")
+        """Apply the layer. Every subclass defines this method.
+
+        Args:
+            x: The input: one array, or a tuple for several inputs.
+            params: The trainable arrays, as from `lux.setup`. A `ParamVector` arrives as nested dicts.
+            state: The entries that do not train, as from `lux.setup` or from the previous call.
+
+        Returns:
+            The output and the new state. The new state must have the same structure and dtypes as `state`.
+        """
+        raise StructureError(
+            "expects its class to define `__call__(self, x, params, state)`, but the class has no such method. "
+            "Define it, and return `y, state` from it."
+        )
 
     def __repr__(self) -> str:
         return tree_text(self)
 
     def lux_affine(self, params: Tree, state: Tree) -> tuple[jax.Array, jax.Array | None] | None:
-        """Return `(weight, bias)` if the output is `x @ weight + bias`, and else None. The bias may be None.
+        """Declare that the layer's output is `x @ weight + bias`.
 
-        A DeepONet whose trunk ends with such a layer applies it once for each function, not once for each point.
-        A subclass that overrides `__call__` does not inherit this hook.
+        If the trunk of a DeepONet ends with such a layer, the DeepONet applies the weight once for each input function
+        instead of once for each query point. A subclass that overrides `__call__` does not inherit this hook.
+
+        Args:
+            params: The layer's params.
+            state: The layer's state.
+
+        Returns:
+            The pair `(weight, bias)`, of shapes `(in, out)` and `(out,)`. The bias may be None. By default the result
+            is None, which means that the layer is not known to be affine.
         """
         return None
 
     def lux_scan(
         self, x: jax.Array, mask: Any, carry: Tree, params: Tree, state: Tree, *, reverse: bool, return_sequence: bool
     ) -> tuple[Any, Tree] | None:
-        """Run a cell over whole sequences `x (batch, time, ...)`, and return `(y, carry)` as `Recurrence` would.
+        """Run a recurrent cell over whole sequences, in place of the step-by-step loop of `Recurrence`.
 
-        `mask` is None or `(batch, time)`, and a masked step must leave the carry as it is. The state cannot change.
-        With None, the default, `Recurrence` calls the cell step by step. A subclass that overrides `__call__` does not
-        inherit this hook.
+        The hook cannot change the state. A subclass that overrides `__call__` does not inherit this hook.
+
+        Args:
+            x: The sequences, of shape `(batch, time, ...)`.
+            mask: None, or booleans `(batch, time)`. A step where the mask is false must leave the carry unchanged.
+            carry: The initial carry.
+            params: The cell's params.
+            state: The cell's state.
+            reverse: Whether to run from the last step to the first.
+            return_sequence: Whether `y` holds the output of every step, or only the final output.
+
+        Returns:
+            The output and the final carry, `(y, carry)`. By default the result is None, and `Recurrence` then calls
+            the cell step by step.
         """
         return None
 
     def lux_sample_axes(self, x: Any) -> list[Tree]:
-        """Say along which axes the input `x` holds separate samples, for `predict` and `export`.
+        """Declare which axes of the input hold independent samples, for `predict` and `export`.
 
-        Entry k of the list is for axis k of the output. Like `in_axes` of `jax.vmap`, it has the matching axis of each
-        input, or None. By default every input has the batch on axis 0. The tools find these axes by tracing where they
-        can, so this matters mainly for a layer with a `while_loop`, such as an adaptive solver.
+        These tools find the axes by tracing where they can. The hook matters mainly for a layer that contains a
+        `while_loop`, such as an adaptive solver.
+
+        Args:
+            x: The layer's input.
+
+        Returns:
+            A list whose entry k belongs to axis k of the output. Like `in_axes` of `jax.vmap`, an entry gives the
+            matching axis of each input, or None. The default, `[0]`, says that every input has the batch on axis 0.
         """
         return [0]
 
     def lux_weight_by_output(self, name: str, weight: jax.Array) -> jax.Array:
-        """Return the entries of the param `name`, rearranged so that the last axis counts the output features.
+        """Rearrange a weight so that its last axis indexes the output features, for `WeightNorm`.
 
-        `WeightNorm` goes by it. By default a weight is stored in that way.
+        Args:
+            name: The weight's name in the layer's params.
+            weight: The weight as it is stored.
+
+        Returns:
+            The same entries with the output features on the last axis. By default `weight` is returned unchanged.
         """
         return weight
 
     def _lux_seal(self, fields: Mapping[str, Any]) -> None:
         super()._lux_seal(fields)
+        # Catch a layer class that was passed in place of an instance, unless the field's annotation allows a class.
         for name, field in self.__dataclass_fields__.items():
-            value, hint = self._lux_fields.get(name), str(field.type)
-            if not any(word in hint for word in ("type", "Type", "Callable")):
-                for entry in value if isinstance(value, tuple) else (value,):
-                    if isinstance(entry, type) and issubclass(entry, Layer):
-                        check_layer_given(entry, name)
+            if any(word in str(field.type) for word in ("type", "Type", "Callable")):
+                continue
+            value = self._lux_fields.get(name)
+            entries = value if isinstance(value, tuple) else (value,)
+            for entry in entries:
+                if isinstance(entry, type) and issubclass(entry, Layer):
+                    check_layer_given(entry, name)
 
-        if stuck := next((name for name, value in self._lux_fields.items() if isinstance(value, Mode)), None):
-            raise StructureError(
-                f"expects a Mode in the state, where testmode can change it, but got one in the field `{stuck}`. "
-                'Return `super().init_state(key, dtype) | {"mode": lux.Mode()}` from `init_state`.'
-            )
+        for name, value in self._lux_fields.items():
+            if isinstance(value, Mode):
+                raise StructureError(
+                    f"expects a Mode in the state, where testmode can change it, but got a Mode in the field `{name}`. "
+                    'Return `super().init_state(key, dtype) | {"mode": lux.Mode()}` from `init_state`.'
+                )
 
 
 def _only_with_call(call: Callable[..., Any], name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a hook give None for a layer whose `__call__` is no longer the one that the hook was written for."""
+    """Wrap a hook so that it returns None for a subclass that has replaced `call`, the `__call__` it describes."""
 
     @functools.wraps(hook)
     def checked_hook(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
@@ -126,13 +176,13 @@ def _only_with_call(call: Callable[..., Any], name: str, hook: Callable[..., Any
 
 
 def call_owner(cls: type) -> type:
-    """Return the class that wrote the `__call__` which this one has."""
+    """Return the base class that defined the `__call__` which `cls` uses."""
     owners = [base for base in cls.__mro__ if unguarded(vars(base).get("__call__")) is unguarded(cls.__call__)]
     return owners[-1]
 
 
 def check_layer_given(value: Any, name: str | Path = "model") -> Layer:
-    """Return `value` if it is a layer, and raise if not."""
+    """Return `value` if it is a layer, and otherwise raise `StructureError`."""
     if isinstance(value, Layer):
         return value
     if isinstance(value, type):

@@ -1,4 +1,4 @@
-"""The shapes of a layer's params and state, found without making them."""
+"""The layout of a layer: its params or state with a `jax.ShapeDtypeStruct` in place of each array."""
 
 import math
 from typing import Any
@@ -15,9 +15,10 @@ from luxpy.core.trees import Path, Tree
 
 @cached_by_layer
 def layout(layer: Node, kind: str) -> Tree:
-    """Return a layer's `"params"` or `"state"` with shapes in place of arrays. The result is shared: only read it."""
+    """Return the layout of a layer's `"params"` or `"state"`. The result is cached, so do not modify it."""
     init = getattr(layer, f"init_{kind}")
-    if getattr(type(layer), f"init_{kind}") is getattr(Node, f"init_{kind}"):
+    has_default_init = getattr(type(layer), f"init_{kind}") is getattr(Node, f"init_{kind}")
+    if has_default_init:
         return nest({path: layout(child, kind) for path, child in layer._lux_children.items()})
 
     def make() -> Tree:
@@ -25,7 +26,7 @@ def layout(layer: Node, kind: str) -> Tree:
 
     try:
         return jax.eval_shape(make)
-    except TypeError:  # it needs real numbers, to hand them to NumPy say
+    except TypeError:  # the initializer needs concrete arrays, for example to pass them to NumPy
         with jax.ensure_compile_time_eval():
             return jax.tree.map(
                 lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if _sized(leaf) else leaf, make()
@@ -37,12 +38,12 @@ def _sized(leaf: Any) -> bool:
 
 
 def count(tree: Tree) -> int:
-    """Return how many numbers a tree of arrays or shapes holds."""
+    """Return the total number of entries in a pytree of arrays or of `jax.ShapeDtypeStruct`s."""
     return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
 def owner(layer: Node, path: Path) -> tuple[Node, Path]:
-    """Return the innermost layer whose trees hold `path`, and that layer's own path."""
+    """Return the innermost layer whose params or state contain `path`, and the path of that layer."""
     for place, child in layer._lux_children.items():
         if path[: len(place)] == place:
             inner, below = owner(child, path[len(place) :])

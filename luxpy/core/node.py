@@ -1,4 +1,4 @@
-"""A layer as a node in the tree of a model: its children, and where they have their params and state."""
+"""A layer as a node of the model's tree: its children, and the paths of their params and state."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -16,25 +16,49 @@ MAX_DEPTH = 100
 
 
 class Node(Value):
-    """All of a `Layer` but its call. The checks around a call need no more than this, so they do not import `Layer`."""
+    """The part of `Layer` that does not involve calling it.
 
-    _lux_children: ClassVar[dict[Path, "Node"]]  # these two are each instance's own, but no fields
+    The guard around a call needs only this class, which avoids an import cycle with `Layer`.
+
+    An *address* is the path to a child through the layer's fields. A *place* is the path to the child's entries in
+    params and state. The two are equal unless a subclass overrides `_lux_place`. `_lux_children` is keyed by place.
+    """
+
+    # These are instance attributes. `ClassVar` keeps them from becoming dataclass fields.
+    _lux_children: ClassVar[dict[Path, "Node"]]
     _lux_depth: ClassVar[int]
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
-        """Return the arrays that train, as a dict. By default there is one entry a child."""
+        """Create the layer's trainable arrays. Override this in a layer that has parameters of its own.
+
+        Args:
+            key: A JAX random key.
+            dtype: The floating dtype that was passed to `setup`.
+
+        Returns:
+            A dict. By default it holds the params of each child under the child's name.
+        """
         return self._lux_from_children(key, lambda child, key: child.init_params(key, dtype))
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
-        """Return all that does not train, as a dict. By default there is one entry a child."""
+        """Create the layer's entries that do not train, such as running statistics, random keys and a `Mode`.
+
+        Args:
+            key: A JAX random key.
+            dtype: The floating dtype that was passed to `setup`.
+
+        Returns:
+            A dict. By default it holds the state of each child under the child's name.
+        """
         return self._lux_from_children(key, lambda child, key: child.init_state(key, dtype))
 
     def _lux_place(self, address: Path) -> Path:
-        """Return where in params and state the child at `address`, a path through the fields, has its trees."""
+        """Return the path in params and state of the child at `address`."""
         return address
 
     def _lux_from_children(self, key: jax.Array, make: Callable[["Node", jax.Array], Tree]) -> Tree:
-        if () in self._lux_children:  # wrapping a layer does not change its initial weights
+        """Return nested dicts with `make(child, key)` at each child's place. Each child gets a separate key."""
+        if () in self._lux_children:  # a wrapper passes the key on, so it does not change the initial weights
             return make(self._lux_children[()], key)
         children = enumerate(self._lux_children.items())
         return nest({path: make(child, keys.fold_in(key, index)) for index, (path, child) in children})
@@ -53,18 +77,18 @@ class Node(Value):
         if depth > MAX_DEPTH:
             raise StructureError(
                 f"expects layers nested at most {MAX_DEPTH} deep, but got {depth}. "
-                "Put the layers side by side in one Chain, which can be of any length."
+                "List the layers in one flat Chain, which can have any length."
             )
         vars(self).update(_lux_children=children, _lux_depth=depth)
 
 
 def positional_name(index: int) -> str:
-    """Return the name of the child at a position, counted from 0."""
+    """Return the name of an unnamed child: `layer_1` for index 0, and so on."""
     return f"layer_{index + 1}"
 
 
 def map_layers(f: Callable[[Path, Any], Any], value: Any, address: Path = ()) -> Any:
-    """Apply `f` to each layer in a field, also within tuples and dicts."""
+    """Return a field's value with `f(address, layer)` in place of each layer, also inside tuples and dicts."""
     if isinstance(value, Node):
         return f(address, value)
     if isinstance(value, dict | FrozenDict):
@@ -75,7 +99,9 @@ def map_layers(f: Callable[[Path, Any], Any], value: Any, address: Path = ()) ->
 
 
 def walk(layer: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
-    """Yield each path of a model once, in the model's order, with the outermost layer there."""
+    """Yield `(path, layer)` for each path in the model's order. Of a wrapper and its child, yield only the wrapper."""
     yield path, layer
     for place, child in layer._lux_children.items():
-        yield from (row for row in walk(child, path + place) if row[0] != path)
+        for inner_path, inner in walk(child, path + place):
+            if inner_path != path:
+                yield inner_path, inner

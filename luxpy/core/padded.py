@@ -1,4 +1,7 @@
-"""Batches of sequences of unequal length, and targets of which only some entries count."""
+"""`Padded`, an array with a mask, and `stepwise`, which lets a function of plain arrays accept a `Padded`.
+
+A step is *real* where the mask is true, and *masked* where the mask is false.
+"""
 
 import functools
 import operator
@@ -21,15 +24,25 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @jax.tree_util.register_pytree_with_keys_class
 class Padded:
-    """Sequences of unequal length, padded to one array. Give either `lengths` or `mask`.
+    """Sequences of unequal length, padded to one array, with a mask that marks the real time steps.
 
-    A masked step has no effect on any output or gradient, whatever it holds, NaN too.
+    Pass either `lengths` or `mask`. The layers and losses that accept a `Padded` ignore the masked steps: their values,
+    even NaN, affect no output and no gradient. A `Padded` is a pytree whose leaves are `values` and `mask`.
 
     Args:
-        values: `(batch, time, ...)`.
-        lengths: `(batch,)`, each from 0 to `time`: how many steps at the start of each sequence are real.
-        mask: `(batch, time)`, true for the real steps, which need not be adjacent. For a loss, the mask may have any
-            number of the values' leading axes: `(batch,)` picks samples, and `(batch, height, width)` picks pixels.
+        values: An array of shape `(batch, time, ...)`.
+        lengths: Integers of shape `(batch,)`, each from 0 to `time`. Sequence i has its real steps at `:lengths[i]`.
+        mask: Booleans of shape `(batch, time)` that are true at the real steps, which need not be adjacent. For a loss,
+            the mask may cover any number of leading axes of `values`. For example, a mask `(batch,)` selects samples,
+            and a mask `(batch, height, width)` selects pixels.
+
+    Attributes:
+        values: The padded array.
+        mask: The boolean mask. If `lengths` was passed, the mask has shape `(batch, time)`.
+
+    Raises:
+        RangeError: If a length is out of range. A traced length cannot raise, so the values of its sequence become NaN.
+            Integer values become the most negative integer instead, for which `Embedding` gives NaN.
 
     Examples:
         >>> lux.Padded(jnp.ones((2, 3, 1)), [3, 1]).mask.tolist()
@@ -42,48 +55,38 @@ class Padded:
     @naming("Padded")
     def __init__(self, values: Any, lengths: Any = None, *, mask: Any = None) -> None:
         self.values = as_array(values)
-        shape = self.values.shape
         if (lengths is None) == (mask is None):
-            raise ArgumentError("expects either `lengths` or `mask`, but got both or neither. Give one.")
-        if mask is None and len(shape) < 2:
-            raise ShapeError(f"expects values of shape (batch, time, ...), but got {shape}. Add the missing axes.")
-        given = as_host_array(lengths if mask is None else mask)
-        if mask is None and given.shape != shape[:1]:
-            raise ShapeError(
-                f"expects `lengths` of shape {shape[:1]} for values of shape {shape}, but got {given.shape}. "
-                "Give one length a sequence, or `mask=` with one entry a step."
-            )
-        if not given.ndim or given.shape != shape[: given.ndim]:
-            fix = "Repeat a mask that all samples share with `np.broadcast_to`."
-            if given.ndim > 1 and given.shape == (*shape[: given.ndim - 1], 1):
-                fix = "Drop its last axis with `mask[..., 0]`."
-            raise ShapeError(
-                f"expects `mask` of shape {shape[:2]}, or of other leading axes of the values {shape}, but got "
-                f"{given.shape}. {fix}"
-            )
+            got = "neither" if mask is None else "both"
+            raise ArgumentError(f"expects either `lengths` or `mask`, but got {got}. Pass exactly one of the two.")
         if mask is None:
-            expected, fix = (
-                f"whole lengths from 0 to {shape[1]}",
-                "Axis 1 of the values is time: pad it to the longest.",
-            )
-            valid = check_values(given, lambda n: (n >= 0) & (n <= shape[1]) & (n % 1 == 0), expected, fix)
-            self.mask = jnp.arange(shape[1]) < given[:, None]
+            self.mask, valid = _mask_from_lengths(lengths, self.values.shape)
         else:
-            fix = "Use True for the real steps and False for padding."
-            valid = None if given.dtype == bool else check_values(given, lambda m: m * m == m, "a boolean mask", fix)
-            self.mask = jnp.asarray(given, bool)
-        if valid is not None:  # bad steps count as real, so that their NaN shows
-            self.values, self.mask = _spoiled(self.values, valid), self.mask | ~spread(valid, self.mask.shape)
+            self.mask, valid = _checked_mask(mask, self.values.shape)
+        if valid is not None:
+            self.values = _spoiled(self.values, valid)
+            self.mask = self.mask | ~spread(valid, self.mask.shape)  # invalid steps count as real, so their NaN shows
 
     @classmethod
     @naming("Padded.from_sequences")
     def from_sequences(cls, sequences: Iterable[Any]) -> Self:
-        """Pad sequences, each `(time, ...)`, with zeros to the length of the longest."""
+        """Pad sequences with zeros to the length of the longest sequence.
+
+        Args:
+            sequences: Arrays or lists of shape `(time, ...)`. Only `time` may differ between them.
+
+        Returns:
+            A `Padded` with values of shape `(batch, longest time, ...)`.
+
+        Examples:
+            >>> padded = lux.Padded.from_sequences([[1, 2, 3], [4]])
+            >>> padded.values.tolist(), padded.lengths.tolist()
+            ([[1, 2, 3], [4, 0, 0]], [3, 1])
+        """
         arrays = [np.asarray(as_host_array(sequence)) for sequence in sequences]
         if len({array.shape[1:] for array in arrays}) != 1 or any(array.ndim == 0 for array in arrays):
             raise ShapeError(
                 "expects sequences whose shapes differ in the first axis only, but got "
-                f"{[array.shape for array in arrays[:5]]}. Put time first in each."
+                f"{[array.shape for array in arrays[:5]]}. Put time first in each sequence."
             )
         lengths = [len(array) for array in arrays]
         dtype = np.result_type(*{array.dtype for array in arrays})
@@ -94,7 +97,7 @@ class Padded:
 
     @property
     def lengths(self) -> jax.Array:
-        """The number of real steps in each sequence, or of true entries in each sample's mask: `(batch,)`."""
+        """The number of real steps in each sequence (the true entries in each sample's mask), of shape `(batch,)`."""
         return self.mask.sum(axis=tuple(range(1, self.mask.ndim)))
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
@@ -110,8 +113,47 @@ class Padded:
         return f"Padded({self.values!r}, mask={self.mask!r})"
 
 
+def _mask_from_lengths(lengths: Any, shape: tuple[int, ...]) -> tuple[jax.Array, Any]:
+    """Return the mask `(batch, time)` for values of `shape`, and the result of `check_values` for the lengths."""
+    if len(shape) < 2:
+        raise ShapeError(f"expects values of shape (batch, time, ...), but got {shape}. Add the missing axes.")
+    lengths = as_host_array(lengths)
+    if lengths.shape != shape[:1]:
+        raise ShapeError(
+            f"expects `lengths` of shape {shape[:1]} for values of shape {shape}, but got {lengths.shape}. "
+            "Pass one length per sequence, or pass `mask=` with one entry per time step."
+        )
+    time = shape[1]
+    valid = check_values(
+        lengths,
+        lambda length: (length >= 0) & (length <= time) & (length % 1 == 0),
+        f"whole lengths from 0 to {time}",
+        "Axis 1 of the values is time. Pad that axis to the length of the longest sequence.",
+    )
+    return jnp.arange(time) < lengths[:, None], valid
+
+
+def _checked_mask(mask: Any, shape: tuple[int, ...]) -> tuple[jax.Array, Any]:
+    """Return a mask for values of `shape` as booleans, and the result of `check_values` for its entries."""
+    mask = as_host_array(mask)
+    if not mask.ndim or mask.shape != shape[: mask.ndim]:
+        if mask.ndim > 1 and mask.shape == (*shape[: mask.ndim - 1], 1):
+            fix = "Drop its last axis with `mask[..., 0]`."
+        else:
+            fix = "If all samples share one mask, repeat it with `np.broadcast_to`."
+        raise ShapeError(
+            f"expects `mask` of shape {shape[:2]}, or a mask over other leading axes of the values {shape}, but got "
+            f"{mask.shape}. {fix}"
+        )
+    valid = None
+    if mask.dtype != bool:
+        fix = "Use True for the real steps and False for padding."
+        valid = check_values(mask, lambda entry: entry * entry == entry, "a boolean mask", fix)  # only 0 and 1 pass
+    return jnp.asarray(mask, bool), valid
+
+
 def _spoiled(values: jax.Array, valid: jax.Array) -> jax.Array:
-    """Make bad steps NaN. Integers must stay integers, so they get a value that no index or label can have."""
+    """Make invalid steps NaN. Integers must stay integers, so they get a value that is no valid index or label."""
     if not jnp.issubdtype(values.dtype, jnp.integer):
         return poison(values, valid)
     signed = values.astype(jnp.promote_types(values.dtype, jnp.int32))
@@ -119,35 +161,35 @@ def _spoiled(values: jax.Array, valid: jax.Array) -> jax.Array:
 
 
 def where(mask: jax.Array, real: jax.Array, other: Any = 0) -> jax.Array:
-    """Take `real` where a mask over its leading axes is true, and `other` elsewhere."""
+    """Select `real` where `mask` is true and `other` elsewhere. The mask covers the leading axes of `real`."""
     mask = jnp.reshape(mask, mask.shape + (1,) * (real.ndim - mask.ndim))
     return jnp.where(mask, real, jnp.asarray(other, real.dtype))
 
 
 def spread(mask: Any, shape: tuple[int, ...]) -> Any:
-    """Return a mask over the leading axes of `shape` as one over all of them. A NumPy array stays one."""
+    """Broadcast a mask over the leading axes of `shape` to the whole of `shape`. A NumPy mask stays in NumPy."""
     xp = np if isinstance(mask, np.ndarray) else jnp
     return xp.broadcast_to(mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim)), shape)
 
 
 def common_mask(masks: list[jax.Array]) -> jax.Array:
-    """Return where all of some masks over the leading axes of one array are true."""
+    """Return the logical and of masks that cover different numbers of leading axes of the same array."""
     shape = max((mask.shape for mask in masks), key=len)
     return functools.reduce(operator.and_, (spread(mask, shape) for mask in masks))
 
 
 def _mask_of_steps(padded: Padded) -> jax.Array:
-    """Require the mask of a batch of sequences, which is the only kind that layers take."""
+    """Return the mask, which must have shape `(batch, time)`. Layers accept no other kind of mask."""
     if padded.mask.ndim != 2:
         raise ShapeError(
             f"expects a Padded whose mask is (batch, time), but got a mask of shape {padded.mask.shape}. "
-            "Other masks are for losses: give the model a plain array, and put the mask on the target."
+            "Only losses accept other masks. Pass a plain array to the model, and put the mask on the target."
         )
     return padded.mask
 
 
 def zero_padding(padded: Padded) -> jax.Array:
-    """Return the sequences with zeros at masked steps. Done before any arithmetic, it keeps NaN out of gradients."""
+    """Return the values with zeros at masked steps. Call this before any arithmetic, to keep NaN out of gradients."""
     return where(_mask_of_steps(padded), padded.values)
 
 
@@ -161,18 +203,24 @@ def stepwise(f: F, /, *, scalar_steps: bool = False) -> F: ...
 @overload
 def stepwise(*, scalar_steps: bool = False) -> Callable[[F], F]: ...
 def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
-    """Say that a layer's `__call__`, or a function, treats each time step alone, so that it takes a `Padded`.
+    """Declare that a function or a layer's `__call__` treats each time step independently, so it can take a `Padded`.
 
-    The function gets a plain array `(batch, time, ...)`, and its output becomes a `Padded` with the same mask. The
-    masked steps hold a copy of their sequence's first real step, so they give no NaN that the real steps do not give.
-    In a sequence with no real step they hold zeros. Any other input is passed on as it is.
+    The function receives a plain array `(batch, time, ...)` in place of each positional `Padded` argument. Its output
+    becomes a `Padded` with the same mask and with zeros at the masked steps. Other arguments are passed unchanged.
 
-    It also marks the function of a `Loss`, whose masked terms then do not count.
+    In the array that the function receives, each masked step holds a copy of the first real step of its sequence. So
+    the masked steps cause no NaN unless the real steps do. A sequence with no real step holds zeros.
+
+    `stepwise` also marks the function of a `Loss`. The loss then leaves out the terms of the masked steps.
 
     Args:
-        f: A `__call__`, a function for `compact`, or a function of an array.
-        scalar_steps: Also accept values of shape `(batch, time)`. Leave it off if the function works on the last axis,
-            which would be the time there.
+        f: A layer's `__call__`, a function for `compact`, or a function of arrays. Omit it to write
+            `@lux.stepwise(scalar_steps=True)`.
+        scalar_steps: Whether values of shape `(batch, time)` are accepted too. Leave this off if the function works
+            along the last axis, because that axis would then be time.
+
+    Returns:
+        The wrapped function, or a decorator if `f` is omitted.
 
     Examples:
         >>> class Cube(lux.Layer):
@@ -195,8 +243,10 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
         masks = [_mask_of_steps(entry) for arg in args for entry in _entries(arg) if isinstance(entry, Padded)]
         if not masks:
             return f(*args, **kwargs)
-        result = f(*(_unpacked(arg, scalar_steps) for arg in args), **kwargs)
-        as_padded = functools.partial(_steps_as_padded, functools.reduce(operator.and_, masks))
+        plain_args = [_unpacked(arg, scalar_steps) for arg in args]
+        result = f(*plain_args, **kwargs)
+        mask = functools.reduce(operator.and_, masks)
+        as_padded = functools.partial(_steps_as_padded, mask)
         if is_layer_result(result):
             return jax.tree.map(as_padded, result[0]), result[1]
         return jax.tree.map(as_padded, result)
@@ -206,27 +256,29 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
 
 
 def is_stepwise(f: Any) -> bool:
-    """Tell whether a function is marked with `stepwise`."""
+    """Return whether a function is marked with `stepwise`."""
     return getattr(f, "_lux_stepwise", False)
 
 
 def _entries(argument: Any) -> tuple[Any, ...]:
+    """Return the entries of a plain tuple. Any other argument is its own single entry."""
     return argument if type(argument) is tuple else (argument,)
 
 
 def _unpacked(argument: Any, scalar_steps: bool) -> Any:
-    """Return an argument with a plain array for each `Padded`, alone or in a tuple."""
+    """Replace a `Padded` argument, or each `Padded` in a tuple argument, with a plain array."""
     plain = tuple(_filled(entry, scalar_steps) if isinstance(entry, Padded) else entry for entry in _entries(argument))
     return plain if type(argument) is tuple else plain[0]
 
 
 def _filled(padded: Padded, scalar_steps: bool) -> jax.Array:
-    """Return the values, with each sequence's first real step in the place of its masked ones."""
+    """Return the values, with a copy of each sequence's first real step at that sequence's masked steps."""
     values, mask = padded.values, padded.mask
     if values.ndim < 3 and not scalar_steps:
         raise ShapeError(
             f"expects padded values of shape (batch, time, features), but got {values.shape}. "
-            "Add the last axis with `x[..., None]`, or give a function of your own `stepwise(f, scalar_steps=True)`."
+            "Add the last axis with `x[..., None]`, or mark your own function with "
+            "`stepwise(f, scalar_steps=True)`."
         )
     is_first = mask & (jnp.cumsum(mask, axis=1) == 1)
     first = where(is_first, jax.lax.stop_gradient(values)).sum(axis=1, keepdims=True)
@@ -234,9 +286,10 @@ def _filled(padded: Padded, scalar_steps: bool) -> jax.Array:
 
 
 def _steps_as_padded(mask: jax.Array, y: Any) -> Padded:
+    """Return an output of a stepwise function as a `Padded` with the input's mask."""
     if jnp.shape(y)[:2] != mask.shape:
         raise ShapeError(
-            f"expects an output with the batch and the time of its padded input, {mask.shape}, but got shape "
-            f"{jnp.shape(y)}. Use `stepwise` only on what treats each step alone."
+            f"expects an output with the batch and time axes of its padded input, {mask.shape}, but got shape "
+            f"{jnp.shape(y)}. Use `stepwise` only on a function that treats each step alone."
         )
     return with_mask(y, mask)

@@ -1,4 +1,4 @@
-"""Which arrays of a batch have an axis of samples. All that cuts data into pieces goes by this."""
+"""`Shared`, which marks an array that has no sample axis, and helpers for code that splits data into batches."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,21 +12,31 @@ from luxpy.core.trees import Tree
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Shared:
-    """Marks an array that every batch gets whole, such as the query points of a DeepONet.
+    """Mark an array that every batch receives whole, such as the query points of a DeepONet.
 
-    `DataLoader`, `fit` and `predict` do not cut it, and models and objectives see the bare array.
+    `DataLoader`, `fit` and `predict` split the other arrays along axis 0, but do not split a `Shared` array. Models and
+    objectives receive the plain array, without the mark.
+
+    Args:
+        array: The array, of any shape.
+
+    Examples:
+        >>> functions, points = np.ones((6, 10)), np.ones((50, 1))
+        >>> loader = lux.DataLoader((functions, lux.Shared(points)), batch_size=2)
+        >>> [leaf.shape for leaf in jax.tree.leaves(next(iter(loader)))]
+        [(2, 10), (50, 1)]
     """
 
     array: Any
 
 
 def is_shared(node: Any) -> bool:
-    """Tell whether a node of a tree is marked `Shared`."""
+    """Return whether a node of a pytree is marked `Shared`."""
     return isinstance(node, Shared)
 
 
 def unshare(tree: Tree) -> Tree:
-    """Take the `Shared` marks off a tree."""
+    """Replace each `Shared` in a pytree with the array that it holds."""
     return jax.tree.map(lambda node: node.array if is_shared(node) else node, tree, is_leaf=is_shared)
 
 

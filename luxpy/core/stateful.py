@@ -11,10 +11,21 @@ from luxpy.core.trees import Tree, same_leaves
 
 
 class Stateful:
-    """A model as a plain function `y = net(x)`, which keeps the newest state in `net.state`.
+    """A model bound to its params and state, so that it can be called as a plain function `y = net(x)`.
 
-    A JAX transform cannot see state that changes on the side. So a call that changes it inside a transform that
-    began after this object was made raises `StructureError`. Calls that leave the state alone work anywhere.
+    Each call stores the new state in `net.state`. JAX transforms such as `jit` and `grad` cannot track this side
+    effect. So a call that changes the state raises `StructureError` inside a transform that began after the `Stateful`
+    was created. A call that does not change the state works inside any transform.
+
+    Args:
+        model: Any layer.
+        params: The model's params.
+        state: The model's initial state.
+
+    Attributes:
+        model: The layer.
+        params: The params that each call uses.
+        state: The state after the most recent call.
 
     Examples:
         >>> model = lux.Dense(2, 1)
@@ -31,7 +42,15 @@ class Stateful:
         self._trace = get_opaque_trace_state()
 
     def __call__(self, x: Any = None, *more: Any) -> Any:
-        """Return the output. Several inputs come as one tuple, or as separate arguments."""
+        """Run the model, and store its new state.
+
+        Args:
+            x: The input. Omit it for a layer that takes no input, such as `Parameter`.
+            *more: Further inputs. `net(a, b)` is the same as `net((a, b))`.
+
+        Returns:
+            The model's output.
+        """
         y, state = self.model((x, *more) if more else x, self.params, self.state)
         if same_leaves(state, self.state):
             return y
@@ -39,7 +58,7 @@ class Stateful:
             raise StructureError(
                 f"{label(self.model)} changed its state inside an inner JAX transform (jit, grad, vmap, scan, ...), "
                 "where the change would be lost. Call the layer as `layer(x, params, state)` and carry the state "
-                "through the transform, or put it in test mode."
+                "through the transform, or put the state in test mode."
             )
         self.state = state
         return y

@@ -1,4 +1,4 @@
-"""Nested dicts, addressed by paths."""
+"""Helpers for nested dicts. A path is a tuple of keys, such as `("branch", "layer_1", "weight")`."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -13,30 +13,30 @@ Path: TypeAlias = tuple[str, ...]
 
 
 def subtree(tree: Tree, path: Path) -> Tree:
-    """Return what lies at `path`, or None."""
+    """Return the entry of nested dicts at `path`, or None if there is no such entry."""
     for name in path:
         tree = tree.get(name) if isinstance(tree, Mapping) else None
     return tree
 
 
 def dotted(path: tuple[Any, ...]) -> str:
-    """Write one of our paths, or one of JAX's key paths, as `branch.layer_1.weight`."""
+    """Format a path, or a JAX key path, as `branch.layer_1.weight`."""
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def named_leaves(tree: Tree) -> dict[str, Any]:
-    """Return a tree's leaves under their dotted paths."""
+    """Return the leaves of a pytree in a dict, keyed by their dotted paths."""
     return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def same_leaves(a: Tree, b: Tree) -> bool:
-    """Tell whether two trees hold the very same arrays, as a layer's state does if the layer left it alone."""
+    """Return whether two pytrees have the same structure and the same leaf objects, as an unchanged state does."""
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
     return structure_of(a) == structure_of(b) and all(x is y for x, y in pairs)
 
 
 def describe(value: Any) -> str:
-    """Say in a few words what a value is, for the "but got" of a message."""
+    """Describe a value in a few words, for the "but got ..." part of a message."""
     if isinstance(value, type):
         return f"the class {value.__name__}"
     if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):

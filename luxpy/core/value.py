@@ -1,7 +1,9 @@
-"""Frozen dataclasses that are equal by value: the base of layers and losses.
+"""`Value`, the base class of layers and losses: a frozen dataclass that is equal by value.
 
-JAX looks compiled code up by equality. So two values must be equal only if they compute the same thing, and should
-be equal whenever they were built alike.
+JAX looks up compiled code by equality. So two values must be equal only if they compute the same function, and they
+should be equal whenever they were built from the same arguments.
+
+To *seal* a value is to make its attributes immutable and compute its hash. That happens when its constructor returns.
 """
 
 import dataclasses
@@ -23,7 +25,7 @@ V = TypeVar("V", bound="Value")
 
 
 class FrozenDict(Mapping[str, T]):
-    """A dict that keeps its order and cannot change."""
+    """An immutable mapping that keeps the order of its keys."""
 
     def __init__(self, entries: Mapping[str, T]) -> None:
         self._entries = dict(entries)
@@ -42,17 +44,18 @@ class FrozenDict(Mapping[str, T]):
 
 
 def _frozen(name: str, value: Any) -> Any:
-    """Return a field's value in a form that cannot change."""
+    """Return an immutable version of a field's value. Raise for an array, or for a value that cannot be hashed."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, jax.Array | np.ndarray):
         raise StructureError(
-            f"expects no array in a field, but `{name}` holds {describe(value)}. Return it from `init_params` if it "
-            "should train, and from `init_state` if not. A small constant can be a float or a tuple."
+            f"expects no array in a field, but `{name}` holds {describe(value)}. Return the array from `init_params` "
+            "if it should train, and otherwise from `init_state`. A small constant can be a float or a tuple."
         )
     if isinstance(value, tuple | list):
         entries = [_frozen(name, entry) for entry in value]
-        return type(value)(*entries) if hasattr(value, "_make") else tuple(entries)
+        is_named_tuple = hasattr(value, "_make")
+        return type(value)(*entries) if is_named_tuple else tuple(entries)
     if isinstance(value, dict | FrozenDict):
         return FrozenDict({key: _frozen(name, entry) for key, entry in value.items()})
     if isinstance(value, set):
@@ -66,7 +69,7 @@ def _frozen(name: str, value: Any) -> Any:
 
 
 def _sealing(init: Callable[..., None]) -> Callable[..., None]:
-    """Make the outermost `__init__` freeze the object once it returns."""
+    """Wrap an `__init__` so that it seals the object on return, unless a subclass's `__init__` called it."""
 
     @functools.wraps(init)
     def sealed(self: "Value", /, *args: Any, **kwargs: Any) -> None:
@@ -79,7 +82,7 @@ def _sealing(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def rebuild(cls: type[V], fields: Mapping[str, Any]) -> V:
-    """Make a value straight from fields that have already been through its constructor."""
+    """Create a value from fields that its constructor has already checked, without calling the constructor."""
     value = object.__new__(cls)
     with naming(cls.__name__):
         value._lux_seal(fields)
@@ -87,17 +90,19 @@ def rebuild(cls: type[V], fields: Mapping[str, Any]) -> V:
 
 
 def _is_of_jax_numpy(value: Any) -> bool:
+    """Return whether a value is a callable that `jax.numpy` exports under the callable's own name."""
     return callable(value) and vars(jnp).get(getattr(value, "__name__", "")) is value
 
 
 def _unpickle(cls: type[V], fields: dict[str, Any], by_name: list[str]) -> V:
+    """Rebuild a pickled value. The fields in `by_name` hold the names of `jax.numpy` functions."""
     return rebuild(cls, fields | {field: getattr(jnp, fields[field]) for field in by_name})
 
 
 def checked(check: Callable[..., Any], *, default: Any = dataclasses.MISSING, **options: Any) -> Any:
-    """Declare a field whose value is replaced by `check(name=..., value=..., **options)` when the object is made.
+    """Declare a dataclass field whose value the constructor replaces with `check(name=..., value=..., **options)`.
 
-    A field whose default is None may be None. A subclass that declares the field again keeps its check.
+    If the default is None, a value of None skips the check. A subclass that declares the field again keeps the check.
     """
 
     def run(name: str, value: Any) -> Any:
@@ -107,14 +112,20 @@ def checked(check: Callable[..., Any], *, default: Any = dataclasses.MISSING, **
 
 
 def _checks_of(cls: type) -> dict[str, Callable[[str, Any], Any]]:
-    fields = (field for base in reversed(cls.__mro__) for field in vars(base).get("__dataclass_fields__", {}).values())
-    return {field.name: field.metadata["check"] for field in fields if "check" in field.metadata}
+    """Return the check of each `checked` field of a class and its base classes, by the field's name."""
+    checks = {}
+    for base in reversed(cls.__mro__):
+        for field in vars(base).get("__dataclass_fields__", {}).values():
+            if "check" in field.metadata:
+                checks[field.name] = field.metadata["check"]
+    return checks
 
 
 def _checking(cls: Any, own: Callable[[Any], None] | None) -> Callable[[Any], None]:
-    """Return the `__post_init__` of the first class that has checked fields. It runs the checks of its subclasses too.
+    """Return a `__post_init__` that runs the checks of all fields, and then the class's own `__post_init__`, `own`.
 
-    In `Value` itself they could be skipped, by a user's mixin whose `__post_init__` does not call `super()`.
+    It is installed in the first class that has checked fields, and covers the fields of subclasses too. If it were in
+    `Value`, a user's mixin whose `__post_init__` does not call `super()` would skip the checks.
     """
 
     def post_init(self: Any) -> None:
@@ -130,12 +141,12 @@ def _checking(cls: Any, own: Callable[[Any], None] | None) -> Callable[[Any], No
 
 @dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, checked))
 class _Dataclass(ComparedByContents):
-    """Makes every subclass a dataclass, and a pytree without leaves."""
+    """A base class that makes every subclass a dataclass and a pytree without leaves."""
 
     def __init_subclass__(cls) -> None:
         adds_fields = any("ClassVar" not in str(hint) for hint in inspect.get_annotations(cls).values())
         dataclasses.dataclass(cls, init=adds_fields and "__init__" not in vars(cls), eq=False, repr=False, frozen=True)
-        del cls.__setattr__, cls.__delattr__  # ours, below, let a constructor assign
+        del cls.__setattr__, cls.__delattr__  # the inherited methods below allow assignment until the object is sealed
         type.__setattr__(cls, "__init__", _sealing(cls.__init__))
         if _checks_of(cls) and not any(map(_checks_of, cls.__bases__)):
             type.__setattr__(cls, "__post_init__", _checking(cls, vars(cls).get("__post_init__")))
@@ -152,19 +163,20 @@ class _Dataclass(ComparedByContents):
     def _lux_refuse_if_sealed(self, name: str) -> None:
         if "_lux_hash" in vars(self):
             raise dataclasses.FrozenInstanceError(
-                f"{type(self).__name__} is frozen, so `{name}` cannot change. Build another, or keep what changes "
-                "in the state."
+                f"{type(self).__name__} is frozen, so `{name}` cannot change. Create a new object, or store values "
+                "that change in the state."
             )
 
 
 class Value(_Dataclass):
     """A dataclass whose attributes may be set in `__init__` or `__post_init__`, and never afterwards.
 
-    Users subclass it through `Layer` and `Loss`. So every name that luxpy keeps on it starts with `_lux_`, and all
-    other names are theirs.
+    Users subclass it through `Layer` and `Loss`. To avoid clashes with their attributes, the names of luxpy's private
+    attributes start with `_lux_`.
     """
 
-    _lux_fields: ClassVar[dict[str, Any]]  # these three are each instance's own, but no fields
+    # These are instance attributes. `ClassVar` keeps them from becoming dataclass fields.
+    _lux_fields: ClassVar[dict[str, Any]]
     _lux_key: ClassVar[Any]
     _lux_hash: ClassVar[int]
 
@@ -172,10 +184,11 @@ class Value(_Dataclass):
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        """Override this, after `super()`, to check or convert fields."""
+        """Override this method to check or convert fields. Call `super().__post_init__()` first."""
 
     def _lux_seal(self, fields: Mapping[str, Any]) -> None:
-        # Every attribute counts, declared or not: one left out would let two different values share compiled code.
+        """Store immutable versions of the attributes, with the key and the hash that identify the value."""
+        # Undeclared attributes count too. If the key left them out, two different values could share compiled code.
         frozen = {name: _frozen(name, value) for name, value in fields.items()}
         # A value that was pickled before its class gained a field has that field's default.
         defaults = {f.name: f.default for f in dataclasses.fields(self) if f.default is not dataclasses.MISSING}
@@ -197,7 +210,10 @@ class Value(_Dataclass):
             by_position = by_position and shown and not field.kw_only
             if shown:
                 arguments.append((None if by_position else name, value))
-        return arguments + [item for item in self._lux_fields.items() if item[0] not in declared and item[0][0] != "_"]
+        for name, value in self._lux_fields.items():
+            if name not in declared and not name.startswith("_"):
+                arguments.append((name, value))
+        return arguments
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -211,7 +227,7 @@ class Value(_Dataclass):
         return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # A hash does not carry over to another process, and some of jax.numpy's functions do not pickle.
+        # The hash differs between processes, so loading rebuilds it. Some jax.numpy functions only pickle by name.
         names = {field: value.__name__ for field, value in self._lux_fields.items() if _is_of_jax_numpy(value)}
         return _unpickle, (type(self), {**self._lux_fields, **names}, list(names))
 
@@ -220,18 +236,20 @@ class Value(_Dataclass):
 
 
 def call_text(name: str, arguments: list[tuple[str | None, str]]) -> str:
-    """Write a call on one line."""
-    return f"{name}({', '.join(text if keyword is None else f'{keyword}={text}' for keyword, text in arguments)})"
+    """Format a call on one line, from `(keyword, text)` pairs. The keyword is None for a positional argument."""
+    texts = [text if keyword is None else f"{keyword}={text}" for keyword, text in arguments]
+    return f"{name}({', '.join(texts)})"
 
 
 def show(value: Any) -> str:
-    """Write a field as a user would have typed it: functions and dtypes by name."""
+    """Format a field as a user would type it, with functions and dtypes by name. Long tuples are shortened."""
     if isinstance(value, functools.partial):
         given = [(None, value.func), *((None, entry) for entry in value.args), *value.keywords.items()]
         return call_text("partial", [(name, show(entry)) for name, entry in given])
     if type(value) is tuple:
         shown = [*map(show, value[:3]), "...", show(value[-1])] if len(value) > 12 else map(show, value)
-        return f"({', '.join(shown)}{',' * (len(value) == 1)})"
+        trailing_comma = "," if len(value) == 1 else ""
+        return f"({', '.join(shown)}{trailing_comma})"
     if isinstance(value, np.dtype):
         return value.name
     if callable(value) and not isinstance(value, Value):

@@ -1,4 +1,4 @@
-"""Params as one flat vector."""
+"""`ParamVector`, which stores params as one flat vector."""
 
 import itertools
 import math
@@ -18,6 +18,8 @@ _MAX_WATCHES = 256
 
 
 class _Layout(NamedTuple):
+    """The pytree structure of the params, and the shape of each leaf."""
+
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
 
@@ -27,18 +29,26 @@ class _Layout(NamedTuple):
 
 
 class _MissingEntry(StructureError, KeyError):
-    __str__ = Exception.__str__
+    """An unknown key of a `ParamVector`."""
+
+    __str__ = Exception.__str__  # `KeyError` would put the message in quotes
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class ParamVector:
-    """A tree of params stored as one 1-D array, for solvers and optimisers that want a vector.
+    """Params stored as one 1-D array, for solvers and optimizers that work on a vector.
 
-    It is accepted wherever params are. `data` is its only pytree leaf, with the numbers in the order of
-    `jax.tree.leaves`, so the gradient with respect to a ParamVector is a ParamVector. All leaves must have one dtype.
+    A `ParamVector` can be passed to a layer in place of its params. The array `data` is its only pytree leaf, so the
+    gradient with respect to a `ParamVector` is also a `ParamVector`.
 
-    `vector[name]` gives a copy, in plain dicts. A write into it warns, since the vector stays as it was. To change an
-    entry, write into `params = vector.tree()` and make a new `ParamVector(params)`.
+    `vector[name]` returns a copy of an entry, in plain dicts. Writing into that copy does not change the vector, and
+    gives a warning. To change an entry, write into `params = vector.tree()` and create a new `ParamVector(params)`.
+
+    Args:
+        params: A pytree of arrays, which must all have the same floating or complex dtype.
+
+    Raises:
+        DTypeError: If the arrays differ in dtype, or are integers or booleans.
 
     Examples:
         >>> params, state = lux.setup(0, lux.Chain(lux.Dense(2, 3), lux.Dense(3, 1)))
@@ -47,7 +57,7 @@ class ParamVector:
         ((13,), (2, 3))
     """
 
-    _watches: tuple[Watch, ...] = ()  # on the subtrees that were handed out
+    _watches: tuple[Watch, ...] = ()  # they detect writes into the subtrees that `__getitem__` returned
 
     @naming("ParamVector")
     def __init__(self, params: Tree) -> None:
@@ -62,7 +72,7 @@ class ParamVector:
             found = " and ".join(f"{dtype} (`{name}`)" for dtype, name in examples.items())
             raise DTypeError(
                 f"expects leaves of one floating dtype, but got {found}. "
-                "Cast them with lux.f32 or lux.f64, and keep what does not train in the state."
+                "Cast the leaves with lux.f32 or lux.f64, and keep arrays that do not train in the state."
             )
         leaves, structure = jax.tree.flatten(params)
         self._layout = _Layout(structure, tuple(leaf.shape for leaf in leaves))
@@ -70,8 +80,8 @@ class ParamVector:
 
     @property
     def data(self) -> jax.Array:
-        """All the numbers, as one 1-D array."""
-        if self._watches:  # every use of the vector comes through here
+        """All parameters as one 1-D array: the flattened leaves, in the order of `jax.tree.leaves`."""
+        if self._watches:  # every use of the vector reads `data`, so this is the place to look for writes
             self._watches = tuple(watch for watch in self._watches if watch.check())
         return vars(self)["data"]
 
@@ -80,21 +90,42 @@ class ParamVector:
         vars(self)["data"] = array
 
     def tree(self) -> Tree:
-        """Return the params as nested dicts, in the dtype of `data`."""
+        """Unpack the vector.
+
+        Returns:
+            The params with their original structure and shapes, in the dtype of `data`.
+        """
         structure, shapes = self._layout
-        # A split's gradient is one concatenation, where that of many slices is a sum of as many padded vectors.
-        parts = jnp.split(self.data, list(itertools.accumulate(self._layout.sizes))[:-1], axis=-1)
-        leading = self.data.shape[:-1]  # vectors that vmap or scan has stacked
-        return jax.tree.unflatten(
-            structure, [part.reshape(leading + s) for part, s in zip(parts, shapes, strict=False)]
-        )
+        ends = list(itertools.accumulate(self._layout.sizes))
+        # The gradient of one split is one concatenation. Separate slices would give a sum of zero-padded vectors.
+        parts = jnp.split(self.data, ends[:-1], axis=-1)
+        leading = self.data.shape[:-1]  # not empty if vmap or scan has stacked several vectors
+        leaves = [part.reshape(leading + shape) for part, shape in zip(parts, shapes, strict=False)]
+        return jax.tree.unflatten(structure, leaves)
 
     @naming("ParamVector.with_data")
     def with_data(self, array: Any) -> Self:
-        """Return a vector with the same layout and new numbers."""
-        array, size = as_array(array), sum(self._layout.sizes)
+        """Return a vector with the same structure and new values.
+
+        Args:
+            array: The new values, with the shape of `data`. Integers are cast to the dtype of `data`. A floating array
+                keeps its dtype.
+
+        Returns:
+            A new `ParamVector`.
+
+        Examples:
+            >>> vector = lux.ParamVector({"a": jnp.zeros(2), "b": jnp.zeros(1)})
+            >>> vector.with_data([1.0, 2.0, 3.0])["b"].tolist()
+            [3.0]
+        """
+        array = as_array(array)
+        size = sum(self._layout.sizes)
         if array.shape != (size,):
-            fix = "Map over several with jax.vmap." if array.shape[-1:] == (size,) else "Give one number a parameter."
+            if array.shape[-1:] == (size,):
+                fix = "To use several vectors, map over them with jax.vmap."
+            else:
+                fix = "Pass one number per parameter."
             raise ShapeError(f"expects shape ({size},), but got {array.shape}. {fix}")
         is_inexact = jnp.issubdtype(array.dtype, jnp.inexact)
         return self.tree_unflatten(self._layout, [array if is_inexact else array.astype(self.data.dtype)])
@@ -109,11 +140,11 @@ class ParamVector:
     def __getitem__(self, name: Any) -> Tree:
         message = (
             f"A write into the subtree {name!r} of a ParamVector changed only a copy, and the vector is unchanged. "
-            "Take `params = vector.tree()`, write into that, and make a new `lux.ParamVector(params)`."
+            "Write into `params = vector.tree()` instead, and create a new `lux.ParamVector(params)`."
         )
         watch = Watch(lambda: self._entry(name), message)
         subtree = watch.tree
-        # A watch can keep a tracer for longer than its trace. It never computes with it, but JAX would report a leak.
+        # A watch can hold a tracer after its trace has ended. That is harmless, but JAX's leak checker would report it.
         if not isinstance(subtree, jax.Array) and not jax.check_tracer_leaks.value:
             self._watches = (*self._watches, watch)[-_MAX_WATCHES:]
         return subtree
@@ -129,7 +160,7 @@ class ParamVector:
         return {name: value for name, value in vars(self).items() if name != "_watches"} | {"data": self.data}
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        raise StructureError("A ParamVector is a tree, not an array. Its numbers are in `.data`.")
+        raise StructureError("A ParamVector is a pytree, not an array. Use its `.data` to get the 1-D array.")
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Layout]:
         return [(jax.tree_util.GetAttrKey("data"), self.data)], self._layout
@@ -146,5 +177,5 @@ class ParamVector:
 
 
 def as_tree(params: Tree) -> Tree:
-    """Return params as nested dicts, whether or not they came as a `ParamVector`."""
+    """Unpack a `ParamVector` to nested dicts, and return any other params unchanged."""
     return params.tree() if isinstance(params, ParamVector) else params

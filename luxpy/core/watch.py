@@ -1,7 +1,8 @@
-"""Noticing a write into plain dicts and lists.
+"""Detecting writes into plain dicts and lists, for the subtrees that a `ParamVector` returns.
 
-A subclass of dict could warn in its own methods. But JAX takes a subclass for another kind of node, so it would not
-match a plain dict in `jax.tree.map`, in optax or as a scan's carry. So the containers stay plain, and are watched.
+A subclass of dict could warn from its own methods. But JAX treats a subclass as a different type of pytree node, which
+would not match a plain dict in `jax.tree.map`, in optax or in a scan's carry. So the containers stay plain, and a
+`Watch` observes them from outside.
 """
 
 import sys
@@ -16,18 +17,22 @@ from luxpy.core.trees import Tree, structure_of
 
 
 class Watch:
-    """Holds a new tree of arrays, from `make()`, and warns once if it is changed.
+    """Holds the pytree of new arrays that `make()` returns, and warns once if that pytree is modified.
 
-    The watch keeps the tree alive, so an array in it is freed only if a write has replaced or removed it. That warns
-    at once. A write that frees no array, such as that of a new key, warns at the next `check`.
+    The watch keeps the pytree alive, so one of its arrays is freed only if a write has replaced or removed it. A weak
+    reference to the array then warns immediately. A write that frees no array, such as adding a key, is found by the
+    next `check`.
     """
 
     def __init__(self, make: Callable[[], Tree], message: str) -> None:
-        self.tree, self._message, self._has_warned = make(), message, False
-        this = weakref.ref(self)  # a cycle would keep the arrays until the next garbage collection
+        self.tree = make()
+        self._message = message
+        self._has_warned = False
+        weak_self = weakref.ref(self)  # a reference cycle would keep the arrays until the next garbage collection
 
         def on_free(_: Any) -> None:
-            if (watch := this()) is not None:
+            watch = weak_self()
+            if watch is not None:
                 watch._warn()
 
         self._structure = structure_of(self.tree)
@@ -35,7 +40,7 @@ class Watch:
         self._own_references = self._references()
 
     def check(self) -> bool:
-        """Warn if the tree has changed. Return whether a first write may still come, so that the watch is needed."""
+        """Warn if the pytree was modified. Return whether it is unmodified and other code can still write into it."""
         if self._is_changed():
             self._warn()
             return False
@@ -49,12 +54,12 @@ class Watch:
     def _is_changed(self) -> bool:
         try:
             leaves = self._structure.flatten_up_to(self.tree)
-        except (TypeError, ValueError):  # other keys or another length
+        except (TypeError, ValueError):  # the keys or the length of a container have changed
             return True
         return any(leaf is not original() for leaf, original in zip(leaves, self._leaves, strict=True))
 
     def _references(self) -> int:
-        """Count the references to the tree's containers. Whoever can write into one adds to the count."""
+        """Sum the reference counts of the containers. Any code that can write into a container adds to the sum."""
         counts = []
 
         def count(node: Any) -> bool:

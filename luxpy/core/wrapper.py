@@ -1,4 +1,9 @@
-"""Layers around one other layer, and how they pass on its hooks and its methods."""
+"""`Wrapper`, the base class of layers around one other layer, and the forwarding of the child's methods.
+
+A wrapper is *transparent* if it takes the same input as its child and gives the same kind of output. A transparent
+wrapper forwards the child's public attributes and methods. The signature of such a method is not known, so its params
+and state arguments are recognized by their layout, and then converted to the child's params and state.
+"""
 
 import functools
 import inspect
@@ -25,16 +30,21 @@ from luxpy.core.vector import as_tree
 
 
 class Wrapper(Layer):
-    """A layer with one child, whose params and state are the child's own, with no extra level of names.
+    """The base class of layers that wrap one child, and use the child's params and state with no extra level of names.
 
-    Subclass it with one field that is a layer. Override `__call__` to change how the child is run, or
-    `lux_inner_trees` to change the weights that it gets. With neither, the wrapper only calls its child.
+    Subclass it with one field that holds a layer. Override `lux_inner_trees` to change the weights that the child
+    receives, or `__call__` to change how the child is run. If you override neither, the wrapper just calls its child.
+
+    - Input: the child's input.
+    - Output: the child's output.
+    - Params: the child's params.
+    - State: the child's state.
 
     Attributes:
-        lux_transparent: Set this class attribute to True if your `__call__` computes what the child does, and only in
-            another way, as `Remat` does. The wrapper then has the child's public methods and attributes too, so a
-            wrapped cell is still a cell. Methods that take params and state run inside your `__call__`, in the place
-            of the child's call. A wrapper that keeps the default `__call__` is always transparent.
+        lux_transparent: Set this class attribute to True if your `__call__` computes the same function as the child in
+            a different way, as `Remat` does. The wrapper then forwards the child's public methods and attributes, so a
+            wrapped recurrent cell is still a cell. A forwarded method that takes params and state runs inside your
+            `__call__`, in place of the child's call. A wrapper with the default `__call__` always forwards them.
 
     Examples:
         >>> class Positive(lux.Wrapper):
@@ -43,7 +53,8 @@ class Wrapper(Layer):
         ...     def lux_inner_trees(self, params, state):
         ...         return params | {"weight": jnp.exp(params["weight"])}, state
         >>> model = Positive(lux.Dense(2, 1, use_bias=False))
-        >>> model(jnp.ones(2), {"weight": jnp.zeros((2, 1))}, {})[0].tolist()
+        >>> y, state = model(jnp.ones(2), {"weight": jnp.zeros((2, 1))}, {})
+        >>> y.tolist()
         [2.0]
     """
 
@@ -54,16 +65,23 @@ class Wrapper(Layer):
         y, new_state = child_of(self)(x, inner_params, inner_state)
         if inner_state is state:
             return y, new_state
-        # What the wrapper has changed for the child is not stored, or it would be changed again at the next call.
-        stored, given = entries(state), entries(inner_state)
+        # Do not store an entry that `lux_inner_trees` transformed, or the next call would transform it a second time.
+        stored = entries(state)
+        given = entries(inner_state)
         passed_on = [path for path in given if path in stored and _is_same_entry(given[path], stored[path])]
         new = entries(new_state)
         return y, with_entries(state, {path: new[path] for path in passed_on})
 
     def lux_inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
-        """Return the child's params and state, given the wrapper's.
+        """Compute the params and state that the child receives. By default they are the wrapper's own.
 
-        The child's updates are stored only for the entries of the state that you pass on unchanged.
+        Args:
+            params: The wrapper's params.
+            state: The wrapper's state.
+
+        Returns:
+            The child's `(params, state)`. The child's updates to its state are kept only for the entries that this
+            method passes on unchanged.
         """
         return params, state
 
@@ -81,10 +99,14 @@ class Wrapper(Layer):
 
     def _lux_seal(self, fields: Mapping[str, Any]) -> None:
         super()._lux_seal(fields)
-        # The first class that has layers must have one. A subclass of it may hold more, and looks after those itself.
-        declared = (getattr(base, "__dataclass_fields__", ()) for base in reversed(type(self).__mro__))
-        counts = (_count_layers([self._lux_fields.get(name) for name in names]) for names in declared)
-        count = next(filter(None, counts), _count_layers(self._lux_fields.values()))
+        # The first base class that declares layers must have exactly one. Its subclasses may add and manage more.
+        for base in reversed(type(self).__mro__):
+            names = getattr(base, "__dataclass_fields__", ())
+            count = _count_layers([self._lux_fields.get(name) for name in names])
+            if count:
+                break
+        else:
+            count = _count_layers(self._lux_fields.values())
         if count != 1:
             raise StructureError(
                 f"expects exactly one layer among the fields of a Wrapper, but got {count}. "
@@ -98,7 +120,7 @@ class Wrapper(Layer):
 
 
 def from_child(wrapper: Wrapper, name: str) -> Any:
-    """Return a public attribute of a transparent wrapper's child. A method then takes the wrapper's trees."""
+    """Return a public attribute of a transparent wrapper's child. Methods take the wrapper's params and state."""
     if name.startswith("_") or not is_transparent(wrapper) or "_lux_children" not in vars(wrapper):
         raise AttributeError(f"{type(wrapper).__name__!r} object has no attribute {name!r}")
     child = child_of(wrapper)
@@ -129,30 +151,30 @@ def child_of(wrapper: Wrapper) -> Layer:
 
 
 def is_transparent(layer: Layer) -> bool:
-    """Tell whether a layer is a wrapper that takes and gives what its child does."""
+    """Return whether a layer is a wrapper that sets `lux_transparent` or keeps the default `__call__`."""
     return isinstance(layer, Wrapper) and (layer.lux_transparent or call_owner(type(layer)) is Wrapper)
 
 
 def innermost(layer: Layer) -> Layer:
-    """Return the layer inside all those that share their place in params and state with a child."""
+    """Return the layer inside any wrappers, which all share its path in params and state."""
     while () in layer._lux_children:
         layer = layer._lux_children[()]
     return layer
 
 
 def method_owner(layer: Any, name: str, params: Tree, state: Tree) -> tuple[Any, Tree, Tree]:
-    """Return the layer behind transparent wrappers that has the method `name`, with its own params and state."""
+    """Unwrap transparent wrappers until a layer defines the method `name`. Return it with its params and state."""
     while is_transparent(layer) and not callable(getattr(type(layer), name, None)):
         params, state = layer.lux_inner_trees(params, state)
         layer = child_of(layer)
     return layer, params, state
 
 
-_Arguments = dict[int | str, Any]  # by position or keyword
+_Arguments = dict[int | str, Any]  # the arguments of a call, keyed by position or by keyword
 
 
 def _call_method(wrapper: Wrapper, name: str, arguments: _Arguments) -> Any:
-    """Call a method of the child. The arguments that are laid out as the wrapper's trees become the child's trees."""
+    """Call a method of the child, converting the wrapper's params and state among the arguments to the child's."""
     method = getattr(child_of(wrapper), name)
     params_at = next((at for at, value in arguments.items() if has_layout(wrapper, "params", value)), None)
     _refuse_part_of_params(wrapper, name, arguments)
@@ -164,7 +186,7 @@ def _call_method(wrapper: Wrapper, name: str, arguments: _Arguments) -> Any:
         return _call_without_state(wrapper, name, arguments, params_at)
     try:
         _with_arguments(inspect.signature(method).bind, arguments)
-    except TypeError:  # the method takes no state, which was only added for the weights in it
+    except TypeError:  # the method takes no state; the caller added it to supply the frozen weights
         state = arguments.pop(state_at)
         return _call_on_params(wrapper, name, arguments, params_at, state)
     for at, value in others.items():  # a second set of params, such as a target network's
@@ -174,16 +196,19 @@ def _call_method(wrapper: Wrapper, name: str, arguments: _Arguments) -> Any:
 
 
 def _refuse_part_of_params(wrapper: Wrapper, name: str, arguments: _Arguments) -> None:
-    """Refuse a subtree of the params where the wrapper changes the weights, which it can do only for the whole tree."""
+    """Raise if an argument is a subtree of the params, because `lux_inner_trees` needs the whole params."""
     if type(wrapper).lux_inner_trees is Wrapper.lux_inner_trees:
         return
     whole = layout(wrapper, "params")
-    parts = [subtree(whole, path[:depth]) for path in entries(whole) for depth in range(1, len(path))]
+    parts = []
+    for path in entries(whole):
+        parts += [subtree(whole, path[:depth]) for depth in range(1, len(path))]
     for value in arguments.values():
         if isinstance(value, Mapping) and _shapes(value) in map(_shapes, parts):
             raise StructureError(
-                f"{label(wrapper)} expects its whole params for `{name}`, since it changes the weights, but got a part "
-                "of them. Call the inner layer's method on a part of `wrapper.lux_inner_trees(params, state)[0]`."
+                f"{label(wrapper)} expects its whole params for `{name}`, because it transforms the weights, but got "
+                "a subtree of the params. Call the inner layer's method on a subtree of "
+                "`wrapper.lux_inner_trees(params, state)[0]`."
             )
 
 
@@ -192,12 +217,14 @@ def _shapes(tree: Tree) -> dict[Path, Any]:
 
 
 def _with_arguments(f: Callable[..., Any], arguments: _Arguments) -> Any:
+    """Call `f` with the positional and keyword arguments in `arguments`."""
+    by_position = [value for at, value in arguments.items() if isinstance(at, int)]
     by_keyword = {at: value for at, value in arguments.items() if isinstance(at, str)}
-    return f(*(value for at, value in arguments.items() if isinstance(at, int)), **by_keyword)
+    return f(*by_position, **by_keyword)
 
 
 class _OtherCall(Wrapper):
-    """A layer with another of its methods in the place of its call."""
+    """A stand-in for `layer` that runs the function `call` in place of the layer's `__call__`."""
 
     layer: Layer
     call: Callable[[Any, Tree, Tree], tuple[Any, Tree]]
@@ -211,28 +238,34 @@ class _OtherCall(Wrapper):
 def _call_through(
     wrapper: Wrapper, method: Callable[..., Any], arguments: _Arguments, params_at: Any, state_at: Any
 ) -> Any:
-    """Run a method of params and state inside the wrapper's own call, so that it is cast or rematerialised too."""
+    """Run a method that takes params and state inside the wrapper's `__call__`, so it is cast or rematerialized too."""
     x_at = next((at for at in arguments if at not in (params_at, state_at)), None)
     gives_state = False
 
     def call(x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         nonlocal gives_state
-        given = arguments | {params_at: params, state_at: state} | ({} if x_at is None else {x_at: x})
+        given = arguments | {params_at: params, state_at: state}
+        if x_at is not None:
+            given[x_at] = x
         result = _with_arguments(method, given)
         gives_state = is_layer_result(result) and has_layout(child_of(wrapper), "state", result[1])
         return result if gives_state else (result, state)
 
     around = wrapper._lux_map_children(lambda _, child: _OtherCall(child, call))
-    y, state = around(None if x_at is None else arguments[x_at], arguments[params_at], arguments[state_at])
+    x = None if x_at is None else arguments[x_at]
+    y, state = around(x, arguments[params_at], arguments[state_at])
     return (y, state) if gives_state else y
 
 
 def _behind(wrapper: Wrapper, name: str, params: Tree, state: Tree) -> tuple[Any, Tree]:
     """Return the layer inside a wrapper that has the method `name`, and that layer's params."""
-    return method_owner(child_of(wrapper), name, *wrapper.lux_inner_trees(as_tree(params), state))[:2]
+    inner_params, inner_state = wrapper.lux_inner_trees(as_tree(params), state)
+    owner, owner_params, _ = method_owner(child_of(wrapper), name, inner_params, inner_state)
+    return owner, owner_params
 
 
 def _call_on_params(wrapper: Wrapper, name: str, arguments: _Arguments, params_at: Any, state: Tree) -> Any:
+    """Call a method that takes params but no state. `state` is used only to compute the child's params."""
     owner, _ = _behind(wrapper, name, arguments[params_at], state)
     places = [at for at, value in arguments.items() if has_layout(wrapper, "params", value)]
     inner = {at: _behind(wrapper, name, arguments[at], state)[1] for at in places}
@@ -240,7 +273,10 @@ def _call_on_params(wrapper: Wrapper, name: str, arguments: _Arguments, params_a
 
 
 def _call_without_state(wrapper: Wrapper, name: str, arguments: _Arguments, params_at: Any) -> Any:
-    """Call a method that takes only params. Zeros stand for frozen weights, unless the result depends on those."""
+    """Call a method that takes params when the caller passed no state.
+
+    Frozen weights are stored in the state, so zeros take their place. Raise if the result would depend on those zeros.
+    """
     call = functools.partial(_call_on_params, wrapper, name, arguments, params_at)
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), layout(wrapper, "state"))
     zeros = cast(zeros, widest_float(as_input(list(arguments.values()))))
@@ -250,7 +286,7 @@ def _call_without_state(wrapper: Wrapper, name: str, arguments: _Arguments, para
 
     if reads_input(inner_params, zeros) and reads_input(call, zeros):
         raise StructureError(
-            f"{label(wrapper)} expects the state too, since `{name}` reads frozen weights, but got none. "
-            f"Pass the state as a last argument, as in `{name}(..., params, state)`."
+            f"{label(wrapper)} expects the state too, because `{name}` reads frozen weights, but got no state. "
+            f"Pass the state as the last argument, as in `{name}(..., params, state)`."
         )
     return call(zeros)

@@ -1,1 +1,1 @@
-"""Checks of settings, inputs and trees. Each raises an error that names the cause and the fix. Private."""
+"""Private checks of settings, inputs, params and state. Each error states what was expected and how to fix it."""

@@ -1,4 +1,4 @@
-"""Checks of settings. Each returns what it checked, in one standard form."""
+"""Checks of settings, such as sizes and rates. Each check returns the value in a standard Python type."""
 
 import math
 import numbers
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def _plain(value: Any) -> Any:
-    """Turn a NumPy or JAX scalar into Python's."""
+    """Convert a concrete NumPy or JAX scalar to a Python scalar, and return any other value unchanged."""
     is_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0
     return value.item() if is_scalar and is_concrete(value) and not is_key(value) else value
 
@@ -27,12 +27,13 @@ def check_size(name: str, value: Any, *, least: int = 1) -> int:
     """Require an integer of at least `least`."""
     value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        fix = (
-            f"Write {int(value)}." if isinstance(value, float) and value.is_integer() else "Check the arguments' order."
-        )
+        if isinstance(value, float) and value.is_integer():
+            fix = f"Write {int(value)}."
+        else:
+            fix = "Pass an integer, and check the order of the arguments."
         raise ArgumentError(f"expects an integer for `{name}`, but got {describe(value)}. {fix}")
     if int(value) < least:
-        raise ArgumentError(f"expects `{name}` to be at least {least}, but got {value}. Give a larger one.")
+        raise ArgumentError(f"expects `{name}` to be at least {least}, but got {value}. Pass a larger integer.")
     return int(value)
 
 
@@ -44,13 +45,13 @@ def check_shape(name: str, value: Any, *, least: int = 1) -> tuple[int, ...]:
 
 
 def check_groups(groups: Any, **channels: int) -> int:
-    """Require a number of groups that divides each count of channels."""
+    """Require a number of groups that divides each of the named channel counts."""
     groups = check_size("groups", groups)
     for name, count in channels.items():
         if count % groups:
             raise ArgumentError(
                 f"expects `groups` to divide `{name}`, but got {groups} groups for {count} channels. "
-                "Make the channels a multiple of the groups."
+                "Make the number of channels a multiple of `groups`."
             )
     return groups
 
@@ -59,10 +60,13 @@ def check_number(name: str, value: Any, interval: str = "(-inf, inf)") -> float:
     """Require a real number within an interval that is written as in mathematics, such as `"[0, 1)"`."""
     value = _plain(value)
     low, high = map(float, interval[1:-1].split(","))
-    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
-    if not (low < number < high or (number, interval[0]) == (low, "[") or (number, interval[-1]) == (high, "]")):
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    number = float(value) if is_real else math.nan  # NaN fails every comparison below
+    is_above_low = number >= low if interval[0] == "[" else number > low
+    is_below_high = number <= high if interval[-1] == "]" else number < high
+    if not (is_above_low and is_below_high):
         raise ArgumentError(
-            f"expects `{name}` to be a number in {interval}, but got {describe(value)}. Give one that is."
+            f"expects `{name}` to be a number in {interval}, but got {describe(value)}. Pass a number in that interval."
         )
     return number
 
@@ -71,20 +75,20 @@ def check_flag(name: str, value: Any) -> bool:
     """Require True or False."""
     value = _plain(value)
     if not isinstance(value, bool):
-        raise ArgumentError(f"expects True or False for `{name}`, but got {describe(value)}. Give one of the two.")
+        raise ArgumentError(f"expects True or False for `{name}`, but got {describe(value)}. Pass a boolean.")
     return value
 
 
 def check_choice(name: str, value: T, choices: Collection[str]) -> T:
-    """Require one of a few names."""
+    """Require one of the strings in `choices`."""
     if not (isinstance(value, str) and value in choices):
-        fix = suggestion(str(value).lower(), choices) or " Pick one of them."
+        fix = suggestion(str(value).lower(), choices) or " Pass one of these names."
         raise ArgumentError(f"expects `{name}` to be one of {', '.join(choices)}, but got {describe(value)}.{fix}")
     return value
 
 
 def as_key(seed: Any) -> jax.Array:
-    """Return a typed random key, from a seed or from either kind of JAX key."""
+    """Return a typed random key, given an integer seed, a typed key or a raw `uint32` key."""
     if isinstance(seed, jax.Array | np.ndarray):
         if is_key(seed) and seed.ndim == 0:
             return jnp.asarray(seed)
@@ -94,6 +98,10 @@ def as_key(seed: Any) -> jax.Array:
             return jax.random.key(seed)
     if isinstance(seed, int | np.integer) and not isinstance(seed, bool) and -(2**63) <= seed < 2**63:
         key = keys.from_seed(seed)
-        # With x64 off JAX drops a seed's high bits, so that seeds 2**32 apart would give the same weights.
-        return key if 0 <= seed < 2**32 else jax.random.fold_in(jax.random.key(seed % 2**32), (seed >> 32) % 2**32)
-    raise ArgumentError(f"expects an integer seed or a JAX key first, but got {describe(seed)}. Give one such as 0.")
+        if 0 <= seed < 2**32:
+            return key
+        # With x64 off, JAX drops the high bits of a seed. Fold them in, or seeds 2**32 apart would give the same key.
+        low_bits = seed % 2**32
+        high_bits = (seed >> 32) % 2**32
+        return jax.random.fold_in(jax.random.key(low_bits), high_bits)
+    raise ArgumentError(f"expects an integer seed or a JAX key first, but got {describe(seed)}. Pass a seed such as 0.")

@@ -1,4 +1,4 @@
-"""Checks of the numbers in an array, which raise when those can be read and give NaN when they are traced."""
+"""Checks of the values in an array. An invalid value raises if it is concrete, and gives NaN if it is traced."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,25 +14,35 @@ from luxpy.core.errors import RangeError
 def check_values(values: Any, is_valid: Callable[[Any], Any], expected: str, fix: str) -> Any:
     """Raise `RangeError` if concrete values are not all valid.
 
-    Traced values cannot be read, so for them the result is the mask of valid ones, to be given to `poison`.
-    Otherwise it is None. `is_valid` must use operators only, so that it runs on NumPy's arrays and on JAX's.
+    Args:
+        values: The array to check.
+        is_valid: An elementwise test. It must use operators only, so that it runs on NumPy and JAX arrays.
+        expected: The words that follow "expects" in the message.
+        fix: The last sentence of the message.
+
+    Returns:
+        None if the values could be read. For traced values, and for an array that is spread over several processes,
+        the boolean mask of valid entries. Pass the result to `poison`.
     """
     if not is_concrete(values):
         return is_valid(values)
     if isinstance(values, jax.Array) and not values.is_fully_addressable:
         return is_valid(values)
     values = np.asarray(values)
-    if len(wrong := np.argwhere(~np.atleast_1d(is_valid(values)))):
-        at = tuple(wrong[0].tolist())[: values.ndim]
-        where = f" at {list(at)}" if at else ""
-        raise RangeError(f"expects {expected}, but got {values[at]}{where}. {fix}")
+    invalid = np.argwhere(~np.atleast_1d(is_valid(values)))
+    if len(invalid):
+        index = tuple(invalid[0].tolist())[: values.ndim]
+        where = f" at {list(index)}" if index else ""
+        raise RangeError(f"expects {expected}, but got {values[index]}{where}. {fix}")
     return None
 
 
 def poison(array: jax.Array, valid: Any) -> jax.Array:
-    """Make an array, and its gradient, NaN where the mask from `check_values` is false on its leading axes."""
+    """Make an array and its gradient NaN where `valid`, a mask over the leading axes from `check_values`, is false."""
     if valid is None:
         return array
     valid = jnp.reshape(valid, valid.shape + (1,) * (array.ndim - valid.ndim))
     nan = jnp.where(valid, 0.0, jnp.nan)
-    return (array + nan) * (1 + nan)  # XLA turns a product with an array made from booleans into a NaN-free select
+    # The product makes the gradient NaN. The sum is needed too, because XLA can rewrite a product with an array that
+    # was made from booleans into a select, which loses the NaN.
+    return (array + nan) * (1 + nan)
