@@ -209,7 +209,8 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
     becomes a `Padded` with the same mask and with zeros at the masked steps. Other arguments are passed unchanged.
 
     In the array that the function receives, each masked step holds a copy of the first real step of its sequence. So
-    the masked steps cause no NaN unless the real steps do. A sequence with no real step holds zeros.
+    the masked steps cause no NaN unless the real steps do. A sequence with no real step holds distinct numbers between
+    0 and 1, or zeros if its values are integers.
 
     `stepwise` also marks the function of a `Loss`. The loss then leaves out the terms of the masked steps.
 
@@ -282,7 +283,19 @@ def _filled(padded: Padded, scalar_steps: bool) -> jax.Array:
         )
     is_first = mask & (jnp.cumsum(mask, axis=1) == 1)
     first = where(is_first, jax.lax.stop_gradient(values)).sum(axis=1, keepdims=True)
+    if jnp.issubdtype(values.dtype, jnp.inexact):
+        first = where(mask.any(axis=1), first, _harmless_step(values))
     return where(mask, values, first)
+
+
+def _harmless_step(values: jax.Array) -> jax.Array:
+    """Return distinct numbers between 0 and 1, to fill the steps of a sequence that has no real step.
+
+    Zeros would make a logarithm or a norm infinite or NaN there. The output is masked, but the gradient of a parameter
+    would still be `0 * NaN`. A copy of another sequence's step would make the samples depend on each other.
+    """
+    features = values.shape[-1] if values.ndim > 2 else 1
+    return (jnp.arange(features) + 1) / (features + 1)
 
 
 def _steps_as_padded(mask: jax.Array, y: Any) -> Padded:
