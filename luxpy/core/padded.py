@@ -4,8 +4,10 @@ A step is *real* where the mask is true, and *masked* where the mask is false.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any, Self, TypeVar, overload
 
 import jax
@@ -20,6 +22,9 @@ from luxpy.core.trees import describe
 from luxpy.core.value import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# While a stepwise function runs on a `Padded`, this is `batch * time`: the number of steps, real and masked.
+_step_count: ContextVar[Any] = ContextVar("step_count", default=None)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -212,6 +217,8 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
     the masked steps cause no NaN unless the real steps do. A sequence with no real step holds distinct numbers between
     0 and 1, or zeros if its values are integers.
 
+    Batch statistics mix the time steps, so a `BatchNorm` that computes them inside the function raises an error.
+
     `stepwise` also marks the function of a `Loss`. The loss then leaves out the terms of the masked steps.
 
     Args:
@@ -245,8 +252,12 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
         if not masks:
             return f(*args, **kwargs)
         plain_args = [_unpacked(arg, scalar_steps) for arg in args]
-        result = f(*plain_args, **kwargs)
         mask = functools.reduce(operator.and_, masks)
+        token = _step_count.set(mask.size)
+        try:
+            result = f(*plain_args, **kwargs)
+        finally:
+            _step_count.reset(token)
         as_padded = functools.partial(_steps_as_padded, mask)
         if is_layer_result(result):
             return jax.tree.map(as_padded, result[0]), result[1]
@@ -254,6 +265,20 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
 
     vars(on_steps)["_lux_stepwise"] = True
     return on_steps
+
+
+def refuse_masked_steps(x: jax.Array) -> None:
+    """Raise if batch statistics of `x (..., channels)` would count the masked steps of an enclosing stepwise call.
+
+    The function may have reshaped its input, so any array with a whole number of entries per step is refused.
+    """
+    steps = _step_count.get()
+    if steps is not None and steps != 0 and math.prod(x.shape[:-1]) % steps == 0:
+        raise StructureError(
+            f"expects a Padded, but got a plain array of shape {x.shape} inside a function that is marked with "
+            "lux.stepwise, so the batch statistics would count the padding. Remove lux.stepwise from the enclosing "
+            "layer, so that this layer receives the Padded."
+        )
 
 
 def is_stepwise(f: Any) -> bool:
