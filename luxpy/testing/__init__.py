@@ -1,4 +1,4 @@
-"""Checks that a layer or a bijector keeps its contract, for your own as for the built-in ones."""
+"""Tests for the layers and bijectors that you write. The built-in layers and bijectors are tested with them too."""
 
 from luxpy.testing.bijectors import check_bijector
 from luxpy.testing.layers import check_layer

@@ -1,4 +1,4 @@
-"""The rules that a bijector adds to the layer contract."""
+"""`check_bijector` and its rules, which a bijector should follow in addition to those of a layer."""
 
 from collections.abc import Collection
 from typing import Any
@@ -17,29 +17,46 @@ from luxpy.testing.rules import blame, close, is_inexact, require, rules_without
 
 @naming("check_bijector")
 def check_bijector(bijector: Bijector, x: Any, *, skip: Collection[str] = ()) -> None:
-    """Raise `AssertionError`, naming the broken rule, unless a bijector is right at the points `x (..., features)`.
+    """Test the log-determinant and the inverse of a bijector.
 
-    The rules, by the names that `skip` takes:
+    Values are compared in float64 and in test mode. Each rule is tested with the initial params and with slightly
+    perturbed params, because a bijector that starts as the identity would hide its mistakes. These are the rules:
 
-    - `call`: the plain call gives the `y` of `with_logabsdet_jacobian`, and so does each sample on its own.
-    - `logdet`: the log-determinant is finite, and equals `slogdet` of the Jacobian from `jax.jacfwd`.
-    - `inverse`: the inverse gives `x` back, with minus that log-determinant. Skip it for a bijector that has none.
+    - `call`: The output is finite. The plain call gives the same `y` as `with_logabsdet_jacobian`, and each sample
+      gives the same `y` alone as in the batch.
+    - `logdet`: The log-determinant is finite, and equals `slogdet` of the Jacobian from `jax.jacfwd`.
+    - `inverse`: The inverse maps `y` back to `x`, and its log-determinant is the negative of the forward map's.
 
-    Numbers are compared in float64 and in test mode. The params are the initial ones and then slightly different ones,
-    since a bijector that starts as the identity would hide its faults. `check_layer` tests the rest of the contract.
+    Use `check_layer` to test the rules that hold for every layer.
+
+    Args:
+        bijector: The bijector to test.
+        x: The points to test at, of shape `(..., features)`. They must lie in the bijector's domain.
+        skip: The names of the rules to leave out. Pass `"inverse"` for a bijector that has no inverse.
+
+    Raises:
+        AssertionError: If the bijector breaks a rule. The message names the rule.
+
+    Examples:
+        >>> lux.testing.check_bijector(lux.bijectors.Exp(), np.ones((2, 1)))  # passes, so it raises nothing
     """
-    bijector, rules = check_bijector_given(bijector, "bijector"), rules_without(skip, _RULES)
+    bijector = check_bijector_given(bijector, "bijector")
+    rules = rules_without(skip, _RULES)
     with jax.enable_x64():
         x = jnp.atleast_1d(as_real(x)).astype(jnp.float64)
         if x.size == 0:
-            raise ShapeError(f"expects points to test at, but got shape {x.shape}. Give at least one.")
+            raise ShapeError(f"expects points to test at, but got shape {x.shape}. Pass at least one point.")
         params, state = setup(0, bijector, dtype=jnp.float64)
         rng = np.random.default_rng(0)
-        moved = jax.tree.map(lambda p: p + rng.normal(0, 0.01, np.shape(p)) if is_inexact(p) else p, params)
+
+        def perturb(leaf: Any) -> Any:
+            return leaf + rng.normal(0, 0.01, np.shape(leaf)) if is_inexact(leaf) else leaf
+
+        perturbed_params = jax.tree.map(perturb, params)
         for name, rule in rules.items():
             with blame(bijector, name):
-                for trial in (params, moved):
-                    rule(bijector, x, trial, testmode(state))
+                for trial_params in (params, perturbed_params):
+                    rule(bijector, x, trial_params, testmode(state))
 
 
 @jax.jit
@@ -54,19 +71,22 @@ def _backward(bijector: Bijector, y: jax.Array, params: Tree, state: Tree) -> Tr
 
 @jax.jit
 def _one_by_one(bijector: Bijector, x: jax.Array, params: Tree, state: Tree) -> Tree:
-    """Return each sample's output and the log-determinant of its Jacobian, with the sample as a batch of one."""
+    """Run each sample in a batch of size 1. Return the outputs, and the log-determinants of the full Jacobians."""
 
     def output(sample: jax.Array) -> jax.Array:
-        return _forward(bijector, jax.lax.broadcast_to_rank(sample, x.ndim), params, state)[0].ravel()
+        y, _ = _forward(bijector, jax.lax.broadcast_to_rank(sample, x.ndim), params, state)
+        return y.ravel()
 
     samples = x.reshape(-1, x.shape[-1])
-    logdets = jnp.linalg.slogdet(jax.vmap(jax.jacfwd(output))(samples))[1]
-    return jax.vmap(output)(samples).reshape(x.shape), logdets.reshape(x.shape[:-1])
+    jacobians = jax.vmap(jax.jacfwd(output))(samples)
+    _, logdets = jnp.linalg.slogdet(jacobians)
+    outputs = jax.vmap(output)(samples)
+    return outputs.reshape(x.shape), logdets.reshape(x.shape[:-1])
 
 
 def _same_output(bijector: Bijector, x: jax.Array, params: Tree, state: Tree) -> None:
     y, _ = _forward(bijector, x, params, state)
-    require(bool(np.isfinite(y).all()), "its output is not finite; is `x` within its domain?")
+    require(bool(np.isfinite(y).all()), "its output is not finite. Check that `x` lies in its domain.")
     close(apply(bijector, x, params, state)[0], y, "the plain call's output")
     close(_one_by_one(bijector, x, params, state)[0], y, "the output of each sample on its own", 1e-6)
 
@@ -75,14 +95,14 @@ def _logdet(bijector: Bijector, x: jax.Array, params: Tree, state: Tree) -> None
     _, logdet = _forward(bijector, x, params, state)
     require(bool(np.isfinite(logdet).all()), "its log-determinant is not finite")
     want = _one_by_one(bijector, x, params, state)[1]
-    close(logdet.astype(want.dtype), want, "the log-determinant, against slogdet(jacfwd)", 1e-6)
+    close(logdet.astype(want.dtype), want, "the log-determinant, compared with slogdet(jacfwd)", 1e-6)
 
 
 def _round_trip(bijector: Bijector, x: jax.Array, params: Tree, state: Tree) -> None:
     y, logdet = _forward(bijector, x, params, state)
-    back, back_logdet = _backward(bijector, y, params, state)
-    close(back, x, "the round trip", 1e-6)
-    close(back_logdet.astype(logdet.dtype), -logdet, "the inverse's log-determinant", 1e-6)
+    recovered_x, inverse_logdet = _backward(bijector, y, params, state)
+    close(recovered_x, x, "the inverse of the output, compared with `x`", 1e-6)
+    close(inverse_logdet.astype(logdet.dtype), -logdet, "the inverse's log-determinant", 1e-6)
 
 
 _RULES = {"call": _same_output, "logdet": _logdet, "inverse": _round_trip}

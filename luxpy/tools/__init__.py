@@ -1,1 +1,1 @@
-"""What is done to a model. Private: import the public names from `luxpy`."""
+"""Functions that run, inspect or change a whole model. This package is private: import its names from `luxpy`."""

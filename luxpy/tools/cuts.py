@@ -1,7 +1,12 @@
-"""Finding the axes along which a model's input may be cut, with the same result piece by piece.
+"""Finding the axes along which a model's input can be split into pieces without changing the result.
 
-The model is traced, and each leading axis of each input is followed to the output. An axis may be cut if no entry
-affects another's output, and if the program does not depend on the axis's length or on positions along it.
+A *cut* is one way to split the input. It names one axis of each input array, or None for an array that stays whole.
+All of these axes match the same axis of the output. There are at most two cuts: the batch, which matches axis 0 of the
+output, and the query points of an operator network, which match axis 1.
+
+The model is traced to a jaxpr, and the leading axes of each input are followed to the output. A cut is valid if no
+entry along it affects the output of another entry, and if the jaxpr depends neither on the length of the axis nor on
+positions along it.
 """
 
 import functools
@@ -15,54 +20,65 @@ import numpy as np
 from luxpy.autodiff.mixing import matching_axes
 from luxpy.backend.jaxprs import all_equations
 from luxpy.core.caches import cached_by_layer
-from luxpy.core.calls import intercepting
+from luxpy.core.calls import Call, Frame, intercepting
 from luxpy.core.layer import Layer
 from luxpy.core.modes import testmode
 from luxpy.core.samples import is_shared, unshare
 from luxpy.core.trees import Tree, structure_of
 from luxpy.tools.lengths import Lengths
 
-_OPAQUE = "while", "pure_callback", "io_callback"
+_OPAQUE = "while", "pure_callback", "io_callback"  # the primitives whose effect on the samples tracing cannot judge
 
-Axes: TypeAlias = tuple[int | None, ...]  # for each array of the input, the axis that is cut, or None
-Cuts: TypeAlias = dict[int, Axes]  # by the matching axis of the output
+Axes: TypeAlias = tuple[int | None, ...]  # one cut: the axis that is split in each input array, or None
+Cuts: TypeAlias = dict[int, Axes]  # the key is the matching axis of the output
 
 
 class _Shapes(NamedTuple):
-    """A model's arguments `(x, params, state)`, as far as tracing sees them. The arrays of `x` come first."""
+    """The pytree structure, shapes and dtypes of `(x, params, state)`. The leaves of `x` come first."""
 
     structure: Any
     leaves: tuple[jax.ShapeDtypeStruct, ...]
 
 
 def declared_cuts(model: Layer, x: Tree) -> Cuts:
-    """Return the cuts that the model's `lux_sample_axes` names, unchecked."""
-    x, cuts = unshare(x), {}
-    for output_axis, axes in enumerate(model.lux_sample_axes(x)):
-        structure = structure_of(axes, lambda axis: axis is None)
-        nodes = zip(structure.flatten_up_to(axes), structure.flatten_up_to(x), strict=True)
-        pairs = [(axis, np.ndim(leaf)) for axis, node in nodes for leaf in jax.tree.leaves(node)]
-        cuts[output_axis] = tuple(None if axis is None or ndim == 0 else axis % ndim for axis, ndim in pairs)
+    """Return the cuts that the model's `lux_sample_axes` declares, without checking them."""
+    x = unshare(x)
+    cuts = {}
+    for output_axis, prefix in enumerate(model.lux_sample_axes(x)):
+        # Like `in_axes` of jax.vmap, `prefix` may give a single axis for a whole subtree of `x`.
+        structure = structure_of(prefix, lambda axis: axis is None)
+        axes: list[int | None] = []
+        for axis, node in zip(structure.flatten_up_to(prefix), structure.flatten_up_to(x), strict=True):
+            for leaf in jax.tree.leaves(node):
+                rank = np.ndim(leaf)
+                axes.append(None if axis is None or rank == 0 else axis % rank)
+        cuts[output_axis] = tuple(axes)
     return cuts
 
 
 def checked_cuts(model: Layer, x: Tree, params: Tree, state: Tree, piece: int | None = None) -> Cuts | None:
-    """Return the cuts that tracing shows to be right: of the samples, and of an operator's query points.
+    """Return the cuts that tracing shows to be valid.
 
-    With `piece`, they are checked for pieces of that length, and axes that are no longer than it are left out.
+    If `piece` is given, the cuts are checked for pieces of that length, and axes that fit in one piece are left out.
 
-    For a model with a `while_loop` or a callback it returns None. An adaptive solver lets every sample affect the steps
-    of all, and tracing cannot tell that this stays within its tolerances. Nor can it see into a callback.
+    The result is None for a model with a `while_loop` or a callback. In an adaptive solver every sample affects the
+    common step size, and tracing cannot tell that this effect stays within the tolerances. The code of a callback is
+    not traced at all.
     """
     leaves, structure = jax.tree.flatten((unshare(x), params, state))
     types = tuple(jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves)
-    return _checked_cuts(model, _Shapes(structure, types), declared_cuts(model, x)[0], piece)
+    declared_batch = declared_cuts(model, x)[0]
+    return _checked_cuts(model, _Shapes(structure, types), declared_batch, piece)
 
 
 def sparing_shared(axes: Axes, x: Tree) -> Axes:
-    """Return a cut with None for the arrays that are `Shared`."""
-    marks = jax.tree.map(lambda node: jax.tree.map(lambda _: is_shared(node), node), x, is_leaf=is_shared)
-    return tuple(None if mark else axis for axis, mark in zip(axes, jax.tree.leaves(marks), strict=True))
+    """Return the cut `axes`, with None in place of the axis of each `Shared` array."""
+
+    def mark_leaves(node: Tree) -> Tree:
+        return jax.tree.map(lambda _: is_shared(node), node)
+
+    shared_flags = jax.tree.leaves(jax.tree.map(mark_leaves, x, is_leaf=is_shared))
+    return tuple(None if shared else axis for axis, shared in zip(axes, shared_flags, strict=True))
 
 
 def lengths_along(axes: Axes, leaves: Sequence[Any]) -> set[int]:
@@ -71,7 +87,7 @@ def lengths_along(axes: Axes, leaves: Sequence[Any]) -> set[int]:
 
 
 def resized(leaves: Sequence[Any], axes: Axes, length: Any) -> list[jax.ShapeDtypeStruct]:
-    """Return the shapes of some arrays, with another length along a cut."""
+    """Return the shapes and dtypes of `leaves`, with `length` as the size of the axes of a cut."""
     shapes = [list(leaf.shape) for leaf in leaves]
     for shape, axis in zip(shapes, axes, strict=False):
         if axis is not None:
@@ -81,63 +97,88 @@ def resized(leaves: Sequence[Any], axes: Axes, length: Any) -> list[jax.ShapeDty
 
 @cached_by_layer
 def _checked_cuts(model: Layer, shapes: _Shapes, batch: Axes, piece: int | None) -> Cuts | None:
+    """Do the work of `checked_cuts`, on hashable arguments. `batch` is the batch cut that the model declares."""
     trace = functools.cache(functools.partial(_trace, model))
     program = trace(shapes)
     if any(eqn.primitive.name in _OPAQUE for eqn in all_equations(program)):
         return None
-    found: dict[int, dict[int, int]] = {0: {}, 1: {}}  # by the output's axis and the input's index, the input's axis
-    unused = []
-    for index, leaf in enumerate(shapes.leaves[: len(batch)]):
-        has_points = leaf.ndim > 2 and len(batch) > 1
-        for axis in (0, 1) if has_points else (0,):
-            if leaf.ndim == 0 or leaf.size == 0 or leaf.shape[axis] == 1:
-                continue
-            output_axes, is_proven = matching_axes(program, index, axis)
-            if output_axes == {0} and axis == 0:  # a guess will do, since the batch comes first
-                found[0][index] = 0
-            elif output_axes == {1} and is_proven:
-                found[1][index] = axis
-            elif not output_axes and batch[index] == axis:
-                unused.append(index)
 
-    batch_sizes = {shapes.leaves[index].shape[0] for index in found[0]}
-    found[0] |= {index: 0 for index in unused if shapes.leaves[index].shape[0] in batch_sizes}
-    # A later axis that all inputs have, such as the time, belongs to a sample. An ensemble moves the batch to axis 1.
-    if len(found[1]) == len(batch) and any(found[1].values()):
-        del found[1]
-    cuts = {output_axis: tuple(map(axes.get, range(len(batch)))) for output_axis, axes in found.items() if axes}
     checked = {}
-    for output_axis, axes in cuts.items():
-        length, *others = lengths_along(axes, shapes.leaves)
-        if others or (piece is not None and length <= piece):
+    for output_axis, axes in _independent_cuts(program, shapes, batch).items():
+        length, *other_lengths = lengths_along(axes, shapes.leaves)
+        fits_in_one_piece = piece is not None and length <= piece
+        if other_lengths or fits_in_one_piece:
             continue
-        # At a length of 1 JAX leaves out operations, so that the programs could not be compared.
-        lengths = Lengths(length, length + 1 if piece is None or length == 2 else max(piece, 2))
-        other = shapes._replace(leaves=tuple(resized(shapes.leaves, axes, lengths.second)))
-        if _holds_at(trace, shapes, other, output_axis, lengths):
-            checked[output_axis], shapes = axes, other  # so the next cut is checked together with this one
+        # The second length is never 1. JAX omits some operations at that length, so the jaxprs could not be compared.
+        second_length = length + 1 if piece is None or length == 2 else max(piece, 2)
+        other_shapes = shapes._replace(leaves=tuple(resized(shapes.leaves, axes, second_length)))
+        if _is_independent_of_length(trace, shapes, other_shapes, output_axis, Lengths(length, second_length)):
+            checked[output_axis] = axes
+            shapes = other_shapes  # so that the next cut is checked in combination with this cut
     return checked
 
 
+def _independent_cuts(program: Any, shapes: _Shapes, declared_batch: Axes) -> Cuts:
+    """Return the cuts along which no entry of the input affects the output of another entry."""
+    inputs = shapes.leaves[: len(declared_batch)]
+    batch: dict[int, int] = {}  # both dicts map the index of an input array to the axis that is split
+    points: dict[int, int] = {}
+    unused = []
+    for index, leaf in enumerate(inputs):
+        may_have_points = leaf.ndim > 2 and len(inputs) > 1  # as in (batch, points, dim)
+        for axis in (0, 1) if may_have_points else (0,):
+            if leaf.ndim == 0 or leaf.size == 0 or leaf.shape[axis] == 1:
+                continue
+            output_axes, is_proven = matching_axes(program, index, axis)
+            if output_axes == {0} and axis == 0:  # no proof is needed, because axis 0 is the batch by convention
+                batch[index] = 0
+            elif output_axes == {1} and is_proven:
+                points[index] = axis
+            elif not output_axes and declared_batch[index] == axis:
+                unused.append(index)
+
+    # An input that the model ignores is split with the batch, if it has the size of the batch.
+    batch_sizes = {inputs[index].shape[0] for index in batch}
+    for index in unused:
+        if inputs[index].shape[0] in batch_sizes:
+            batch[index] = 0
+
+    # If every input has the axis, and not as its first, it lies within a sample, as the time does. If it is the first
+    # axis of every input, it is the batch of an ensemble, whose output has the members on axis 0.
+    if len(points) == len(inputs) and any(axis != 0 for axis in points.values()):
+        points = {}
+
+    cuts = {}
+    for output_axis, axes in enumerate((batch, points)):
+        if axes:
+            cuts[output_axis] = tuple(axes.get(index) for index in range(len(inputs)))
+    return cuts
+
+
 def _trace(model: Layer, shapes: _Shapes) -> Any:
+    """Return the jaxpr of the model's output in test mode."""
+
     def output(*leaves: Any) -> Any:
         x, params, state = shapes.structure.unflatten(leaves)
         return model(x, params, testmode(state) if state else state)[0]
 
-    # Watched layers take no short cuts, which would differ with the sizes. The real call gives any warning.
-    with intercepting(lambda frame, call: call(frame.x, frame.params, frame.state)), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    def call_unchanged(frame: Frame, call: Call) -> tuple[Any, Tree]:
+        return call(frame.x, frame.params, frame.state)
+
+    # Intercepting the calls turns off the layers' fast paths, whose choice depends on the sizes.
+    with intercepting(call_unchanged), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the real call of the model gives the same warnings
         return jax.make_jaxpr(output)(*shapes.leaves)
 
 
-def _holds_at(
-    trace: Callable[[_Shapes], Any], shapes: _Shapes, other: _Shapes, output_axis: int, lengths: Lengths
+def _is_independent_of_length(
+    trace: Callable[[_Shapes], Any], shapes: _Shapes, other_shapes: _Shapes, output_axis: int, lengths: Lengths
 ) -> bool:
-    """Trace the model with another length along a cut. Nothing but that length may change."""
+    """Tell whether the model's jaxprs for two lengths along a cut differ in that length only."""
     program = trace(shapes)
     try:
-        other_program = trace(other)
-    except Exception:  # the model is made for one length, and may raise anything for another
+        other_program = trace(other_shapes)
+    except Exception:  # a model that is built for a fixed length may raise any error for another length
         return False
     outputs = program.out_avals
     if any(output.ndim <= output_axis for output in outputs):

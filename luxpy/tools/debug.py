@@ -1,7 +1,8 @@
-"""Finding the layer in which a NaN or an infinity begins.
+"""Finding the layer in which a NaN or an infinity first appears.
 
-Every array that enters or leaves a layer passes through a probe: a JAX primitive that is the identity and looks at
-the numbers. Its derivatives are probes too, so it works in both modes, to any order, and under `vmap` and Remat.
+Every array that enters or leaves a layer passes through a *probe*: a JAX primitive that returns its argument and
+checks that the values are finite. The tangents and cotangents of a probe pass through probes too. So the check covers
+derivatives of any order, in forward and reverse mode, and works under `vmap` and Remat.
 """
 
 import contextlib
@@ -25,13 +26,20 @@ from luxpy.layers.wrappers import Transparent
 
 @naming("debug")
 def debug(model: Layer) -> Layer:
-    """Return a model with the same params and state, which raises where a value first fails to be finite.
+    """Wrap a model so that it raises an error at the first layer that gives a NaN or an infinity.
 
-    Called eagerly, also under `jax.grad`, `jax.jvp` or `jax.vmap`, it raises `DivergenceError` at the first layer
-    whose output or gradient holds a NaN or an infinity. The message tells whether that layer made it, or got it from
-    its input, its params or the loss. The masked steps of a `Padded` do not count.
+    The wrapped model checks the output of each layer, and under `jax.grad` or `jax.jvp` also the derivatives. It raises
+    `DivergenceError`, whose message tells whether the layer produced the value itself, or received it from its input,
+    its params, its state or the loss. The masked steps of a `Padded` are not checked.
 
-    It is slow, and compiled code cannot be checked: there it warns. Run such code within `with jax.disable_jit():`.
+    The wrapped model is slow, because it runs without compilation. Inside compiled code, such as `jax.jit` or
+    `lux.fit`, it cannot check anything and warns instead. Run such code inside `with jax.disable_jit():`.
+
+    Args:
+        model: Any layer.
+
+    Returns:
+        A layer with the same input, output, params and state as `model`.
 
     Examples:
         >>> model = lux.debug(lux.Chain(lux.NoOp(), jnp.log, lux.Dense(1, 1)))
@@ -41,21 +49,33 @@ def debug(model: Layer) -> Layer:
         ...     print(error.path)
         layer_2
     """
-    return model if isinstance(model, Debug) else Debug(check_layer_given(model))
+    if isinstance(model, Debug):
+        return model
+    return Debug(check_layer_given(model))
 
 
 class Debug(Transparent):
-    """The layer that `debug` makes."""
+    """The wrapper that `debug` returns."""
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        is_eager = is_concrete(jnp.negative(0))  # else scans would be unrolled into the compiled code, for nothing
-        with intercepting(_watch), jax.disable_jit() if is_eager else contextlib.nullcontext():
+        # Under jax.jit even this constant is a tracer. There the probes cannot work, and disabling jit would only
+        # unroll every scan into the compiled code.
+        is_eager = is_concrete(jnp.negative(0))
+        without_jit = jax.disable_jit() if is_eager else contextlib.nullcontext()
+        with intercepting(_watch), without_jit:
             return self.layer(x, params, state)
 
 
 @dataclasses.dataclass(eq=False)
 class _Visit:
-    """One call of a layer, with the first bad array that came into it in each pass."""
+    """One call of a layer.
+
+    Attributes:
+        subject: The layer's path and repr, for the error message.
+        path: The layer's path.
+        received: For each pass `(derivative, backward)`, the role and the description of the first array that entered
+            the layer with a value that is not finite.
+    """
 
     subject: str
     path: str
@@ -63,36 +83,47 @@ class _Visit:
 
 
 class _Spot(NamedTuple):
-    """What a probe looks at."""
+    """Which array a probe checks."""
 
     visit: _Visit
-    role: str  # input, params, state or output
+    role: str  # "input", "params", "state" or "output"
     name: str
-    derivative: bool = False
-    backward: bool = False
+    derivative: bool = False  # whether the array is a tangent or a cotangent
+    backward: bool = False  # whether it is a cotangent
 
 
 def _watch(frame: Frame, call: Call) -> tuple[Any, Tree]:
-    x, params, state = frame.x, frame.params, frame.state
+    """Call one layer, with probes on its input, params, state and output."""
+    params, state = frame.params, frame.state
     visit = _Visit(subject(frame.layer, frame.path), dotted(frame.path))
-    x, probed = _probed(x, visit, "input"), _probed(params, visit, "params")
+    x = _probed(frame.x, visit, "input")
+    probed_params = _probed(params, visit, "params")
     _probed(state, visit, "state")
-    if frame.parent is not None and () in frame.parent.layer._lux_children:
-        frame.params = params = probed
-    else:  # a child that stands in several places is told apart by the very dict that it gets
+
+    is_inside_wrapper = frame.parent is not None and () in frame.parent.layer._lux_children
+    if is_inside_wrapper:
+        frame.params = params = probed_params
+    else:
+        # The children's dicts are passed on unchanged. If one layer object stands at several paths, the identity of
+        # its params dict is what tells those paths apart.
         children = {place[0] for place in frame.layer._lux_children if place}
-        params = {name: params[name] if name in children else probed[name] for name in params}
+        params = {name: params[name] if name in children else probed_params[name] for name in params}
     frame.x = x
+
     result = call(x, params, state)
     if not (isinstance(result, tuple) and len(result) == 2):
-        return result  # the guard around this call says what is wrong
-    return _probed(result[0], visit, "output"), result[1]
+        return result  # the usual check of a layer's result reports this mistake
+    y, new_state = result
+    return _probed(y, visit, "output"), new_state
 
 
 def _probed(tree: Tree, visit: _Visit, role: str) -> Tree:
+    """Pass every floating-point array of a pytree through a probe."""
+
     def probe(path: tuple[Any, ...], leaf: Any) -> Any:
         if isinstance(leaf, Padded):
-            return Padded(where(leaf.mask, probe(path, where(leaf.mask, leaf.values)), leaf.values), mask=leaf.mask)
+            real_steps = probe(path, where(leaf.mask, leaf.values))
+            return Padded(where(leaf.mask, real_steps, leaf.values), mask=leaf.mask)
         if not (isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.inexact)):
             return leaf
         return _probe.bind(jnp.asarray(leaf), spot=_Spot(visit, role, dotted((role, *path))))
@@ -100,36 +131,53 @@ def _probed(tree: Tree, visit: _Visit, role: str) -> Tree:
     return jax.tree.map_with_path(probe, tree, is_leaf=lambda node: isinstance(node, Padded))
 
 
+# The advice for a value that a layer received, by the role of the array that held the value.
 _ORIGINS = {
-    "input": "The fault is before this layer: check the data, and any code that prepares this input.",
-    "params": "Go back to finite params; if training made them so, lower the learning rate or clip the gradients.",
-    "state": "Go back to a finite state.",
-    "output": "The fault is after this layer: check the loss, and any code that uses this output.",
+    "input": "The cause lies before this layer: check the data, and any code that prepares this input.",
+    "params": "Restore finite params. If training made them diverge, lower the learning rate or clip the gradients.",
+    "state": "Restore a finite state.",
+    "output": "The cause lies after this layer: check the loss, and any code that uses this output.",
 }
 
 
 def _look(array: jax.Array, *, spot: _Spot) -> jax.Array:
-    """Note a bad array on its way into a layer, which may yet cope with it, and raise at one on its way out."""
+    """Run a probe. Raise if a value that is not finite leaves the layer.
+
+    Such a value is only recorded when it enters the layer, because the layer may remove it, as `jnp.nan_to_num` does.
+    """
     values = np.asarray(array)
-    bad = ~np.isfinite(values)
-    if not bad.any():
+    not_finite = ~np.isfinite(values)
+    if not not_finite.any():
         return array
-    visit, role, name, derivative, backward = spot
-    what = f"the {'gradient' if backward else 'derivative'} of `{name}`" if derivative else f"`{name}`"
-    found = f"{values[bad][0]} in {what} ({bad.sum()} of {bad.size} entries)"
-    if (role == "output") == backward:
-        visit.received.setdefault((derivative, backward), (role, found))
+
+    what = f"`{spot.name}`"
+    if spot.derivative:
+        what = f"the gradient of {what}" if spot.backward else f"the derivative of {what}"
+    found = f"{values[not_finite][0]} in {what} ({not_finite.sum()} of {not_finite.size} entries)"
+    visit, current_pass = spot.visit, (spot.derivative, spot.backward)
+
+    # In the backward pass, values enter a layer at its output and leave it at its input and params.
+    is_entering = spot.role == "output" if spot.backward else spot.role != "output"
+    if is_entering:
+        visit.received.setdefault(current_pass, (spot.role, found))
         return array
-    if cause := visit.received.get((derivative, backward)):
-        reason = f"It was given {cause[1]}. {_ORIGINS[cause[0]]}"
-    elif derivative:
-        reason = "This layer made it from finite values: look for a sqrt, norm or power at 0, also in a `where`."
+
+    if current_pass in visit.received:
+        role, received = visit.received[current_pass]
+        reason = f"The layer was given {received}. {_ORIGINS[role]}"
+    elif spot.derivative:
+        reason = (
+            "This layer made it from finite values. Look for a square root, a norm or a power at 0, also in the "
+            "unused branch of a `where`."
+        )
     else:
         reason = (
-            "This layer made it from finite values: look for an overflow, a division by 0, or a log or sqrt below 0."
+            "This layer made it from finite values. Look for an overflow, a division by 0, or the logarithm or square "
+            "root of a negative number."
         )
     error = DivergenceError(f"{visit.subject} expects to give finite values, but got {found}. {reason}")
-    error.path, vars(error)["_located"] = visit.path, True
+    error.path = visit.path
+    vars(error)["_located"] = True  # so that the enclosing layers do not replace the path
     raise error
 
 

@@ -1,7 +1,9 @@
-"""Telling whether a program does the same to each entry along an axis, whatever that axis's length.
+"""Checking that a function treats every entry along an axis alike, whatever the length of that axis.
 
-The function is traced at two lengths. The two programs must have the same operations and constants, and may differ only
-in that axis. This rules out `x / len(x)`, `table[: len(x)]`, `x.at[0].add(1)` and a Python `if` on the length.
+The function is traced at two lengths. The two jaxprs must have the same operations and constants, and may differ only
+in the length of that axis, called the *resized axis* here. This rules out `x / len(x)`, `table[: len(x)]`,
+`x.at[0].add(1)` and a Python `if` on the length. In each pair `a, b` below, `a` comes from the first jaxpr and `b` from
+the second.
 """
 
 import dataclasses
@@ -24,85 +26,103 @@ class Lengths:
     second: int
 
     def are_all_that_differs(self, a: Any, b: Any) -> bool:
-        """Compare the program that was traced at the first length with that at the second."""
-        constants = [getattr(program, "consts", ()) for program in (a, b)]
+        """Tell whether the jaxprs that were traced at the two lengths differ in that length only."""
+        constants_a, constants_b = getattr(a, "consts", ()), getattr(b, "consts", ())
         a, b = body_of(a), body_of(b)
         return (
             len(a.eqns) == len(b.eqns)
             and len(a.constvars) == len(b.constvars)
-            and all(map(_same_numbers, *constants))
+            and all(map(_same_numbers, constants_a, constants_b))
             and self._same_atoms(a.outvars, b.outvars)
             and all(map(self._same_operation, a.eqns, b.eqns))
         )
 
     def _same_operation(self, a: JaxprEqn, b: JaxprEqn) -> bool:
-        if a.primitive != b.primitive or not self._same_atoms([*a.invars, *a.outvars], [*b.invars, *b.outvars]):
+        """Tell whether two equations are the same operation, and treat all entries of the resized axis alike."""
+        if a.primitive != b.primitive:
             return False
-        inner = _programs_in(a), _programs_in(b)
-        if len(inner[0]) != len(inner[1]) or not all(map(self.are_all_that_differs, *inner)):
+        if not self._same_atoms([*a.invars, *a.outvars], [*b.invars, *b.outvars]):
+            return False
+
+        inner_a, inner_b = _inner_jaxprs(a), _inner_jaxprs(b)
+        if len(inner_a) != len(inner_b) or not all(map(self.are_all_that_differs, inner_a, inner_b)):
             return False
         if a.primitive.name == "scan" and a.params["length"] != b.params["length"]:
-            return not _has_carry(a)
-        if any(_any_differ(_ends(first), _ends(second)) for first, second in zip(*inner, strict=True)):
-            return True  # a call that passes the axis on to its own operations, which have just been compared
+            return not _has_carry(a)  # a scan along the axis is a plain map only if it has no carry
+        for first, second in zip(inner_a, inner_b, strict=True):
+            if _shapes_differ(_inputs_and_outputs(first), _inputs_and_outputs(second)):
+                return True  # the axis is only passed to the inner jaxpr, which has been compared above
 
-        takes_the_axis, gives_the_axis = _any_differ(a.invars, b.invars), _any_differ(a.outvars, b.outvars)
-        # Only a broadcast may make the axis, so all its entries start alike. Nothing may remove it, as a sum would.
-        if gives_the_axis and not takes_the_axis and a.primitive.name not in ("broadcast_in_dim", "empty"):
+        inputs_have_axis = _shapes_differ(a.invars, b.invars)
+        outputs_have_axis = _shapes_differ(a.outvars, b.outvars)
+        # Only a broadcast may create the axis, because its entries are all equal. Those of an iota are not.
+        if outputs_have_axis and not inputs_have_axis and a.primitive.name not in ("broadcast_in_dim", "empty"):
             return False
-        if takes_the_axis and a.outvars and not gives_the_axis:
+        # No operation may remove the axis, as a sum does.
+        if inputs_have_axis and a.outvars and not outputs_have_axis:
             return False
-        if any(shape_of(a.outvars[0])[axis] != shape_of(b.outvars[0])[axis] for axis in _counted_axes(a)):
-            return False
+        for axis in _position_dependent_axes(a):
+            if shape_of(a.outvars[0])[axis] != shape_of(b.outvars[0])[axis]:
+                return False
         return all(self._same_setting(value, b.params.get(name)) for name, value in a.params.items())
 
     def _same_atoms(self, first: Sequence[Any], second: Sequence[Any]) -> bool:
         return len(first) == len(second) and all(map(self._same_atom, first, second))
 
     def _same_atom(self, a: Any, b: Any) -> bool:
+        """Compare two literals by value, or two variables by shape. At most one axis may be resized."""
         if isinstance(a, Literal) or isinstance(b, Literal):
             return isinstance(a, Literal) and isinstance(b, Literal) and _same_numbers(a.val, b.val)
         changed_axes = sum(m != n for m, n in zip(shape_of(a), shape_of(b), strict=False))
         return changed_axes <= 1 and self._same_setting(shape_of(a), shape_of(b))
 
     def _same_setting(self, a: Any, b: Any) -> bool:
-        """Compare numbers and tuples of them. An integer may be the same multiple of each length."""
+        """Compare two shapes, or two parameters of a primitive. Values of other types, such as jaxprs, pass."""
         if isinstance(a, tuple) and isinstance(b, tuple):
             return len(a) == len(b) and all(map(self._same_setting, a, b))
         if isinstance(a, int | np.integer) and isinstance(b, int | np.integer):
-            return a == b or (a % self.first == 0 and a // self.first * self.second == b)
-        return a == b if isinstance(a, float | str | np.dtype) else True
+            # A reshape may merge the resized axis with others, which gives the same multiple of both lengths.
+            is_same_multiple = a % self.first == 0 and a // self.first * self.second == b
+            return a == b or is_same_multiple
+        if isinstance(a, float | str | np.dtype):
+            return a == b
+        return True
 
 
 def _same_numbers(a: Any, b: Any) -> bool:
+    """Tell whether two constants are equal bit for bit. A tracer equals only itself."""
     if a is b:
         return True
-    is_readable = is_concrete(a) and is_concrete(b) and np.shape(a) == np.shape(b)
-    return is_readable and numbers_of(a).tobytes() == numbers_of(b).tobytes()
+    is_comparable = is_concrete(a) and is_concrete(b) and np.shape(a) == np.shape(b)
+    return is_comparable and numbers_of(a).tobytes() == numbers_of(b).tobytes()
 
 
-def _any_differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def _shapes_differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return list(map(shape_of, first)) != list(map(shape_of, second))
 
 
-def _ends(program: Any) -> list[Any]:
-    return [*body_of(program).invars, *body_of(program).outvars]
+def _inputs_and_outputs(program: Any) -> list[Any]:
+    body = body_of(program)
+    return [*body.invars, *body.outvars]
 
 
-def _programs_in(eqn: JaxprEqn) -> list[Any]:
-    """Return the programs that an operation holds, with their constants."""
-    settings = (entry for value in eqn.params.values() for entry in (value if isinstance(value, tuple) else [value]))
-    return [entry for entry in settings if hasattr(entry, "eqns")]
+def _inner_jaxprs(eqn: JaxprEqn) -> list[Any]:
+    """Return the jaxprs among an equation's parameters. Closed jaxprs keep their constants."""
+    jaxprs = []
+    for value in eqn.params.values():
+        entries = value if isinstance(value, tuple) else (value,)
+        jaxprs += [entry for entry in entries if hasattr(entry, "eqns")]
+    return jaxprs
 
 
 def _has_carry(scan: JaxprEqn) -> bool:
-    """Tell whether a scan passes anything from step to step. Unlike its other results, a carry gains no axis."""
+    """Tell whether a scan has a carry. A carry keeps its shape, while the stacked results gain an axis."""
     body = body_of(scan.params["jaxpr"])
     return any(shape_of(whole) == shape_of(step) for whole, step in zip(scan.outvars, body.outvars, strict=True))
 
 
-def _counted_axes(eqn: JaxprEqn) -> Sequence[int]:
-    """Return the axes of an operation's result along which it tells one position from another."""
+def _position_dependent_axes(eqn: JaxprEqn) -> Sequence[int]:
+    """Return the axes of an equation's result along which an entry's value depends on its position."""
     name, params = eqn.primitive.name, eqn.params
     rank = len(shape_of(eqn.outvars[0])) if eqn.outvars else 0
     if name == "concatenate":

@@ -1,4 +1,7 @@
-"""Running a model in test mode, and on a large input one piece at a time."""
+"""Running a model in test mode, on the whole input or on one piece of it at a time.
+
+The term *cut* is defined in `luxpy.tools.cuts`.
+"""
 
 import functools
 import itertools
@@ -20,7 +23,7 @@ from luxpy.core.stored import PIECE_BYTES, Cursor, Stored, as_stored_tree, in_me
 from luxpy.core.trees import Tree
 from luxpy.tools.cuts import Cuts, checked_cuts, declared_cuts, lengths_along, sparing_shared
 
-_MOST_STORED_ROWS = 1024  # in a piece, if no `batch_size` is given
+_MOST_STORED_ROWS = 1024  # the largest piece that is read from a file when no `batch_size` is given
 
 
 @jit_for_users_code
@@ -30,25 +33,47 @@ def _output(model: Layer, x: Any, params: Tree, state: Tree) -> Any:
 
 @naming("predict")
 def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int | None = None) -> Any:
-    """Return a model's output in test mode, compiled.
+    """Compile a model, run it in test mode, and return its output without the state.
 
-    With `batch_size`, the samples are cut into pieces of that size, and only one piece at a time is worked on. The
-    query points of a DeepONet are cut too, wherever it stands in the model. A `Shared` array is never cut.
+    Pass `batch_size` to save memory. The samples are then split into pieces of that size, which are computed one
+    after another. The query points of a DeepONet are split too, also when the DeepONet is part of a larger model. A
+    `Shared` array is never split.
 
-    An axis is cut only if tracing shows that this gives the same result. So a softmax over the points keeps the points
-    whole. If that leaves nothing to cut, as for BatchNorm without running statistics, it warns. A model with a
-    `while_loop` or a callback, such as an adaptive solver, cannot be checked by tracing. It is cut as its
-    `lux_sample_axes` says, if two overlapping pieces agree to 1%.
+    An axis is split only if tracing the model shows that the result stays the same. For example, the query points stay
+    together if the model takes a softmax over them. If the samples cannot be split and nothing else can, as for a
+    BatchNorm without running statistics, `predict` warns and computes the whole input at once.
 
-    An array in a file (HDF5, Zarr, a memory map) is read piece by piece, also without `batch_size`.
+    Tracing cannot check a model that has a `while_loop` or a callback, such as an adaptive ODE solver. Such a model is
+    split along the axes that its `lux_sample_axes` method names, provided that the outputs of two overlapping pieces
+    agree within 1% of their largest value.
+
+    Args:
+        model: Any layer.
+        x: The model's input. An array in a file (HDF5, Zarr or a memory map) is read in pieces even without
+            `batch_size`, if tracing shows that the samples can be split.
+        params: The model's params.
+        state: The model's state, in train mode or in test mode.
+        batch_size: The largest number of samples, and of query points, that are computed at once. With `None`, an
+            input that is in memory is computed at once.
+
+    Returns:
+        The model's output for the whole input.
+
+    Examples:
+        >>> model = lux.Chain(lux.Dropout(0.5), jnp.square)
+        >>> params, state = lux.setup(0, model)
+        >>> lux.predict(model, jnp.array([1.0, 2.0, 3.0]), params, state).tolist()  # no dropout in test mode
+        [1.0, 4.0, 9.0]
     """
-    model, stored = check_layer_given(model), []
+    model = check_layer_given(model)
+    stored = []  # the arrays of `x` that are in files
     if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         x = as_stored_tree(x)
         stored = stored_in(x)
-    like = jax.tree.map(_without_data, x) if stored else x
+    traceable_x = jax.tree.map(_without_data, x) if stored else x
     if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves((params, state))):
-        jax.eval_shape(lambda x: model(x, params, testmode(state)), like)  # names a wrong tree, where jit would not
+        # The model's own checks explain a wrong tree better than the error that jax.jit would raise.
+        jax.eval_shape(lambda x: model(x, params, testmode(state)), traceable_x)
 
     def output(x: Any) -> Any:
         return _output(model, in_memory(x) if stored else x, params, state)
@@ -56,124 +81,155 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
     if batch_size is not None:
         size = check_size("batch_size", batch_size)
     elif stored:
-        size = max(1, min(_MOST_STORED_ROWS, PIECE_BYTES // sum(array.row_bytes for array in stored)))
+        row_bytes = sum(array.row_bytes for array in stored)
+        size = max(1, min(_MOST_STORED_ROWS, PIECE_BYTES // row_bytes))
     else:
         return output(x)
-    leaves = jax.tree.leaves(like)
+    leaves = jax.tree.leaves(traceable_x)
     if all(length <= size for leaf in leaves for length in np.shape(leaf)[:2]):
         return output(x)
 
-    whole = jax.eval_shape(output, like)
-    cuts = checked_cuts(model, like, params, state, size)
-    if cuts is None:
-        cuts = {} if batch_size is None else _tried_cuts(output, x, whole, declared_cuts(model, like), size)
-    cuts = {output_axis: axes for output_axis, axes in cuts.items() if sparing_shared(axes, like) == axes}
+    output_shapes = jax.eval_shape(output, traceable_x)
+    cuts = checked_cuts(model, traceable_x, params, state, size)
+    if cuts is None and batch_size is not None:
+        cuts = _tried_cuts(output, x, output_shapes, declared_cuts(model, traceable_x), size)
+    cuts = _without_cuts_of_shared(cuts or {}, traceable_x)
+
     if batch_size is None:
         cuts = {0: cuts[0]} if 0 in cuts else {}
         if not cuts and sum(array.nbytes for array in stored) > PIECE_BYTES:
             warn(
-                "predict reads the whole input into memory, since it cannot show that pieces would give the same "
-                "numbers. If the model has a `while_loop` and treats its samples apart, pass `batch_size`."
+                "predict reads the whole input into memory, because it cannot show that splitting the input leaves "
+                "the result unchanged. If the model has a `while_loop` and its samples are independent, pass "
+                "`batch_size`."
             )
-    elif not cuts and max(lengths_along(sparing_shared(declared_cuts(model, like)[0], like), leaves), default=0) > size:
-        warn(
-            "predict works on the whole input at once, although it has a `batch_size`. In this model the samples "
-            "affect each other, or the result depends on their number or position, so pieces would give other numbers."
-        )
-    return _in_pieces(output, x, whole, cuts, size)
+    elif not cuts:
+        declared_batch = sparing_shared(declared_cuts(model, traceable_x)[0], traceable_x)
+        if max(lengths_along(declared_batch, leaves), default=0) > size:
+            warn(
+                "predict ignores `batch_size` and computes the whole input at once, because splitting the input could "
+                "change the result. In this model the samples affect each other, or the output depends on the number "
+                "or the position of the samples."
+            )
+    return _in_pieces(output, x, output_shapes, cuts, size)
 
 
 def _without_data(leaf: Any) -> Any:
+    """Replace an array in a file by its shape and dtype, so that tracing does not read it."""
     if not isinstance(leaf, Stored):
         return leaf
     return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
+def _without_cuts_of_shared(cuts: Cuts, x: Tree) -> Cuts:
+    """Drop each cut that would split a `Shared` array."""
+    return {output_axis: axes for output_axis, axes in cuts.items() if sparing_shared(axes, x) == axes}
+
+
 def _tried_cuts(f: Callable[[Tree], Tree], x: Tree, whole: Tree, declared: Cuts, batch_size: int) -> Cuts:
-    """Return the declared cuts along which a sample's output stays the same when the piece moves on."""
+    """Return the declared cuts that pass a numerical test: two overlapping pieces must agree where they overlap.
+
+    `whole` holds the shapes of `f(x)`.
+    """
     leaves = jax.tree.leaves(x)
     cuts = {output_axis: sparing_shared(axes, x) for output_axis, axes in declared.items()}
-    lengths = {output_axis: lengths_along(axes, leaves) for output_axis, axes in cuts.items()}
-    if len(lengths[0]) != 1 or 0 in lengths[0]:
+    batch_lengths = lengths_along(cuts[0], leaves)
+    if len(batch_lengths) != 1 or 0 in batch_lengths:
         raise ShapeError(
-            "expects inputs of one length, above 0, to cut into pieces, but got shapes "
-            f"{list(map(np.shape, leaves))}. Mark those that every piece needs whole with lux.Shared."
+            "expects input arrays with the same nonzero batch size, so that it can split them, but got shapes "
+            f"{list(map(np.shape, leaves))}. Wrap each array that has no batch axis in lux.Shared."
         )
-    long = {axis: max(found) for axis, found in lengths.items() if found and max(found) > batch_size}
-    size, origin = max(batch_size, 2), dict.fromkeys(long, 0)
-    x = _ready_to_cut(x, [cuts[axis] for axis in long])
+    lengths = _lengths_to_split(cuts, leaves, batch_size)
+    size = max(batch_size, 2)  # pieces of length 1 cannot overlap
+    origin = dict.fromkeys(lengths, 0)
+    x = _ready_to_cut(x, [cuts[output_axis] for output_axis in lengths])
     first = f(_piece(x, cuts, origin, size))
-    if min(long.values(), default=0) >= size:
-        jax.tree.map(functools.partial(_check_piece, long, size), first, whole)
+    if min(lengths.values(), default=0) >= size:
+        jax.tree.map(functools.partial(_check_piece, lengths, size), first, whole)
 
-    def holds(axis: int) -> bool:
-        shift = min(size // 2, long[axis] - size)
-        moved = f(_piece(x, cuts, origin | {axis: shift}, size))
-        pairs = zip(jax.tree.leaves(first), jax.tree.leaves(moved), strict=True)
+    def overlap_agrees(axis: int) -> bool:
+        shift = min(size // 2, lengths[axis] - size)
+        shifted = f(_piece(x, cuts, origin | {axis: shift}, size))
+        pairs = zip(jax.tree.leaves(first), jax.tree.leaves(shifted), strict=True)
         return all(_agree(a.swapaxes(0, axis)[shift:], b.swapaxes(0, axis)[: size - shift]) for a, b in pairs)
 
-    return {axis: cuts[axis] for axis in long if holds(axis)}
+    return {output_axis: cuts[output_axis] for output_axis in lengths if overlap_agrees(output_axis)}
+
+
+def _lengths_to_split(cuts: Cuts, leaves: list[Any], batch_size: int) -> dict[int, int]:
+    """Return the length along each cut that is longer than one piece. The key is the axis of the output."""
+    lengths = {output_axis: max(lengths_along(axes, leaves), default=0) for output_axis, axes in cuts.items()}
+    return {output_axis: length for output_axis, length in lengths.items() if length > batch_size}
 
 
 def _agree(a: jax.Array, b: jax.Array) -> bool:
-    if not is_concrete(a):  # within a compiled function there are no numbers to compare
+    """Tell whether two arrays differ by at most 1% of the largest finite magnitude in `a`."""
+    if not is_concrete(a):  # a tracer has no values to compare
         return True
-    largest = np.abs(np.nan_to_num(np.asarray(a, complex), posinf=0, neginf=0)).max(initial=0)
-    return np.allclose(np.asarray(a, complex), np.asarray(b, complex), rtol=0, atol=0.01 * largest, equal_nan=True)
+    first, second = np.asarray(a, complex), np.asarray(b, complex)
+    largest = np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max(initial=0)
+    return np.allclose(first, second, rtol=0, atol=0.01 * largest, equal_nan=True)
 
 
 def _ready_to_cut(x: Tree, cuts: list[Any]) -> Tree:
-    """Give each array in a file a `Cursor`. One whose rows are not cut is needed for every piece, and is read now."""
+    """Prepare the arrays in files: open a `Cursor` on those whose rows are split, and read the others whole."""
     leaves, structure = jax.tree.flatten(x)
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Stored):
-            leaves[index] = Cursor(leaf) if any(axes[index] == 0 for axes in cuts) else leaf.whole()
+            splits_rows = any(axes[index] == 0 for axes in cuts)
+            leaves[index] = Cursor(leaf) if splits_rows else leaf.whole()
     return jax.tree.unflatten(structure, leaves)
 
 
 def _piece(x: Tree, cuts: Cuts, corner: dict[int, int], size: int) -> Tree:
-    """Return the part of the input that gives the output from `corner` on, a start for each of some axes."""
+    """Return one piece of the input. `corner` maps each output axis that is split to the piece's first index on it."""
     leaves, structure = jax.tree.flatten(unshare(x))
     windows = [[slice(None)] * np.ndim(leaf) for leaf in leaves]
     for output_axis, start in corner.items():
         for window, axis in zip(windows, cuts[output_axis], strict=True):
             if axis is not None:
                 window[axis] = slice(start, start + size)
-    return jax.tree.unflatten(structure, [leaf[*at] if at else leaf for leaf, at in zip(leaves, windows, strict=True)])
+    pieces = [leaf[*window] if window else leaf for leaf, window in zip(leaves, windows, strict=True)]
+    return jax.tree.unflatten(structure, pieces)
 
 
 def _in_pieces(f: Callable[[Tree], Tree], x: Tree, whole: Tree, cuts: Cuts, batch_size: int) -> Tree:
-    """Return `f(x)`, whose shapes are `whole`, from pieces that are at most `batch_size` long on each cut."""
-    leaves = jax.tree.leaves(x)
-    lengths = {output_axis: max(lengths_along(axes, leaves)) for output_axis, axes in cuts.items()}
-    lengths = {output_axis: length for output_axis, length in lengths.items() if length > batch_size}
+    """Compute `f(x)`, whose shapes are `whole`, in pieces that are at most `batch_size` long along each cut."""
+    lengths = _lengths_to_split(cuts, jax.tree.leaves(x), batch_size)
     if not lengths:
         return f(x)
 
-    # The last piece overlaps the one before it, so that all have one shape and one compiled function.
+    # The last piece overlaps the previous piece, so that all pieces have the same shape and `f` is compiled once.
     starts = [[*range(0, length - batch_size, batch_size), length - batch_size] for length in lengths.values()]
-    x, result = _ready_to_cut(x, [cuts[output_axis] for output_axis in lengths]), None
-    for place in itertools.product(*starts):
-        corner = dict(zip(lengths, place, strict=True))
+    x = _ready_to_cut(x, [cuts[output_axis] for output_axis in lengths])
+    result = None
+    for indices in itertools.product(*starts):
+        corner = dict(zip(lengths, indices, strict=True))
         part = f(_piece(x, cuts, corner, batch_size))
         if result is None:
             jax.tree.map(functools.partial(_check_piece, lengths, batch_size), part, whole)
             result = jax.tree.map(lambda part, whole: jnp.zeros_like(part, shape=whole.shape), part, whole)
-        result = jax.block_until_ready(_write(result, part, corner))  # or pieces would pile up in the queue
+        # Without waiting, JAX would queue many pieces and hold the memory of all of them.
+        result = jax.block_until_ready(_write(result, part, corner))
     return result
 
 
 def _check_piece(lengths: dict[int, int], batch_size: int, part: jax.Array, whole: jax.ShapeDtypeStruct) -> None:
+    """Raise `ShapeError` unless the output of a piece has the shape of a slice of the whole output."""
     expected = tuple(batch_size if axis in lengths else size for axis, size in enumerate(whole.shape))
-    if part.shape != expected or any(whole.shape[axis : axis + 1] != (length,) for axis, length in lengths.items()):
+    has_split_axes = all(axis < whole.ndim and whole.shape[axis] == length for axis, length in lengths.items())
+    if part.shape != expected or not has_split_axes:
         raise ShapeError(
-            f"expects pieces of the output that differ from the whole, {whole.shape}, in the batch axis only, but "
-            f"got {part.shape}. Mark inputs that have no batch axis with lux.Shared, or leave `batch_size` out."
+            f"expects the output of a piece to differ from the whole output, of shape {whole.shape}, only along the "
+            f"batch axis, but got shape {part.shape}. Mark inputs that have no batch axis with lux.Shared, or omit "
+            "`batch_size`."
         )
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _write(result: Tree, part: Tree, corner: dict[int, int]) -> Tree:
+    """Copy the output of one piece into the result. The result's buffer is donated, so this works in place."""
+
     def write(into: jax.Array, update: jax.Array) -> jax.Array:
         return jax.lax.dynamic_update_slice(into, update, [corner.get(axis, 0) for axis in range(into.ndim)])
 

@@ -118,7 +118,9 @@ class IteratedWithHook(Iterated):
         return [(0, None)]
 
 
-@pytest.mark.parametrize(("points", "message"), [(6, "Mark inputs that have no batch axis"), (5, "one length")])
+@pytest.mark.parametrize(
+    ("points", "message"), [(6, "Mark inputs that have no batch axis"), (5, "same nonzero batch size")]
+)
 def test_a_model_with_a_while_loop_is_cut_as_it_says(points, message):
     a, b = normal(6, 2), normal(points, 2, seed=1)
     with pytest.raises(lux.ShapeError, match=message):

@@ -201,10 +201,13 @@ def test_layer_map_takes_a_weight_norm_whole():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: lux.freeze(MODEL, PARAMS, STATE, "secnod"), "^freeze expects.*matches none. Did you mean 'second'"),
+        (
+            lambda: lux.freeze(MODEL, PARAMS, STATE, "secnod"),
+            "^freeze expects.*matches no weight. Did you mean 'second'",
+        ),
         (lambda: lux.freeze(MODEL, PARAMS, STATE, "layer_3"), "Did you mean 'second.layer_3'"),
         (lambda: lux.freeze(MODEL, PARAMS, STATE, "first.count"), "leads to weights"),
-        (lambda: lux.freeze(MODEL, PARAMS, STATE, [A, B]), "string of its own"),
+        (lambda: lux.freeze(MODEL, PARAMS, STATE, [A, B]), "each path as a separate string"),
         (lambda: lux.freeze(MODEL, STATE, PARAMS, A), "swapped"),
         (lambda: lux.freeze(MODEL, PARAMS, A), "`state` to be a dict"),
         (lambda: lux.unfreeze(PARAMS, MODEL, STATE), "expects a layer"),
@@ -215,7 +218,7 @@ def test_layer_map_takes_a_weight_norm_whole():
         (lambda: lux.share_parameters(MODEL, PARAMS, (A, "second.layer_3")), r"\(3, 3\).*\(3, 2\)"),
         (lambda: lux.share_parameters(MODEL, PARAMS, (A, B), (f"{C}.bias", f"{B}.bias")), "`first.b.bias` again"),
         (lambda: lux.share_parameters(MODEL, PARAMS, (A, A)), "again"),
-        (lambda: lux.layer_map(MODEL, MODEL, PARAMS, STATE), "a function first"),
+        (lambda: lux.layer_map(MODEL, MODEL, PARAMS, STATE), "a function as its first argument"),
         (lambda: lux.layer_map(lambda *args: args[1], MODEL, PARAMS, STATE), "from `f` for first.a"),
         (lambda: lux.layer_map(lambda *args: (lux.NoOp(), *args[1:3]), MODEL, PARAMS, STATE), "^first.a = NoOp"),
     ],
@@ -230,5 +233,5 @@ def test_a_layer_without_weights_may_be_frozen_beside_one_with():
     trees = lux.setup(0, model)
     assert lux.parameter_count(lux.freeze(model, *trees, "layer_1", "layer_2")[1]) == 3
     for paths in (["layer_2"], ["layer_1", "layer_4"]):
-        with pytest.raises(lux.ArgumentError, match="matches none"):
+        with pytest.raises(lux.ArgumentError, match="matches no weight"):
             lux.freeze(model, *trees, *paths)
