@@ -1,4 +1,4 @@
-"""Invertible layers that know their log-determinants, and the normalizing flows made of them."""
+"""Invertible layers that also compute the log-determinant of their Jacobian, and normalizing flows built from them."""
 
 from luxpy.bijectors.base import Bijector, with_logabsdet_jacobian
 from luxpy.bijectors.containers import Compose, Inverse, Stacked

@@ -1,4 +1,4 @@
-"""The bijector contract."""
+"""The base class of bijectors, and the checks of their inputs and results."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -16,15 +16,20 @@ from luxpy.core.layout import layout
 from luxpy.core.trees import Tree, describe
 
 Pair: TypeAlias = tuple[jax.Array, jax.Array]
-Result: TypeAlias = tuple[Pair, Tree]
+Result: TypeAlias = tuple[Pair, Tree]  # ((y, logdet), state)
 
 
 class Bijector(Layer):
-    """An invertible layer from `(..., features)` to the same shape, with the log-determinant of its Jacobian.
+    """The base class of invertible layers that also compute `logdet = log |det dy/dx|` for each sample.
 
-    `b(x, params, state)` gives `(y, state)`, as any layer does. A subclass defines `with_logabsdet_jacobian` and
-    `inverse_with_logabsdet_jacobian`. Both get a floating array with at least one axis, and the checks and error paths
-    of any layer's call. `luxpy.testing.check_bijector` tells whether they are right.
+    - Input: a real array `(..., features)`. Integers are converted to floats, and a scalar counts as one feature.
+    - Output: an array of the same shape. As for any layer, `b(x, params, state)` returns `(y, state)`.
+    - Params: defined by the subclass, in `init_params`.
+    - State: defined by the subclass, in `init_state`.
+
+    A subclass defines `with_logabsdet_jacobian` and, if it has an inverse, `inverse_with_logabsdet_jacobian`. Both
+    methods receive a floating-point array with at least one axis. Their arguments and results are checked, and their
+    errors name the layer's path, as for the call of any layer. Test a subclass with `lux.testing.check_bijector`.
 
     Examples:
         >>> class Stretch(lux.bijectors.Bijector):
@@ -37,13 +42,16 @@ class Bijector(Layer):
         ...
         ...     def inverse_with_logabsdet_jacobian(self, y, params, state):
         ...         return self.with_logabsdet_jacobian(y, {"log_scale": -params["log_scale"]}, state)
-        >>> lux.testing.check_bijector(Stretch(), jnp.ones((5, 3)))
+        >>> (y, logdet), state = Stretch().with_logabsdet_jacobian(jnp.ones((2, 3)), {"log_scale": jnp.array(0.5)}, {})
+        >>> logdet.tolist()
+        [1.5, 1.5]
     """
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         for name in ("with_logabsdet_jacobian", "inverse_with_logabsdet_jacobian"):
             method = getattr(cls, name)
+            # An inherited method is wrapped already, unless it was inherited under the other method's name.
             if unguarded(method) is method or method.__name__ != name:
                 type.__setattr__(cls, name, guarded(_checked(unguarded(method), name)))
 
@@ -52,30 +60,50 @@ class Bijector(Layer):
         return y, state
 
     def with_logabsdet_jacobian(self, x: Any, params: Tree, state: Tree) -> Result:
-        """Return `((y, logdet), state)`, where `logdet`, of shape `x.shape[:-1]`, is each sample's log |det dy/dx|."""
+        """Apply the bijector, and compute the log-determinant of its Jacobian.
+
+        Args:
+            x: A real array `(..., features)`.
+            params: The bijector's params.
+            state: The bijector's state.
+
+        Returns:
+            `((y, logdet), state)`. `y` has the shape of `x`, and `logdet = log |det dy/dx|` has the shape `(...)`.
+        """
         raise StructureError(
             "expects its class to define `with_logabsdet_jacobian(self, x, params, state)`, but it does not. "
             "Add that method, and end it with `return (y, logdet), state`."
         )
 
     def inverse_with_logabsdet_jacobian(self, y: Any, params: Tree, state: Tree) -> Result:
-        """Return `((x, logdet), state)`, where `logdet` is log |det dx/dy|: minus that of the forward map at `x`."""
+        """Apply the inverse of the bijector, and compute the log-determinant of the inverse's Jacobian.
+
+        Args:
+            y: A real array `(..., features)`.
+            params: The bijector's params.
+            state: The bijector's state.
+
+        Returns:
+            `((x, logdet), state)`. `x` has the shape of `y`, and `logdet = log |det dx/dy|` has the shape `(...)`. It
+            is the negative of the forward map's log-determinant at `x`.
+        """
         raise StructureError(
-            "expects its class to define `inverse_with_logabsdet_jacobian(self, y, params, state)`, but it has no "
-            "inverse. Add that method, and end it with `return (x, logdet), state`."
+            "expects its class to define `inverse_with_logabsdet_jacobian(self, y, params, state)`, but it does "
+            "not, so the bijector has no inverse. Add that method, and end it with `return (x, logdet), state`."
         )
 
 
 def _checked(method: Callable[..., Any], name: str) -> Callable[..., Result]:
-    """Check what goes into one of a bijector's two methods, and what comes out."""
+    """Wrap the forward or inverse method of a bijector in checks of its input and its result."""
 
     @functools.wraps(method)
     def checked(self: Bijector, x: Any, /, *args: Any, **kwargs: Any) -> Result:
         given = as_real(x)
-        x = given if given.ndim else given[None]  # a number is one feature
+        x = given if given.ndim else given[None]  # a scalar counts as one feature
         match method(self, x, *args, **kwargs):
             case ((y, logdet), Mapping() as state):
-                y, logdet = as_array(y, f"an array from `{name}`"), as_array(logdet, "an array as log-determinant")
+                y = as_array(y, f"an array from `{name}`")
+                logdet = as_array(logdet, "an array as the log-determinant")
             case other:
                 raise StructureError(
                     f"expects `{name}` to return a pair and the state, but got {describe(other)}. "
@@ -83,45 +111,51 @@ def _checked(method: Callable[..., Any], name: str) -> Callable[..., Result]:
                 )
         if y.shape != x.shape:
             raise ShapeError(
-                f"expects `{name}` to keep its input's shape, {x.shape}, but got {y.shape}. Give one output a feature."
+                f"expects `{name}` to keep its input's shape, {x.shape}, but got {y.shape}. "
+                "Return one output per input feature."
             )
-        if logdet.shape != x.shape[:-1]:  # even a scalar, which may be a constant or a sum over the whole batch
+        # A scalar is not broadcast, because it may be a sum over the whole batch and not a constant.
+        if logdet.shape != x.shape[:-1]:
             raise ShapeError(
-                f"expects one log-determinant a sample from `{name}`, shape {x.shape[:-1]}, but got {logdet.shape}. "
-                "Sum over the last axis only, or spread a constant with `jnp.full(x.shape[:-1], value)`."
+                f"expects one log-determinant per sample from `{name}`, with shape {x.shape[:-1]}, but got "
+                f"{logdet.shape}. Sum over the last axis only, or broadcast a constant with "
+                "`jnp.full(x.shape[:-1], value)`."
             )
         return (y if given.ndim else y[0], logdet), state
 
-    checked.__name__ = name  # a map that is its own inverse may have one function under both names
+    checked.__name__ = name  # a bijector that is its own inverse may use the same function for both methods
     return checked
 
 
 def as_real(x: Any) -> jax.Array:
-    """Require one array of real numbers, and make integers floating."""
+    """Return `x` as a real floating-point array. Integers are converted, and complex numbers raise an error."""
     x = as_array(x)
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise DTypeError(f"expects real numbers, but got {x.dtype}. Make the real and imaginary parts two features.")
+        raise DTypeError(
+            f"expects real numbers, but got {x.dtype}. Pass the real and imaginary parts as separate features."
+        )
     return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
 
 
 def accumulate(logdet: jax.Array, term: jax.Array) -> jax.Array:
-    """Add a later term to a log-determinant.
+    """Return `logdet + term`, but keep -inf where `logdet` is -inf.
 
-    A log-determinant of -inf marks a sample outside a map's domain. It stays, whatever later steps make of that sample.
+    A log-determinant of -inf marks a sample outside the domain of a bijector. Later bijectors receive NaN for that
+    sample, and their terms must not turn the -inf into NaN.
     """
     return jnp.where(jnp.isneginf(logdet), logdet, logdet + term)
 
 
 def check_bijector_given(value: Any, name: str) -> Bijector:
-    """Return `value` if it is a bijector, or a frozen or wrapped one, and raise if not."""
+    """Return `value` if it is a bijector, which may be frozen or wrapped. Otherwise raise `StructureError`."""
     if isinstance(value, Layer) and hasattr(value, "with_logabsdet_jacobian"):
         return cast(Bijector, value)
     if isinstance(value, type):
-        fix = f"Call it to make one: {value.__name__}(...)."
+        fix = f"Call it to create an instance: {value.__name__}(...)."
     elif isinstance(value, Layer):
-        fix = "Join bijectors with Compose, and put a network in a coupling as its conditioner."
+        fix = "Join bijectors with Compose. To use a neural network, pass it to a coupling layer as the conditioner."
     elif isinstance(value, tuple | list):
-        fix = "Join several with Compose(*bijectors)."
+        fix = "Join several bijectors with Compose(*bijectors)."
     elif callable(value):
         fix = "Wrap a function in Elementwise(f, inverse)."
     else:
@@ -132,17 +166,28 @@ def check_bijector_given(value: Any, name: str) -> Bijector:
 
 @naming("with_logabsdet_jacobian")
 def with_logabsdet_jacobian(b: Bijector, x: Any) -> Pair:
-    """Return `(y, logdet)` from a bijector that has no params and no state.
+    """Apply a bijector that has no params and no state, and compute the log-determinant of its Jacobian.
+
+    For any other bijector, use the method `b.with_logabsdet_jacobian(x, params, state)`.
+
+    Args:
+        b: A bijector without params and state.
+        x: A real array `(..., features)`.
+
+    Returns:
+        `(y, logdet)`. `y` has the shape of `x`, and `logdet = log |det dy/dx|` has the shape `(...)`.
 
     Examples:
         >>> y, logdet = lux.bijectors.with_logabsdet_jacobian(lux.bijectors.Exp(), [[0.0, 0.0], [1.0, 2.0]])
         >>> logdet.tolist()
         [0.0, 3.0]
     """
-    trees = layout(check_bijector_given(b, "b"), "params"), layout(b, "state")
-    if jax.tree.leaves(trees):
+    b = check_bijector_given(b, "b")
+    params, state = layout(b, "params"), layout(b, "state")
+    if jax.tree.leaves((params, state)):
         raise StructureError(
-            f"expects a bijector with no params or state, but {label(b)} has some. "
+            f"expects a bijector with no params or state, but {label(b)} has params or state. "
             "Call `(y, logdet), state = b.with_logabsdet_jacobian(x, params, state)`."
         )
-    return b.with_logabsdet_jacobian(x, *trees)[0]
+    (y, logdet), _ = b.with_logabsdet_jacobian(x, params, state)
+    return y, logdet

@@ -1,4 +1,4 @@
-"""Bijectors made of others: backwards, in a row, and side by side."""
+"""Bijectors that are built from other bijectors."""
 
 import functools
 import itertools
@@ -20,7 +20,22 @@ from luxpy.layers.containers import layer_arguments, name_layers
 
 
 class Inverse(Bijector, Wrapper):
-    """The bijector `b`, run backwards. Params and state are its own."""
+    """The inverse of a bijector: `Inverse(b)` maps the output of `b` back to its input.
+
+    - Input: an array `(..., features)`.
+    - Output: an array of the same shape.
+    - Params: those of `b`.
+    - State: that of `b`.
+
+    Args:
+        b: The bijector to invert.
+
+    Examples:
+        >>> from luxpy.bijectors import Affine, Inverse, with_logabsdet_jacobian
+        >>> x, logdet = with_logabsdet_jacobian(Inverse(Affine(shift=1.0, scale=2.0)), [5.0])
+        >>> x.tolist()
+        [2.0]
+    """
 
     b: Bijector = checked(check_bijector_given)
 
@@ -32,15 +47,25 @@ class Inverse(Bijector, Wrapper):
 
 
 def _name_bijectors(bijectors: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    for name, value in [*((positional_name(index), b) for index, b in enumerate(bijectors)), *named.items()]:
-        check_bijector_given(value, name)
+    """Check the bijectors, and return them under the names that their params and state have."""
+    for index, bijector in enumerate(bijectors):
+        check_bijector_given(bijector, positional_name(index))
+    for name, bijector in named.items():
+        check_bijector_given(bijector, name)
     return name_layers(bijectors, named)
 
 
 class Compose(Bijector):
-    """Bijectors applied one after another, first to last, as in a Chain. Their log-determinants add up.
+    """Bijectors applied one after another: `Compose(a, b)` computes `b(a(x))`. Their log-determinants are added.
 
-    Params and state: one entry a bijector, `layer_1`, `layer_2`, ... for those given by position, and else its keyword.
+    - Input: an array `(..., features)`.
+    - Output: an array of the same shape.
+    - Params: one entry per bijector, under its name.
+    - State: one entry per bijector, under its name.
+
+    Args:
+        *bijectors: The bijectors, in the order in which they are applied. They are named `layer_1`, `layer_2`, ...
+        **named: Further bijectors, which are named by their keywords and are applied after the positional bijectors.
 
     Examples:
         >>> from luxpy.bijectors import Affine, Compose, Exp, with_logabsdet_jacobian
@@ -59,7 +84,7 @@ class Compose(Bijector):
         return _in_a_row(steps, x, params, state)
 
     def inverse_with_logabsdet_jacobian(self, y: Any, params: Tree, state: Tree) -> Result:
-        steps = {name: b.inverse_with_logabsdet_jacobian for name, b in list(self.bijectors.items())[::-1]}
+        steps = {name: b.inverse_with_logabsdet_jacobian for name, b in reversed(list(self.bijectors.items()))}
         return _in_a_row(steps, y, params, state)
 
     def _lux_place(self, address: Path) -> Path:
@@ -70,7 +95,9 @@ class Compose(Bijector):
 
 
 def _in_a_row(steps: Mapping[str, Any], x: jax.Array, params: Tree, state: Tree) -> Result:
-    total, new_state = jnp.zeros(x.shape[:-1], x.dtype), {}
+    """Apply the forward or inverse methods in `steps` in order, and add their log-determinants."""
+    total = jnp.zeros(x.shape[:-1], x.dtype)
+    new_state = {}
     for name, step in steps.items():
         (x, logdet), new_state[name] = step(x, params[name], state[name])
         total = accumulate(total, logdet)
@@ -78,9 +105,17 @@ def _in_a_row(steps: Mapping[str, Any], x: jax.Array, params: Tree, state: Tree)
 
 
 class Stacked(Bijector):
-    """Bijectors side by side: the first maps the first `sizes[0]` features, the second the next `sizes[1]`, and so on.
+    """Bijectors applied side by side, each to its own slice of the features. Their log-determinants are added.
 
-    Params and state: one entry a bijector, `layer_1`, `layer_2`, ...
+    - Input: an array `(..., sum(sizes))`.
+    - Output: an array of the same shape.
+    - Params: one entry per bijector, named `layer_1`, `layer_2`, ...
+    - State: one entry per bijector, with the same names.
+
+    Args:
+        bijectors: A list of bijectors.
+        sizes: The number of features for each bijector. The first bijector maps the first `sizes[0]` features, the
+            second maps the next `sizes[1]` features, and so on.
 
     Examples:
         >>> from luxpy.bijectors import Exp, Identity, Sigmoid, Stacked, with_logabsdet_jacobian
@@ -96,14 +131,14 @@ class Stacked(Bijector):
         if not (isinstance(self.bijectors, tuple | list) and self.bijectors):
             raise StructureError(
                 f"expects a list of one or more bijectors, but got {describe(self.bijectors)}. "
-                "Write, say, Stacked([Exp(), Tanh()], sizes=[2, 1])."
+                "For example, write Stacked([Exp(), Tanh()], sizes=[2, 1])."
             )
         _name_bijectors(self.bijectors, {})
         self.sizes = check_shape("sizes", self.sizes)
         if len(self.sizes) != len(self.bijectors):
             raise ArgumentError(
-                f"expects {len(self.bijectors)} `sizes`, one a bijector, but got {self.sizes}. "
-                "Give the number of features that each maps."
+                f"expects {len(self.bijectors)} `sizes`, one per bijector, but got {self.sizes}. "
+                "Pass the number of features that each bijector maps."
             )
 
     def with_logabsdet_jacobian(self, x: Any, params: Tree, state: Tree) -> Result:
@@ -113,19 +148,20 @@ class Stacked(Bijector):
         return self._side_by_side([b.inverse_with_logabsdet_jacobian for b in self.bijectors], y, params, state)
 
     def _side_by_side(self, steps: Sequence[Any], x: jax.Array, params: Tree, state: Tree) -> Result:
-        *cuts, features = itertools.accumulate(self.sizes)
+        *boundaries, features = itertools.accumulate(self.sizes)
         if x.shape[-1] != features:
             raise ShapeError(
                 f"expects {features} features on the last axis, the sum of its sizes {self.sizes}, but got shape "
-                f"{x.shape}. Make the sizes cover every feature, with Identity() for those that stay as they are."
+                f"{x.shape}. Make the sizes cover every feature, and use Identity() for features that do not change."
             )
-        pairs, new_state = [], {}
-        for index, (step, part) in enumerate(zip(steps, jnp.split(x, cuts, axis=-1), strict=True)):
+        parts = jnp.split(x, boundaries, axis=-1)
+        outputs, logdets, new_state = [], [], {}
+        for index, (step, part) in enumerate(zip(steps, parts, strict=True)):
             name = positional_name(index)
-            pair, new_state[name] = step(part, params[name], state[name])
-            pairs.append(pair)
-        parts, logdets = zip(*pairs, strict=True)
-        return (jnp.concatenate(parts, axis=-1), functools.reduce(operator.add, logdets)), new_state
+            (y, logdet), new_state[name] = step(part, params[name], state[name])
+            outputs.append(y)
+            logdets.append(logdet)
+        return (jnp.concatenate(outputs, axis=-1), functools.reduce(operator.add, logdets)), new_state
 
     def _lux_place(self, address: Path) -> Path:
         return address[1:] if address[0] == "bijectors" else address

@@ -16,12 +16,18 @@ from luxpy.core.wrapper import Wrapper
 
 
 class Flow(Wrapper):
-    """The distribution of `bijector(z)` for a standard normal `z`, as a layer that gives the log density of its input.
+    """A normalizing flow: the distribution of `x = bijector(z)`, where `z` is standard normal.
 
-    It maps `(..., features)` to `(...)`, through the bijector's inverse. Outside the support the log density is -inf,
-    or NaN where an `Elementwise` sets the support. The bijector must be defined for all real inputs.
+    As a layer, it computes the log density `log p(x) = log N(z; 0, I) + log |det dz/dx|`, using the bijector's inverse.
 
-    Params and state: the bijector's own.
+    - Input: an array `(..., features)`.
+    - Output: the log density `(...)`. Outside the support it is -inf, or NaN if an `Elementwise` limits the support.
+    - Params: those of `bijector`.
+    - State: that of `bijector`.
+
+    Args:
+        bijector: The map from the normal distribution to the data. It must be defined for all real inputs.
+        features: The dimension of the distribution.
 
     Examples:
         >>> flow = lux.bijectors.Flow(lux.bijectors.Exp(), features=1)  # the log-normal distribution
@@ -40,17 +46,27 @@ class Flow(Wrapper):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = with_features(x, self.features)
         (z, logdet), state = self.bijector.inverse_with_logabsdet_jacobian(x, params, state)
-        return accumulate(logdet, -0.5 * (jnp.square(z) + math.log(2 * math.pi)).sum(-1)), state
+        normal_log_density = -0.5 * (jnp.square(z) + math.log(2 * math.pi)).sum(-1)
+        return accumulate(logdet, normal_log_density), state
 
     @naming("Flow.sample")
     def sample(self, key: Any, count: int, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
-        """Return `(samples, state)`, with samples of shape `(count, features)`. `key` is a JAX key or a seed.
+        """Draw samples from the distribution.
 
-        They have the dtype of the params and state or, with no floats in those, JAX's default.
+        Args:
+            key: A JAX random key, or an integer seed.
+            count: The number of samples.
+            params: The flow's params.
+            state: The flow's state.
+
+        Returns:
+            `(samples, state)`, where `samples` has the shape `(count, features)`. Its dtype is that of the params and
+            the state, or JAX's default float if they hold no floating-point arrays.
         """
-        leaves = [leaf for leaf in jax.tree.leaves((params, state)) if hasattr(leaf, "dtype")]
-        dtype = jnp.result_type(float, *(leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)))
+        arrays = [leaf for leaf in jax.tree.leaves((params, state)) if hasattr(leaf, "dtype")]
+        floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+        dtype = jnp.result_type(float, *floats)
         shape = check_size("count", count), self.features
-        # Half precision has too few random bits to reach the tails.
+        # Half precision has too few random bits to sample the tails, so z is drawn in at least float32.
         z = jax.random.normal(as_key(key), shape, jnp.promote_types(dtype, jnp.float32)).astype(dtype)
         return self.bijector(z, params, state)

@@ -59,7 +59,7 @@ def test_both_methods_of_a_subclass_are_guarded(method):
         (lambda x, state: (x, x.sum(-1)), "a pair and the state"),
         (lambda x, state: (x[:2], state), "a pair and the state"),
         (lambda x, state: (x, x.sum(-1), state), "a pair and the state"),
-        (lambda x, state: ((x, x), state), r"one log-determinant a sample.*shape \(4,\), but got \(4, 3\)"),
+        (lambda x, state: ((x, x), state), r"one log-determinant per sample.*shape \(4,\), but got \(4, 3\)"),
         (lambda x, state: ((x, x.sum()), state), "Sum over the last axis only"),
         (lambda x, state: ((x[:, 1:], x.sum(-1)), state), "keep its input's shape"),
     ],
@@ -99,7 +99,7 @@ def test_inputs_as_users_have_them(x):
     ("b", "x", "message"),
     [
         (Stretch(), X, r"with_logabsdet_jacobian expects a bijector with no params.*b\.with_logabsdet_jacobian"),
-        (bj.Exp, X, r"Call it to make one: Exp\(...\)"),
+        (bj.Exp, X, r"Call it to create an instance: Exp\(...\)"),
         (X, bj.Exp(), "order of the arguments"),
         (bj.Exp(), X * 1j, "real numbers"),
         (bj.Exp(), (X, {}), "unpack it"),

@@ -68,7 +68,7 @@ def test_gradients_of_one_result_with_the_other_unused(derive):
         (lambda: bj.Inverse(lux.Dense(2, 2)), r"but got Dense\(2, 2\)"),
         (lambda: bj.Stacked(bj.Exp(), [1]), "a list of one or more bijectors"),
         (lambda: bj.Stacked([bj.Exp], [1]), "Call it"),
-        (lambda: bj.Stacked([bj.Exp()], [1, 2]), "one a bijector"),
+        (lambda: bj.Stacked([bj.Exp()], [1, 2]), "one per bijector"),
         (lambda: bj.Stacked([bj.Exp()], [0]), "at least 1"),
         (lambda: with_logabsdet_jacobian(STACKED, np.ones(6)), r"5 features.*sum of its sizes \(2, 1, 2\)"),
         (lambda: with_logabsdet_jacobian(bj.Inverse(STACKED), np.ones(4)), "5 features"),

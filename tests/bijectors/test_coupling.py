@@ -123,13 +123,19 @@ def test_spline_logits_may_come_by_feature_and_for_all_features():
 @pytest.mark.parametrize(
     ("b", "message"),
     [
-        (bj.AffineCoupling([True, False], lux.Dense(1, 2)), "expects 2 features, as its mask has"),
+        (bj.AffineCoupling([True, False], lux.Dense(1, 2)), "expects 2 features, one per entry of its mask"),
         (bj.AffineCoupling(MASK, lux.Dense(1, 2)), "Give the conditioner 4 outputs"),
         (bj.AffineCoupling(MASK, lux.Dense(1, 3)), "Give the conditioner 4 outputs"),
-        (bj.AffineCoupling(MASK, lambda kept: (kept, kept)), "a pair, each with one number for each of the 2"),
+        (
+            bj.AffineCoupling(MASK, lambda kept: (kept, kept)),
+            "a pair of arrays, each with one number for each of the 2",
+        ),
         (bj.AffineCoupling(MASK, lambda kept: kept.sum()), r"but got shape \(\)"),
         (bj.AffineCoupling(MASK, lux.Dense(2, 2)), r"layer_1.conditioner = Dense(?s:.*)the 1 features where the mask"),
-        (bj.AffineCoupling(MASK, lux.Chain(lux.Dense(3, 5), lux.Dense(6, 4))), r"With all 3: .*layer_2 = Dense\(6, 4"),
+        (
+            bj.AffineCoupling(MASK, lux.Chain(lux.Dense(3, 5), lux.Dense(6, 4))),
+            r"With all 3 features.*layer_2 = Dense\(6, 4",
+        ),
         (bj.SplineCoupling(MASK, lux.Dense(1, 24), 4), r"3 \* bins - 1 = 11 logits.*22 outputs"),
     ],
 )

@@ -51,9 +51,9 @@ def test_functions_that_only_look_as_if_they_mix(f, inverse):
     ],
 )
 def test_a_function_that_mixes_entries_is_refused(f):
-    with pytest.raises(lux.StructureError, match="expects `f` to map each entry alone"):
+    with pytest.raises(lux.StructureError, match="expects `f` to map each entry separately"):
         compiled(bj.Elementwise(f), X)
-    with pytest.raises(lux.StructureError, match="expects `inverse` to map each entry alone"):
+    with pytest.raises(lux.StructureError, match="expects `inverse` to map each entry separately"):
         with_logabsdet_jacobian(bj.Inverse(bj.Elementwise(jnp.sinh, f)), X)
 
 

@@ -84,10 +84,10 @@ def test_equal_spellings_are_equal():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: bj.Affine(1, 0), "Affine expects a `scale` with no 0"),
-        (lambda: bj.Affine(1, [1, 0]), "no 0"),
+        (lambda: bj.Affine(1, 0), "Affine expects a nonzero `scale`"),
+        (lambda: bj.Affine(1, [1, 0]), "nonzero `scale`"),
         (lambda: bj.Affine(np.nan, 1), "`shift` to be a number"),
-        (lambda: bj.Affine([1, 2], [1, 2, 3]), r"of one length, but got \[2, 3\]"),
+        (lambda: bj.Affine([1, 2], [1, 2, 3]), r"the same length, but got \[2, 3\]"),
         (lambda: bj.Affine(0, np.eye(2)), r"shape \(2, 2\)"),
         (lambda: jax.grad(lambda s: bj.Affine(0, s))(1.0), "traced"),
         (lambda: bj.Sigmoid(1, 1), "`low` below `high`"),
