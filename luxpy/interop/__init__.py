@@ -1,4 +1,4 @@
-"""Flax modules as layers, layers as Flax modules, and models that run without luxpy.
+"""Converting between luxpy layers and Flax modules, and exporting models so that they run without luxpy.
 
 Flax is imported only when `FlaxLayer` or `to_flax` is called.
 """

@@ -1,5 +1,10 @@
-"""Models as StableHLO files, through `jax.export`."""
+"""Exporting a model to a StableHLO file with `jax.export`.
 
+The batch size, and the number of query points, are exported as symbolic dimensions. The axes that get them are
+described by *cuts*, which `luxpy.tools.cuts` defines.
+"""
+
+import contextlib
 from typing import Any
 
 import jax
@@ -13,31 +18,47 @@ from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree
-from luxpy.tools.cuts import Cuts, checked_cuts, declared_cuts, lengths_along, resized, sparing_shared
+from luxpy.tools.cuts import Axes, Cuts, checked_cuts, declared_cuts, lengths_along, resized, sparing_shared
 from luxpy.tools.predict import predict
 
 
 @naming("export")
 def export(model: Layer, x: Any, params: Tree, state: Tree, path: FilePath) -> jax.export.Exported:
-    """Write a model and its weights, in test mode, as a function that JAX runs on CPU and CUDA without luxpy.
+    """Write a model and its weights to a file, as a function that JAX can run without luxpy.
 
-    Run it with `jax.export.deserialize(bytearray(path.read_bytes())).call(x)`.
+    The function computes the model's output in test mode, and is lowered for both CPU and CUDA. It takes any batch
+    size. It also takes any number of query points for a DeepONet anywhere in the model, unless one point affects the
+    output at another. All other sizes, and the dtypes, are fixed by the example input.
+
+    In the input and the output of the exported function, a `Padded` is the tuple `(values, mask)`, a `Shared` is a
+    plain array, and any other pytree class is a tuple of its fields.
 
     Args:
         model: Any layer.
-        x: An example of the input, which gives shapes and dtypes. The first axis of every array that is not `Shared`
-            is the batch, and is free. So is the number of a DeepONet's query points, wherever it stands in the model,
-            unless a later layer mixes them. In the exported function a `Padded` is the tuple `(values, mask)`, and
-            any other pytree class is a tuple of its fields.
-        params: The weights.
-        state: The state, in either mode.
-        path: The file, which is written atomically.
+        x: An example input. Only its shapes and dtypes are used. The first axis of each array is the batch, so wrap
+            an array that has no batch axis in `lux.Shared`.
+        params: The model's params.
+        state: The model's state, in train mode or in test mode.
+        path: The file to write. It is replaced atomically, so it is never left half written.
 
     Returns:
-        What was written.
+        The `jax.export.Exported` object that was written.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> model = lux.Dense(3, 2)
+        >>> params, state = lux.setup(0, model)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "model.jax")
+        ...     _ = lux.interop.export(model, jnp.ones((5, 3)), params, state, path)
+        ...     function = jax.export.deserialize(bytearray(path.read_bytes()))
+        >>> function.call(np.ones((100, 3), np.float32)).shape
+        (100, 2)
     """
-    model, x, target = check_layer_given(model), as_host_tree(x), check_path(path)
-    jax.eval_shape(predict, model, x, params, state)  # so that a misfit is reported with the example's own shapes
+    model = check_layer_given(model)
+    x = as_host_tree(x)
+    target = check_path(path)
+    jax.eval_shape(predict, model, x, params, state)  # so that a wrong input is reported with concrete shapes
     params, state = jax.tree.map(_on_one_device, (params, state))
     shapes = _free_shapes(model, x, params, state)
     structure = jax.tree.structure(shapes)
@@ -50,8 +71,9 @@ def export(model: Layer, x: Any, params: Tree, state: Tree, path: FilePath) -> j
         exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda"))(_builtin(shapes))
     except Exception as error:
         advice = (
-            "The model runs on the example, so this comes from exporting it with a free batch size. Write "
-            "`x.shape[0]` for `len(x)`, do not loop or branch on it, and mark inputs without a batch axis lux.Shared."
+            "The model runs on the example input, so this error comes from exporting it with a symbolic batch size. "
+            "Write `x.shape[0]` instead of `len(x)`, do not loop or branch on the batch size in Python, and wrap "
+            "inputs that have no batch axis in lux.Shared."
         )
         if isinstance(error, LuxError):
             error.args = (f"{error}\n{advice}",)
@@ -65,53 +87,62 @@ def export(model: Layer, x: Any, params: Tree, state: Tree, path: FilePath) -> j
 
 
 def _on_one_device(leaf: Any) -> Any:
-    """Gather a sharded array, or the exported function would need as many devices."""
+    """Gather a sharded array. Otherwise the exported function would need as many devices as the array uses."""
     if not isinstance(leaf, jax.Array) or not leaf.committed:
         return leaf
     if is_key(leaf):
-        return jax.random.wrap_key_data(_on_one_device(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+        key_data = _on_one_device(jax.random.key_data(leaf))
+        return jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(leaf))
     return jnp.asarray(np.asarray(leaf))
 
 
 def _free_shapes(model: Layer, x: Tree, params: Tree, state: Tree) -> Tree:
-    """Return the input's shapes, with a symbol for the batch, and one for the query points if there are any."""
+    """Return the input's shapes, with symbolic dimensions for the batch and for the query points, if there are any."""
     declared = declared_cuts(model, x)
     declared[0] = sparing_shared(declared[0], x)
-    leaves = jax.tree.leaves(x)
-    found = checked_cuts(model, x, params, state) if len(leaves) > 1 and len(declared) == 1 else None
-    if not found:
+    # Tracing is needed only to look for query points that the model does not declare. They are a second input.
+    may_have_other_points = len(jax.tree.leaves(x)) > 1 and len(declared) == 1
+    found = checked_cuts(model, x, params, state) if may_have_other_points else None
+    if found is None:
         return _with_symbols(x, declared)
 
-    # A free size is right even where the samples mix, so the batch stays free. But points are no part of it.
-    points = found.get(1, (None,) * len(leaves))
-    batch = tuple(None if axis == other else axis for axis, other in zip(declared[0], points, strict=True))
-    if len(lengths_along(batch, leaves)) > 1 and 0 in found:
-        batch = sparing_shared(found[0], x)
-    if 1 not in found:
-        return _with_symbols(x, {0: batch})
-    shapes = _with_symbols(x, {0: batch, 1: points})
-    try:
-        jax.eval_shape(predict, model, shapes, params, state)
-    except Exception:  # code such as `len(y)` needs a fixed number of points
-        return _with_symbols(x, {0: batch})
-    return shapes
+    batch = _batch_cut(x, declared[0], found)
+    if 1 in found:
+        with contextlib.suppress(Exception):  # code such as `len(y)` needs a fixed number of points
+            shapes = _with_symbols(x, {0: batch, 1: found[1]})
+            jax.eval_shape(predict, model, shapes, params, state)
+            return shapes
+    return _with_symbols(x, {0: batch})
+
+
+def _batch_cut(x: Tree, declared: Axes, found: Cuts) -> Axes:
+    """Return the axes that get the symbolic batch size, given the declared batch and the cuts that tracing found."""
+    # A symbolic size is correct even if the samples affect each other, so the declared batch needs no proof. Only the
+    # axes that turned out to hold query points are removed from it.
+    points = found.get(1, (None,) * len(declared))
+    batch = tuple(None if axis == point_axis else axis for axis, point_axis in zip(declared, points, strict=True))
+    if len(lengths_along(batch, jax.tree.leaves(x))) > 1 and 0 in found:
+        return sparing_shared(found[0], x)
+    return batch
 
 
 def _with_symbols(x: Tree, cuts: Cuts) -> Tree:
+    """Return the input's shapes, with one symbolic dimension for each cut."""
     leaves, structure = jax.tree.flatten(jax.eval_shape(unshare, x))
     if any(len(lengths_along(axes, leaves)) > 1 for axes in cuts.values()):
         raise ShapeError(
-            f"expects inputs of one batch size, but got shapes {[leaf.shape for leaf in leaves]}. "
-            "Mark those that have no batch axis with lux.Shared."
+            f"expects inputs with the same batch size, but got shapes {[leaf.shape for leaf in leaves]}. "
+            "Wrap each array that has no batch axis in lux.Shared."
         )
-    symbols = jax.export.symbolic_shape(",".join(f"size_{axis}" if axis else "batch" for axis in cuts))
+    names = ["batch" if output_axis == 0 else f"size_{output_axis}" for output_axis in cuts]
+    symbols = jax.export.symbolic_shape(",".join(names))
     for symbol, axes in zip(symbols, cuts.values(), strict=True):
         leaves = resized(leaves, axes, symbol)
     return jax.tree.unflatten(structure, leaves)
 
 
 def _builtin(tree: Tree) -> Tree:
-    """Rebuild a tree, with its leaves in the same order, from the containers that a reader without luxpy has."""
+    """Rebuild a pytree from dicts, lists and tuples, which can be read without luxpy. Leaves keep their order."""
     if tree is None or jax.tree_util.all_leaves([tree]):
         return tree
     if type(tree) is dict:

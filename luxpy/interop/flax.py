@@ -1,4 +1,4 @@
-"""`FlaxLayer` and `to_flax`. The work is in `from_linen`, `from_nnx` and `to_linen`, which import Flax."""
+"""`FlaxLayer` and `to_flax`. They are implemented in `from_linen`, `from_nnx` and `to_linen`, which import Flax."""
 
 import sys
 from typing import Any
@@ -17,22 +17,27 @@ from luxpy.interop.bridge import Call, Snapshot
 
 
 class FlaxLayer(Layer):
-    """A Flax module, linen or NNX, as a layer. It maps `x` to `module(x)`.
+    """A layer that computes `module(x)` for a Flax module, either linen or NNX.
 
-    A linen module is initialised by `setup`. An NNX module already has weights: `setup` gives those that it had when
-    it was wrapped, whatever the seed, and the module itself never changes. Random keys come from the seed.
+    - Input: the module's input. A tuple is unpacked if the module's `__call__` requires several inputs.
+    - Output: the module's output.
+    - Params: for linen, the `params` collection. For NNX, the `Param` variables, nested by attribute name.
+    - State: `mode`, and `key` if the module is passed random keys. For linen, also every other collection, such as
+      `batch_stats`. For NNX, also the other variables, under `variables`.
 
-    The mode reaches the module through each argument of its `__call__`, and each linen field, that is named `train`,
-    `training`, `is_training`, `update_stats`, `deterministic` or `use_running_average`, and through NNX's `train()`
-    and `eval()`. A tuple is unpacked if `__call__` needs several inputs.
+    `lux.setup` initializes a linen module from the seed. An NNX module already has weights, so `lux.setup` returns the
+    weights that it had when it was wrapped, whatever the seed. The original module is never changed. For both kinds,
+    the random keys come from the seed.
+
+    The mode is passed to each argument of `__call__`, and to each field of a linen module, that is named `train`,
+    `training`, `is_training`, `update_stats`, `deterministic` or `use_running_average`. For an NNX module, `train()`
+    or `eval()` is called too.
 
     Args:
         module: A `flax.linen.Module` or a `flax.nnx.Module`.
-        example_input: What a linen module is initialised on. NNX needs none.
-        call: `call(module, x, training) -> y`, for a module that is to be run in another way.
-
-    Params: linen's `params` collection, or NNX's `Param`s by attribute. State: `mode`; linen's other collections, such
-    as `batch_stats`, or NNX's other variables under `variables`; and `key`, if the module is handed random keys.
+        example_input: The input on which a linen module is initialized. An NNX module does not need it.
+        call: A function `call(module, x, training)` that returns the output. Use it for a module that takes its mode
+            in another way, or to run a method other than `__call__`.
 
     Examples:
         >>> import flax.linen as nn
@@ -55,12 +60,15 @@ class FlaxLayer(Layer):
         if isinstance(module, from_linen.Module):
             self._bridge = from_linen.Linen(module, example_input, call)
         elif "flax.nnx" in sys.modules and isinstance(module, sys.modules["flax.nnx"].Module):
-            # NNX is imported only for a user who already has it, since it fails on some JAX where linen works.
+            # NNX is used only if the user has imported it, because its import fails on some versions of JAX.
             from luxpy.interop import from_nnx
 
             self._bridge = from_nnx.NNX(module, call)
         else:
-            fix = "Call it to make one." if isinstance(module, type) else "Layers and functions need no wrapping."
+            if isinstance(module, type):
+                fix = "Call it to create an instance."
+            else:
+                fix = "Functions and luxpy's own layers need no wrapping."
             raise StructureError(f"expects a linen or NNX module, but got {describe(module)}. {fix}")
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
@@ -71,7 +79,7 @@ class FlaxLayer(Layer):
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         if isinstance(x, Padded) and self._bridge.call is None:
-            as_array(x)  # refuses it
+            as_array(x)  # raises the usual error for a layer that cannot take a Padded
         return self._bridge.apply(x, params, state)
 
     def _lux_arguments(self) -> list[tuple[str | None, Any]]:
@@ -80,15 +88,19 @@ class FlaxLayer(Layer):
 
 @naming("to_flax")
 def to_flax(model: Layer, params: Tree = None, state: Tree = None) -> Any:
-    """Return a model as a linen module, which is called as `module(x, train=False)`.
+    """Convert a model to a Flax linen module.
 
-    Its `params` collection is the model's params. The arrays of the state are in `batch_stats`, and random layers
-    draw from the `dropout` stream. For NNX, wrap the result in `nnx.bridge.ToNNX`.
+    The module's `params` collection holds the model's params, and its `batch_stats` collection holds the arrays of
+    the state. Random layers draw their keys from the `dropout` stream. For NNX, wrap the result in `nnx.bridge.ToNNX`.
 
     Args:
         model: Any layer.
-        params: With `state`, what the module's `init` is to give in place of new weights.
-        state: The state that goes with `params`.
+        params: Existing params, such as trained weights, for the module's `init` to return. By default `init` draws
+            new weights.
+        state: The state that belongs to `params`. Pass both, or neither.
+
+    Returns:
+        A `flax.linen.Module` whose `__call__` takes `(x, train=False)`.
 
     Examples:
         >>> from luxpy.interop import to_flax

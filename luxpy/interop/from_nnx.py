@@ -1,4 +1,4 @@
-"""An NNX module behind the layer contract."""
+"""The implementation of `FlaxLayer` for NNX modules."""
 
 from typing import Any
 
@@ -20,34 +20,43 @@ _HALF = {jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)}
 
 
 def _by_attribute(variables: Any) -> dict[Path, Any]:
-    """Return the arrays of NNX variables, in JAX's order, under their attributes' names."""
-    return {
-        tuple(dotted((key,)) for key in path if key != jax.tree_util.GetAttrKey("value")): leaf
-        for path, leaf in jax.tree.leaves_with_path(variables)
-    }
+    """Return the arrays of NNX variables in JAX's order. Each key is the path of attribute names to the variable."""
+    arrays = {}
+    for path, leaf in jax.tree.leaves_with_path(variables):
+        names = tuple(dotted((key,)) for key in path if key != jax.tree_util.GetAttrKey("value"))
+        arrays[names] = leaf
+    return arrays
 
 
 def _floats(tree: Tree) -> set[Any]:
+    """Return the floating-point dtypes that occur in a pytree."""
     dtypes = {leaf.dtype for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")}
     return {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)}
 
 
 class NNX(Value):
-    """Runs an NNX module on our params and state. Each call builds a new module from them."""
+    """Runs an NNX module with luxpy's params and state. Each call builds a new module from them.
+
+    The fields `structures` and `paths` are pairs: the first entry is for the params, and the second is for the other
+    variables.
+    """
 
     @naming("FlaxLayer")
     def __init__(self, module: Module, call: Call | None) -> None:
-        self.graph, *groups = nnx.split(module, nnx.Param, ...)
-        entries = [_by_attribute(group) for group in groups]
-        for path, leaf in (entries[0] | entries[1]).items():
+        self.graph, nnx_params, nnx_variables = nnx.split(module, nnx.Param, ...)
+        params, variables = _by_attribute(nnx_params), _by_attribute(nnx_variables)
+        for path, leaf in (params | variables).items():
             if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
                 raise StructureError(
-                    f"expects a module that holds its weights, but `{dotted(path)}` is only a shape or is traced. "
+                    f"expects a module with concrete weights, but `{dotted(path)}` is only a shape or is a tracer. "
                     "Build the module and the layer outside nnx.eval_shape and jax.jit."
                 )
-        self.structures, self.paths = tuple(map(structure_of, groups)), tuple(map(tuple, entries))
-        self.params, self.variables = (Snapshot(nest(group)) for group in entries)
-        self.call, self.kind = call, type(module)
+        self.structures = structure_of(nnx_params), structure_of(nnx_variables)
+        self.paths = tuple(params), tuple(variables)
+        self.params = Snapshot(nest(params))
+        self.variables = Snapshot(nest(variables))
+        self.call = call
+        self.kind = type(module)
         self.takes_rngs = call is None and "rngs" in arguments_of(module)
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
@@ -59,25 +68,34 @@ class NNX(Value):
         return {"mode": Mode(), **random, "variables": cast_state(self.variables.tree(key), dtype)}
 
     def apply(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        training, old = state["mode"].training, state["variables"]
-        groups = [
-            jax.tree.unflatten(structure, [subtree(tree, path) for path in paths])
-            for structure, paths, tree in zip(self.structures, self.paths, (params, old), strict=True)
-        ]
+        training, old_variables = state["mode"].training, state["variables"]
+        groups = []
+        for structure, paths, tree in zip(self.structures, self.paths, (params, old_variables), strict=True):
+            groups.append(jax.tree.unflatten(structure, [subtree(tree, path) for path in paths]))
         module = nnx.merge(self.graph, *groups)
-        (module.train if training else module.eval)(training=training, is_training=training)
+        set_mode = module.train if training else module.eval
+        set_mode(training=training, is_training=training)
+
         if self.call is not None:
             y = self.call(module, x, training)
         elif self.takes_rngs:
-            key, used = jax.random.split(state["key"])
-            rngs = nnx.Rngs(used)
-            unused = jax.tree.leaves(nnx.state(rngs))
+            next_key, call_key = jax.random.split(state["key"])
+            rngs = nnx.Rngs(call_key)
+            before = jax.tree.leaves(nnx.state(rngs))
             y = run(module, x, training, rngs=rngs)
-            if any(a is not b for a, b in zip(jax.tree.leaves(nnx.state(rngs)), unused, strict=True)):
-                state = {**state, "key": key}
+            after = jax.tree.leaves(nnx.state(rngs))
+            if any(a is not b for a, b in zip(after, before, strict=True)):  # the module has drawn a key
+                state = {**state, "key": next_key}
         else:
             y = run(module, x, training)
-        if len(given := _floats((x, params))) == 1 and given <= _HALF and _floats(old) - given:
-            y = cast(y, given.pop())  # NNX promotes half precision to the float32 of its statistics
-        new = _by_attribute(nnx.state(module))  # what the call has sown is left out
-        return y, {**state, "variables": keeping_dtypes(nest({path: new[path] for path in self.paths[1]}), old)}
+
+        # NNX promotes half precision to the float32 of its statistics. Cast the output back in that case.
+        input_dtypes = _floats((x, params))
+        is_half = len(input_dtypes) == 1 and input_dtypes <= _HALF
+        if is_half and _floats(old_variables) - input_dtypes:
+            y = cast(y, input_dtypes.pop())
+
+        # Variables that the call has added, as `sow` does, are dropped, so that the state keeps its structure.
+        arrays = _by_attribute(nnx.state(module))
+        new_variables = nest({path: arrays[path] for path in self.paths[1]})
+        return y, {**state, "variables": keeping_dtypes(new_variables, old_variables)}

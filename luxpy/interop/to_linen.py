@@ -1,4 +1,4 @@
-"""A layer behind linen's interface."""
+"""The implementation of `to_flax`."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _STATE = "batch_stats"
 
 
 class LuxModule(nn.Module):
-    """What `to_flax` returns. Modes and keys are not among its variables: each call puts them in."""
+    """The module that `to_flax` returns. Its variables hold no modes or random keys, so each call supplies those."""
 
     model: Layer
     initial: Snapshot | None = None
@@ -31,14 +31,19 @@ class LuxModule(nn.Module):
             params, state = setup(key, self.model) if self.initial is None else self.initial.tree(key)
             self._put("params", params)
             self._put_state(state)
+
         has_stream = self.has_rng("dropout") or self.has_rng("params")
         is_random = any(map(is_key, jax.tree.leaves(layout(self.model, "state"))))
+        # Without a stream, a placeholder key is enough for as long as the model draws nothing, as in test mode.
         key = self.make_rng("dropout") if has_stream and is_random else jax.random.key(0)
-        state = (trainmode if train else testmode)(self._get(_STATE, "state", key))
+        set_mode = trainmode if train else testmode
+        state = set_mode(self._get(_STATE, "state", key))
         y, new_state = self.model(x, self._get("params", "params", key), state)
-        changed = [a for a, b in zip(jax.tree.leaves(state), jax.tree.leaves(new_state), strict=True) if a is not b]
+
+        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(new_state), strict=True)
+        changed = [old for old, new in pairs if old is not new]
         if not has_stream and any(map(is_key, changed)):
-            self.make_rng("dropout")  # raises Flax's own error, as a made-up key was drawn from
+            self.make_rng("dropout")  # the model drew from the placeholder key, so raise Flax's error for no stream
         if not self.is_initializing() and not all(map(is_key, changed)):
             self._put_state(new_state)
         return y
@@ -50,16 +55,21 @@ class LuxModule(nn.Module):
 
     @nn.nowrap
     def _put_state(self, state: Tree) -> None:
-        self._put(_STATE, nest({path: leaf for path, leaf in by_path(state).items() if not is_key(leaf)}))
+        arrays = {path: leaf for path, leaf in by_path(state).items() if not is_key(leaf)}
+        self._put(_STATE, nest(arrays))
 
     @nn.nowrap
     def _get(self, collection: str, kind: str, key: jax.Array) -> Tree:
-        shapes, stored, leaves = layout(self.model, kind), self.variables.get(collection, {}), []
+        """Build the model's params or state (`kind`) from a Flax collection. Random keys are derived from `key`."""
+        shapes = layout(self.model, kind)
+        stored = self.variables.get(collection, {})
+        leaves = []
         for index, (path, shape) in enumerate(by_path(shapes).items()):
-            leaves.append(new_keys(key, index, shape.shape) if is_key(shape) else subtree(stored, path))
-            if leaves[-1] is None:
+            leaf = new_keys(key, index, shape.shape) if is_key(shape) else subtree(stored, path)
+            if leaf is None:
                 raise StructureError(
                     f"The module from to_flax expects `{dotted(path)}` in the {collection!r} collection, but it is "
-                    "missing. Pass all the variables that its `init` gave."
+                    "missing. Pass all the variables that the module's `init` returned."
                 )
+            leaves.append(leaf)
         return jax.tree.unflatten(structure_of(shapes), leaves)

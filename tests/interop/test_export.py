@@ -74,7 +74,7 @@ def test_trees_shared_inputs_and_scalars(path):
     assert_close(function.call({"rows": (b, a), "matrix": matrix, "gain": 3.0}), {"y": (b @ matrix, 3.0 * a)})
     unmarked, _ = exported(model, {**example, "matrix": normal(3, 4)}, path)
     assert_close(unmarked.call({"rows": (b, a), "matrix": matrix, "gain": 3.0}), {"y": (b @ matrix, 3.0 * a)})
-    with pytest.raises(lux.ShapeError, match=r"export expects inputs of one batch size.*lux\.Shared"):
+    with pytest.raises(lux.ShapeError, match=r"export expects inputs with the same batch size.*lux\.Shared"):
         exported(lux.WrappedFunction(lambda x: x[0].sum() + x[1].sum()), (normal(2), normal(3)), path)
 
 
@@ -103,8 +103,8 @@ np.testing.assert_allclose(function.call(x), model(x, params, state)[0], 1e-6)
 def test_errors_say_what_to_change_and_write_nothing(path):
     with pytest.raises(lux.ShapeError, match=r"expects 3 features on the last axis, but got shape \(2, 4\)"):
         exported(lux.Dense(3, 1), normal(2, 4), path)
-    with pytest.raises(lux.ShapeError, match="free batch size"):
+    with pytest.raises(lux.ShapeError, match="symbolic batch size"):
         exported(lux.Dense(3, 1), normal(3), path)
-    with pytest.raises(TypeError, match=r"`x.shape\[0\]` for `len\(x\)`"):
+    with pytest.raises(TypeError, match=r"`x.shape\[0\]` instead of `len\(x\)`"):
         exported(lux.WrappedFunction(lambda x: x / len(x)), normal(2), path)
     assert not path.exists()
