@@ -5,6 +5,7 @@ described by *cuts*, which `luxpy.tools.cuts` defines.
 """
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -106,13 +107,28 @@ def _free_shapes(model: Layer, x: Tree, params: Tree, state: Tree) -> Tree:
     if found is None:
         return _with_symbols(x, declared)
 
-    batch = _batch_cut(x, declared[0], found)
-    if 1 in found:
-        with contextlib.suppress(Exception):  # code such as `len(y)` needs a fixed number of points
-            shapes = _with_symbols(x, {0: batch, 1: found[1]})
-            jax.eval_shape(predict, model, shapes, params, state)
-            return shapes
-    return _with_symbols(x, {0: batch})
+    # Tracing cannot follow an axis of length 1, so an example with a single point is also tried with two points.
+    examples = [x] if 1 in found else _with_one_axis_doubled(x)
+    for example in examples:
+        # The model may reject the changed example, and code such as `len(y)` needs a fixed number of points.
+        with contextlib.suppress(Exception):
+            cuts = checked_cuts(model, example, params, state)
+            if cuts and 1 in cuts:
+                shapes = _with_symbols(example, {0: _batch_cut(example, declared[0], cuts), 1: cuts[1]})
+                jax.eval_shape(predict, model, shapes, params, state)
+                return shapes
+    return _with_symbols(x, {0: _batch_cut(x, declared[0], found)})
+
+
+def _with_one_axis_doubled(x: Tree) -> Iterator[Tree]:
+    """Yield the input's shapes with one axis of length 1 changed to 2, for each such axis that could hold points."""
+    leaves, structure = jax.tree.flatten(jax.eval_shape(lambda x: x, x))
+    for index, leaf in enumerate(leaves):
+        # Query points have the shape (points,), (points, dim) or (batch, points, dim).
+        axis = 1 if leaf.ndim > 2 else 0
+        if leaf.ndim > 0 and leaf.shape[axis] == 1:
+            axes = tuple(axis if other == index else None for other in range(len(leaves)))
+            yield jax.tree.unflatten(structure, resized(leaves, axes, 2))
 
 
 def _batch_cut(x: Tree, declared: Axes, found: Cuts) -> Axes:

@@ -54,6 +54,25 @@ def test_a_deeponet_takes_any_number_of_functions_and_points(path):
     assert_close(function.call(x), predict(x))
 
 
+@pytest.mark.parametrize(
+    ("y", "other_y"),
+    [(normal(1, 2), normal(9, 2)), (lux.Shared(normal(1, 2)), normal(9, 2)), (normal(3, 1, 2), normal(2, 9, 2))],
+)
+def test_an_example_with_one_point_leaves_the_number_of_points_free(y, other_y, path):
+    model = lux.Chain(lux.DeepONet(lux.MLP([5, 4]), lux.MLP([2, 4])), lux.tanh)
+    function, predict = exported(model, (normal(3, 5), y), path)
+    x = normal(2, 5), other_y
+    assert_close(function.call(x), predict(x))
+
+
+def test_an_example_with_one_sample_tells_points_from_the_batch(path):
+    model = lux.Chain(lux.DeepONet(lux.MLP([5, 4]), lux.MLP([2, 4])), lux.tanh)
+    batch, points = (array.shape[0] for array in exported(model, (normal(1, 5), normal(1, 2)), path)[0].in_avals)
+    assert (str(batch), str(points)) == ("batch", "size_1")
+    function, _ = exported(lux.WrappedFunction(lambda x: x[0] + x[1]), (normal(1, 2), normal(1, 2)), path)
+    assert [str(array.shape[0]) for array in function.in_avals] == ["batch", "batch"]
+
+
 def test_padded_sequences_go_in_and_out_as_tuples(path):
     model = lux.Recurrence(lux.GRUCell(3, 2), return_sequence=True)
     function, predict = exported(model, lux.Padded(normal(2, 4, 3), [4, 1]), path)
