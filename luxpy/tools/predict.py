@@ -45,7 +45,8 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
 
     Tracing cannot check a model that has a `while_loop` or a callback, such as an adaptive ODE solver. Such a model is
     split along the axes that its `lux_sample_axes` method names, provided that the outputs of two overlapping pieces
-    agree within 1% of their largest value.
+    agree within 1% of their largest value. Inside `jax.jit`, `jax.grad` or `jax.vmap` the outputs cannot be compared,
+    so `predict` warns and does not split the input of such a model.
 
     Args:
         model: Any layer.
@@ -93,6 +94,13 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
     cuts = checked_cuts(model, traceable_x, params, state, size)
     if cuts is None and batch_size is not None:
         cuts = _tried_cuts(output, x, output_shapes, declared_cuts(model, traceable_x), size)
+        if cuts is None:
+            warn(
+                "predict ignores `batch_size` and computes the whole input at once. The model has a `while_loop` or a "
+                "callback, so predict must compare the outputs of two pieces, which is not possible inside jax.jit or "
+                "another JAX transform. Call predict outside the transform: it compiles the model itself."
+            )
+            return output(x)
     cuts = _without_cuts_of_shared(cuts or {}, traceable_x)
 
     if batch_size is None:
@@ -126,10 +134,10 @@ def _without_cuts_of_shared(cuts: Cuts, x: Tree) -> Cuts:
     return {output_axis: axes for output_axis, axes in cuts.items() if sparing_shared(axes, x) == axes}
 
 
-def _tried_cuts(f: Callable[[Tree], Tree], x: Tree, whole: Tree, declared: Cuts, batch_size: int) -> Cuts:
+def _tried_cuts(f: Callable[[Tree], Tree], x: Tree, whole: Tree, declared: Cuts, batch_size: int) -> Cuts | None:
     """Return the declared cuts that pass a numerical test: two overlapping pieces must agree where they overlap.
 
-    `whole` holds the shapes of `f(x)`.
+    `whole` holds the shapes of `f(x)`. The result is None if the outputs are tracers, whose values cannot be compared.
     """
     leaves = jax.tree.leaves(x)
     cuts = {output_axis: sparing_shared(axes, x) for output_axis, axes in declared.items()}
@@ -146,6 +154,8 @@ def _tried_cuts(f: Callable[[Tree], Tree], x: Tree, whole: Tree, declared: Cuts,
     first = f(_piece(x, cuts, origin, size))
     if min(lengths.values(), default=0) >= size:
         jax.tree.map(functools.partial(_check_piece, lengths, size), first, whole)
+    if lengths and not all(map(is_concrete, jax.tree.leaves(first))):
+        return None
 
     def overlap_agrees(axis: int) -> bool:
         shift = min(size // 2, lengths[axis] - size)
@@ -164,8 +174,6 @@ def _lengths_to_split(cuts: Cuts, leaves: list[Any], batch_size: int) -> dict[in
 
 def _agree(a: jax.Array, b: jax.Array) -> bool:
     """Tell whether two arrays differ by at most 1% of the largest finite magnitude in `a`."""
-    if not is_concrete(a):  # a tracer has no values to compare
-        return True
     first, second = np.asarray(a, complex), np.asarray(b, complex)
     largest = np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max(initial=0)
     return np.allclose(first, second, rtol=0, atol=0.01 * largest, equal_nan=True)

@@ -154,6 +154,13 @@ def test_mixed_samples_are_found_where_tracing_cannot_see(f, size):
         assert_close(lux.predict(lux.WrappedFunction(f), U, {}, {}, batch_size=size), U - U.mean(0))
 
 
+def test_a_model_with_a_loop_is_not_cut_where_its_pieces_cannot_be_compared():
+    model = lux.WrappedFunction(lambda x: through_a_loop(x - x.mean(0)))
+    with pytest.warns(UserWarning, match="not possible inside jax.jit"):
+        y = jax.jit(lambda x: lux.predict(model, x, {}, {}, batch_size=4))(U)
+    assert_close(y, U - U.mean(0))
+
+
 @pytest.mark.parametrize(("last", "piece"), [(through_a_loop, 4), (lambda h: through_a_loop(h - h.mean(0)), 9)])
 def test_the_points_of_a_deeponet_with_a_loop_are_cut_if_they_are_apart(last, piece):
     shapes = []
