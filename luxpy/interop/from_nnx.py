@@ -43,7 +43,8 @@ class NNX(Value):
 
     @naming("FlaxLayer")
     def __init__(self, module: Module, call: Call | None) -> None:
-        self.graph, nnx_params, nnx_variables = nnx.split(module, nnx.Param, ...)
+        self.graph, *groups = nnx.split(module, nnx.Param, ...)
+        nnx_params, nnx_variables = groups
         params, variables = _by_attribute(nnx_params), _by_attribute(nnx_variables)
         for path, leaf in (params | variables).items():
             if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):

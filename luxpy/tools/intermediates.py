@@ -127,7 +127,7 @@ def _run(program: Any, inputs: Sequence[Any], found: dict[Path, list[Any]], hidd
         else:
             hidden |= inner_paths
             with eqn.ctx.manager:
-                results = bind(eqn, values)
+                results = list(bind(eqn, values))
         environment.update(zip(eqn.outvars, results, strict=True))
     return read(body.outvars)
 
