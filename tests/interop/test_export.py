@@ -54,6 +54,25 @@ def test_a_deeponet_takes_any_number_of_functions_and_points(path):
     assert_close(function.call(x), predict(x))
 
 
+@pytest.mark.parametrize(
+    ("y", "other_y"),
+    [(normal(1, 2), normal(9, 2)), (lux.Shared(normal(1, 2)), normal(9, 2)), (normal(3, 1, 2), normal(2, 9, 2))],
+)
+def test_an_example_with_one_point_leaves_the_number_of_points_free(y, other_y, path):
+    model = lux.Chain(lux.DeepONet(lux.MLP([5, 4]), lux.MLP([2, 4])), lux.tanh)
+    function, predict = exported(model, (normal(3, 5), y), path)
+    x = normal(2, 5), other_y
+    assert_close(function.call(x), predict(x))
+
+
+def test_an_example_with_one_sample_tells_points_from_the_batch(path):
+    model = lux.Chain(lux.DeepONet(lux.MLP([5, 4]), lux.MLP([2, 4])), lux.tanh)
+    batch, points = (array.shape[0] for array in exported(model, (normal(1, 5), normal(1, 2)), path)[0].in_avals)
+    assert (str(batch), str(points)) == ("batch", "size_1")
+    function, _ = exported(lux.WrappedFunction(lambda x: x[0] + x[1]), (normal(1, 2), normal(1, 2)), path)
+    assert [str(array.shape[0]) for array in function.in_avals] == ["batch", "batch"]
+
+
 def test_padded_sequences_go_in_and_out_as_tuples(path):
     model = lux.Recurrence(lux.GRUCell(3, 2), return_sequence=True)
     function, predict = exported(model, lux.Padded(normal(2, 4, 3), [4, 1]), path)
@@ -74,7 +93,7 @@ def test_trees_shared_inputs_and_scalars(path):
     assert_close(function.call({"rows": (b, a), "matrix": matrix, "gain": 3.0}), {"y": (b @ matrix, 3.0 * a)})
     unmarked, _ = exported(model, {**example, "matrix": normal(3, 4)}, path)
     assert_close(unmarked.call({"rows": (b, a), "matrix": matrix, "gain": 3.0}), {"y": (b @ matrix, 3.0 * a)})
-    with pytest.raises(lux.ShapeError, match=r"export expects inputs of one batch size.*lux\.Shared"):
+    with pytest.raises(lux.ShapeError, match=r"export expects inputs with the same batch size.*lux\.Shared"):
         exported(lux.WrappedFunction(lambda x: x[0].sum() + x[1].sum()), (normal(2), normal(3)), path)
 
 
@@ -103,8 +122,8 @@ np.testing.assert_allclose(function.call(x), model(x, params, state)[0], 1e-6)
 def test_errors_say_what_to_change_and_write_nothing(path):
     with pytest.raises(lux.ShapeError, match=r"expects 3 features on the last axis, but got shape \(2, 4\)"):
         exported(lux.Dense(3, 1), normal(2, 4), path)
-    with pytest.raises(lux.ShapeError, match="free batch size"):
+    with pytest.raises(lux.ShapeError, match="symbolic batch size"):
         exported(lux.Dense(3, 1), normal(3), path)
-    with pytest.raises(TypeError, match=r"`x.shape\[0\]` for `len\(x\)`"):
+    with pytest.raises(TypeError, match=r"`x.shape\[0\]` instead of `len\(x\)`"):
         exported(lux.WrappedFunction(lambda x: x / len(x)), normal(2), path)
     assert not path.exists()

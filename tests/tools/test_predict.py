@@ -118,7 +118,9 @@ class IteratedWithHook(Iterated):
         return [(0, None)]
 
 
-@pytest.mark.parametrize(("points", "message"), [(6, "Mark inputs that have no batch axis"), (5, "one length")])
+@pytest.mark.parametrize(
+    ("points", "message"), [(6, "Mark inputs that have no batch axis"), (5, "same nonzero batch size")]
+)
 def test_a_model_with_a_while_loop_is_cut_as_it_says(points, message):
     a, b = normal(6, 2), normal(points, 2, seed=1)
     with pytest.raises(lux.ShapeError, match=message):
@@ -150,6 +152,13 @@ def through_a_loop(x):
 def test_mixed_samples_are_found_where_tracing_cannot_see(f, size):
     with pytest.warns(UserWarning, match="whole input at once"):
         assert_close(lux.predict(lux.WrappedFunction(f), U, {}, {}, batch_size=size), U - U.mean(0))
+
+
+def test_a_model_with_a_loop_is_not_cut_where_its_pieces_cannot_be_compared():
+    model = lux.WrappedFunction(lambda x: through_a_loop(x - x.mean(0)))
+    with pytest.warns(UserWarning, match="not possible inside jax.jit"):
+        y = jax.jit(lambda x: lux.predict(model, x, {}, {}, batch_size=4))(U)
+    assert_close(y, U - U.mean(0))
 
 
 @pytest.mark.parametrize(("last", "piece"), [(through_a_loop, 4), (lambda h: through_a_loop(h - h.mean(0)), 9)])
