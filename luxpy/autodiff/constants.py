@@ -1,4 +1,4 @@
-"""The values in a traced program that are known while it is traced, such as the indices in `y[:, [1, 0]]`."""
+"""The values in a jaxpr that are known at trace time, such as the indices in `y[:, [1, 0]]`."""
 
 import functools
 from collections.abc import Sequence
@@ -12,17 +12,18 @@ from luxpy.autodiff.owners import shape_of
 from luxpy.autodiff.taylor import bind
 from luxpy.backend.jaxprs import body_of
 
+# These operations change an array's shape or dtype, but a zero stays zero and a NaN stays NaN.
 _SAME_VALUES = {"broadcast_in_dim", "convert_element_type", "reshape"}
 
 
 class Constants:
-    """Computes a program's known values, each only when it is asked for.
+    """Lazy constant folding for one program: a value is computed only when it is asked for.
 
     Args:
         program: A traced program.
-        outer: The constants of the program that calls it.
-        arguments: The variables of `outer` that are passed as the first inputs.
-        values: The values of the next inputs, or None for each that is not known. Further inputs are not known.
+        outer: The constants of the program that calls `program`.
+        arguments: The atoms of the calling program that are passed as the first inputs of `program`.
+        values: The values of the inputs after those, with None for an unknown value. Any further inputs are unknown.
     """
 
     def __init__(
@@ -36,27 +37,36 @@ class Constants:
 
     @functools.cached_property
     def _producers(self) -> dict[Any, JaxprEqn]:
+        """The operation that computes each variable."""
         return {var: eqn for eqn in self._body.eqns for var in eqn.outvars}
 
     def value(self, atom: Any) -> np.ndarray | None:
-        """Return the value of a variable, or None if it is not known."""
-        found = self._find(atom)
+        """Return the value of an atom, or None if it is unknown. A random key counts as unknown."""
+        value = self._find(atom)
         is_key = jax.dtypes.issubdtype(atom.aval.dtype, jax.dtypes.prng_key)
-        return None if found is None or is_key else np.asarray(found)
+        if value is None or is_key:
+            return None
+        return np.asarray(value)
 
     def columns(self, atom: Any) -> list[np.ndarray | None]:
-        """Return each column of an array of indices. In `y[jnp.arange(n), y.argmax(1)]` only the first is known."""
+        """Return the columns of an index array, with None for each unknown column.
+
+        Some columns may be known when the whole array is not. In `y[jnp.arange(n), y.argmax(1)]`, the first one is.
+        """
         shape = shape_of(atom)
         eqn = None if isinstance(atom, Literal) else self._producers.get(atom)
         if eqn and eqn.primitive.name == "concatenate" and eqn.params["dimension"] == len(shape) - 1:
             return [column for part in eqn.invars for column in self.columns(part)]
-        found = self.value(atom)
-        return [None if found is None else found[..., column] for column in range(shape[-1])]
+        indices = self.value(atom)
+        if indices is None:
+            return [None] * shape[-1]
+        return [indices[..., column] for column in range(shape[-1])]
 
     def is_zero_or_nan(self, atom: Any) -> bool:
-        """Tell whether a value is built as `jnp.where(success, 0, jnp.nan)` is, whatever its condition."""
+        """Return whether every entry must be zero or NaN, as in `jnp.where(success, 0, jnp.nan)` for any `success`."""
         if isinstance(atom, Literal):
-            return bool(np.all((atom.val == 0) | (atom.val != atom.val)))
+            is_nan = atom.val != atom.val
+            return bool(np.all((atom.val == 0) | is_nan))
         if self._outer and atom in self._arguments:
             return self._outer.is_zero_or_nan(self._arguments[atom])
         eqn = self._producers.get(atom)
@@ -64,15 +74,17 @@ class Constants:
             return False
         if eqn.primitive.name == "jit":
             inner = Constants(eqn.params["jaxpr"], self, eqn.invars)
-            return inner.is_zero_or_nan(inner._body.outvars[eqn.outvars.index(atom)])
+            inner_output = inner._body.outvars[eqn.outvars.index(atom)]
+            return inner.is_zero_or_nan(inner_output)
         if eqn.primitive.name == "select_n":
             return all(self.is_zero_or_nan(case) for case in eqn.invars[1:])
         return eqn.primitive.name in _SAME_VALUES and self.is_zero_or_nan(eqn.invars[0])
 
     def _find(self, atom: Any) -> Any:
+        """Compute and cache the value of an atom. Return None if it is unknown."""
         if isinstance(atom, Literal):
             return atom.val
-        # A list of what is still to do, since a recursion as deep as a long program would pass Python's limit.
+        # This is a depth-first search with an explicit stack. In a long program, recursion would exceed Python's limit.
         pending = [atom]
         while pending:
             var = pending.pop()
@@ -80,28 +92,40 @@ class Constants:
                 continue
             eqn = self._producers.get(var)
             if eqn is None:
-                outer = self._outer if var in self._arguments else None
-                self._values[var] = outer and outer._find(self._arguments[var])
+                self._values[var] = self._find_in_caller(var)
                 continue
-            needed = [source for source in eqn.invars if not isinstance(source, Literal)]
-            missing = [source for source in needed if source not in self._values]
-            if missing and all(self._find(source) is not None for source in needed if source in self._values):
+
+            sources = [source for source in eqn.invars if not isinstance(source, Literal)]
+            missing = [source for source in sources if source not in self._values]
+            visited = [source for source in sources if source in self._values]
+            # One unknown input makes the outputs unknown, so the remaining inputs need not be computed then.
+            if missing and all(self._find(source) is not None for source in visited):
                 pending += [var, missing[0]]
                 continue
-            results = None if missing else _evaluate(eqn, [self._find(source) for source in eqn.invars])
+
+            results = None
+            if not missing:
+                results = _evaluate(eqn, [self._find(source) for source in eqn.invars])
             self._values.update(zip(eqn.outvars, results or [None] * len(eqn.outvars), strict=True))
-        found = self._values[atom]
-        return None if isinstance(found, jax.core.Tracer) else found
+
+        value = self._values[atom]
+        return None if isinstance(value, jax.core.Tracer) else value
+
+    def _find_in_caller(self, var: Any) -> Any:
+        """Return the value that the calling program passes for an input variable, or None if it is unknown."""
+        if self._outer is None or var not in self._arguments:
+            return None
+        return self._outer._find(self._arguments[var])
 
 
 def _evaluate(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any] | None:
-    """Run an operation now, if its inputs are known and it is safe to run."""
+    """Run an operation at trace time. Return None if an input is unknown, or if running it is not safe."""
     if any(value is None for value in inputs) or eqn.effects:
         return None
-    if eqn.primitive.name == "while":  # a loop in a branch that is never taken need not end
+    if eqn.primitive.name == "while":  # a loop in a branch that is never taken may run forever
         return None
     try:
         with jax.ensure_compile_time_eval():
             return bind(eqn, inputs)
-    except Exception:  # it needs something that only the compiled program has, such as a symbolic size or a mesh
+    except Exception:  # the operation needs something from the compiled program, such as a symbolic size or a mesh
         return None

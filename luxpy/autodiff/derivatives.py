@@ -1,4 +1,8 @@
-"""Derivatives of a model's output with respect to its coordinates."""
+"""Derivatives of a model's output with respect to its coordinates.
+
+The model is traced to a jaxpr. `mixing.py` checks that this program keeps the points independent, and `taylor.py` then
+runs it together with its derivatives.
+"""
 
 import math
 import re
@@ -28,150 +32,212 @@ from luxpy.core.trees import Tree, describe, dotted, structure_of
 def derivatives(
     model: Layer, x: Any, params: Tree, state: Tree, orders: Iterable[Sequence[int]]
 ) -> tuple[tuple[Any, ...], Tree]:
-    """Return derivatives of a model's output at each point with respect to that point's coordinates.
+    """Return partial derivatives of a model's output at each point, with respect to the coordinates of that point.
 
-    They are computed in forward mode and together, so each lower derivative is found once. Whatever does not depend
-    on the coordinates, such as a DeepONet's branch, is not differentiated. Call it within a compiled function.
+    These are the terms of a differential equation in physics-informed training. All derivatives are computed together
+    in forward mode, so they share their lower derivatives. A part of the model that does not depend on the coordinates,
+    such as a DeepONet's branch, is not differentiated. An eager call is slow, so use this function under `jax.jit` or
+    in an objective.
 
-    A point's output must not depend on the other points. A model that works across them, as BatchNorm does in train
-    mode, raises `StructureError`. So does a `jax.custom_vjp` on the way from the coordinates to the output, since it
-    has no forward mode. Where the check cannot see into an operation, each point gets a pass of its own, which is right
-    but slower.
+    The output at one point must not depend on the other points. This is checked while JAX traces the model. If the
+    check cannot analyse an operation, each point is differentiated in a separate pass, which is much slower.
 
     Args:
         model: Any layer.
-        x: The coordinates, `(..., dim)`, or a tuple of inputs that ends with them, such as a DeepONet's `(u, y)`.
+        x: The coordinates `(..., dim)`, or a tuple of inputs that ends with them, such as a DeepONet's `(u, y)`.
         params: The model's params. The results can be differentiated with respect to them.
         state: The model's state.
-        orders: A tuple of coordinate indices for each result: `()` is the output s itself, `(1,)` is ds/dy1 and
-            `(0, 0)` is d²s/dy0².
+        orders: A list with one tuple of coordinate indices per result. For an output s and coordinates (y0, y1), `()`
+            asks for s itself, `(1,)` for ds/dy1, `(0, 0)` for d²s/dy0², and `(0, 1)` for the mixed derivative.
 
     Returns:
-        A tuple with one entry an order, each shaped as the model's output, and the state after one call.
+        A pair `(results, state)`. `results` is a tuple with one entry per order, and each entry has the shape of the
+            model's output. `state` is the state after one call of the model.
+
+    Raises:
+        StructureError: If the model lets one point affect another, as BatchNorm does in train mode. Also if the
+            coordinates pass through a `jax.custom_vjp`, which has no forward mode.
 
     Examples:
+        For s = x³ t at the point (x, t) = (2, 5):
+
         >>> model = lux.WrappedFunction(lambda y: y[..., 0] ** 3 * y[..., 1])
-        >>> found, state = lux.derivatives(model, [[2.0, 5.0]], {}, {}, [(), (1,), (0, 0)])
-        >>> [s.item() for s in found]
-        [40.0, 8.0, 60.0]
+        >>> (s, s_t, s_xx), state = lux.derivatives(model, [[2.0, 5.0]], {}, {}, [(), (1,), (0, 0)])
+        >>> s.tolist(), s_t.tolist(), s_xx.tolist()
+        ([40.0], [8.0], [60.0])
     """
-    model, (y, with_coordinates) = check_layer_given(model), _split(as_input(x))
+    model = check_layer_given(model)
+    y, with_coordinates = _split_coordinates(as_input(x))
     wanted = _check_orders(orders, y.shape)
+    highest_order = max(len(order) for order in wanted)
 
     def trace() -> tuple[Any, Any]:
-        return jax.make_jaxpr(lambda y, state: model(with_coordinates(y), params, state), return_shape=True)(y, state)
+        def call(y: jax.Array, state: Tree) -> tuple[Any, Tree]:
+            return model(with_coordinates(y), params, state)
 
-    def follow(program: Any, axes: int = y.ndim - 1) -> Dependence:
-        return Dependence(program, axes, count, order=max(1, *map(len, wanted)))
+        return jax.make_jaxpr(call, return_shape=True)(y, state)
 
-    def differentiate(speed: Any) -> list[Jet]:
-        """Move each point at its `speed`, 0 or 1, along each coordinate."""
-        coordinates = sorted({i for order in wanted for i in order})
-        seed: Jet = {(): y} | {(i,): jnp.zeros_like(y).at[..., i].set(speed) for i in coordinates}
-        fixed: list[Jet] = [{(): leaf} for leaf in jax.tree.leaves(state)]
+    # The program's outputs are the leaves of the model's output, followed by the leaves of its new state.
+    program, (output_shapes, state_shapes) = trace()
+    output_structure = jax.tree.structure(output_shapes)
+    output_count = len(jax.tree.leaves(output_shapes))
+
+    def analyse(program: Any, point_axes: int = y.ndim - 1) -> Dependence:
+        return Dependence(program, point_axes, output_count, order=max(1, highest_order))
+
+    def analyse_new_trace() -> Dependence:
+        new_program, _ = trace()
+        return analyse(new_program)
+
+    def differentiate(is_moving: Any) -> list[Jet]:
+        """Return the jets of all outputs. The tangent of a point is 1 where `is_moving` is true, and 0 elsewhere."""
+        coordinates = sorted({index for order in wanted for index in order})
+        y_jet: Jet = {(): y}
+        for index in coordinates:
+            y_jet[(index,)] = jnp.zeros_like(y).at[..., index].set(is_moving)
+        state_jets: list[Jet] = [{(): leaf} for leaf in jax.tree.leaves(state)]
         with full_precision():
-            return propagate(program, [seed, *fixed], wanted)
+            return propagate(program, [y_jet, *state_jets], wanted)
 
-    program, shapes = trace()
-    outputs, count = jax.tree.structure(shapes[0]), len(jax.tree.leaves(shapes[0]))
-    dependence = follow(program) if any(wanted) else None
-    if dependence and (fault := dependence.fault()):
-        raise _blame(fault, lambda: follow(trace()[0]).fault(), y.shape)
-    if y.ndim == 1 < len(y) and len(y) in program.out_avals[0].shape:
-        _check_one_point(follow(program, 1))
+    dependence, doubt = None, None
+    if highest_order > 0:
+        dependence = analyse(program)
+        if fault := dependence.fault():
+            raise _blame(fault, lambda: analyse_new_trace().fault(), y.shape)
+        if math.prod(dependence.points) > 1:
+            doubt = dependence.doubt()
 
-    if dependence and math.prod(dependence.points) > 1 and (doubt := dependence.doubt()):
-        jets, is_right = point_by_point(differentiate, dependence)
-        if is_concrete(is_right) and not is_right:
-            raise _blame(doubt, lambda: follow(trace()[0]).doubt(), y.shape)
+    # A vector is one point, but a user may have meant many points on a line. The output then has the vector's length.
+    if y.ndim == 1 and len(y) > 1 and len(y) in program.out_avals[0].shape:
+        _check_one_point(analyse(program, point_axes=1))
+
+    if dependence and doubt:
+        jets, is_valid = point_by_point(differentiate, dependence)
+        if is_concrete(is_valid) and not is_valid:
+            raise _blame(doubt, lambda: analyse_new_trace().doubt(), y.shape)
     else:
-        jets = differentiate(1)  # no point affects another, so all can move at once
-    found = (jax.tree.unflatten(outputs, [_entry(jet, order) for jet in jets[:count]]) for order in wanted)
-    return tuple(found), structure_of(shapes[1]).unflatten(jet[()] for jet in jets[count:])
+        jets = differentiate(1)  # no point affects another, so one pass serves all points
+
+    results = []
+    for order in wanted:
+        leaves = [_derivative_from(jet, order) for jet in jets[:output_count]]
+        results.append(jax.tree.unflatten(output_structure, leaves))
+    new_state = structure_of(state_shapes).unflatten(jet[()] for jet in jets[output_count:])
+    return tuple(results), new_state
 
 
 def _check_one_point(as_points: Dependence) -> None:
-    """Refuse a vector of coordinates whose entries the model treats alike and apart, as it would treat points."""
-    if not (as_points.fault() or as_points.doubt() or as_points.picks_points()):
-        raise ShapeError(
-            f"expects coordinates of shape (..., dim), but got {as_points.points}, whose entries the model treats as "
-            "separate points. Pass `y[:, None]` for points on a line, or `y[None]` for one point."
-        )
+    """Raise if the model treats the entries of a coordinate vector as independent points.
+
+    `as_points` is the analysis of the model under the assumption that each entry of the vector is a point.
+    """
+    if as_points.fault() or as_points.doubt() or as_points.picks_points():
+        return
+    raise ShapeError(
+        f"expects coordinates of shape (..., dim), but got shape {as_points.points}, and the model treats its entries "
+        "as separate points. Pass `y[:, None]` for points on a line, or `y[None]` for one point."
+    )
 
 
-def _split(x: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
-    """Return the coordinates, and a function that puts others in their place."""
+def _split_coordinates(x: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
+    """Return the coordinates in a model's input, and a function that rebuilds the input around new coordinates."""
     if isinstance(x, tuple) and x:
-        y, inner = _split(x[-1])
-        return y, lambda y: getattr(x, "_make", tuple)((*x[:-1], inner(y)))
+        y, rebuild_last = _split_coordinates(x[-1])
+        make_tuple = getattr(x, "_make", tuple)  # a named tuple keeps its type
+        return y, lambda y: make_tuple((*x[:-1], rebuild_last(y)))
+
     y = as_array(x, "an array of coordinates, alone or at the end of a tuple")
     if y.ndim == 0:
-        raise ShapeError("expects coordinates of shape (..., dim), but got a scalar. Add that axis with `y[None]`.")
+        raise ShapeError("expects coordinates of shape (..., dim), but got a scalar. Add the last axis with `y[None]`.")
     if jnp.issubdtype(y.dtype, jnp.complexfloating):
-        raise DTypeError(f"expects real coordinates, but got {y.dtype}. Make the two parts two coordinates.")
-    # Python's float is weakly typed, so that whole numbers take the dtype of the params.
-    return y if is_inexact(y) else y * 1.0, lambda y: y
+        raise DTypeError(
+            f"expects real coordinates, but got {y.dtype}. Pass the real and imaginary parts as two coordinates."
+        )
+    if not is_inexact(y):
+        y = y * 1.0  # a Python float is weakly typed, so integer coordinates will take the dtype of the params
+    return y, lambda y: y
 
 
 def _check_orders(orders: Any, shape: tuple[int, ...]) -> list[Order]:
-    def is_row(value: Any) -> bool:
+    """Validate `orders` for coordinates of this shape, and return each order as a sorted tuple."""
+
+    def is_sequence(value: Any) -> bool:
         return isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim == 1)
 
-    fix = "Write them as in [(), (1,), (0, 0)], which asks for s, ds/dy1 and d²s/dy0²."
-    rows = list(orders) if isinstance(orders, Iterable) and not isinstance(orders, set | frozenset) else []
-    if not rows:
+    fix = "Pass a list such as [(), (1,), (0, 0)], which asks for s, ds/dy1 and d²s/dy0²."
+    # A set is refused because it would not tell the caller which result belongs to which order.
+    is_ordered = isinstance(orders, Iterable) and not isinstance(orders, set | frozenset)
+    given = list(orders) if is_ordered else []
+    if not given:
         raise ArgumentError(f"expects a list of one or more orders, but got {describe(orders)}. {fix}")
-    for row in rows:
-        if not is_row(row):
-            raise ArgumentError(f"expects each order to be a tuple of indices, but got {describe(row)}. {fix}")
-    checked = [tuple(sorted(check_size("orders", index, least=0) for index in row)) for row in rows]
+    for order in given:
+        if not is_sequence(order):
+            raise ArgumentError(f"expects each order to be a tuple of indices, but got {describe(order)}. {fix}")
+
+    checked = []
+    for order in given:
+        indices = [check_size("orders", index, least=0) for index in order]
+        checked.append(tuple(sorted(indices)))
     for order in checked:
         if order and order[-1] >= shape[-1]:
             raise RangeError(
                 f"expects indices below {shape[-1]} for coordinates of shape {shape}, but got the order {order}. "
-                "Indices start at 0, and a repeated one gives a higher derivative: (0, 0) is the second."
+                "Indices start at 0. Repeat an index for a higher derivative: (0, 0) is the second derivative with "
+                "respect to the first coordinate."
             )
     return checked
 
 
-def _entry(jet: Jet, order: Order) -> jax.Array:
+def _derivative_from(jet: Jet, order: Order) -> jax.Array:
+    """Return one derivative from a jet, as zeros if the jet does not hold it."""
     value = jnp.asarray(jet[()])
     if order and not is_inexact(value):
-        raise DTypeError(f"expects a floating output, but got {value.dtype}. Leave that one out of the model's result.")
+        raise DTypeError(
+            f"expects a floating output, but got {value.dtype}, which has no derivative. "
+            "Remove that array from the model's output."
+        )
     return jnp.asarray(jet[order]) if order in jet else jnp.zeros_like(value)
 
 
 def _blame(fault: Fault, find_again: Callable[[], Fault | None], shape: tuple[int, ...]) -> StructureError:
-    """Trace again, with a scope around each layer's call, to name the one that is at fault."""
+    """Return the error for a fault, with the path of the layer that causes it.
+
+    `find_again` traces and checks the model once more. During that trace, each layer's call runs in a numbered
+    `jax.named_scope`, so the scopes of the faulty operation identify its layer.
+    """
     frames: list[Frame] = []
 
-    def mark(frame: Frame, call: Call) -> tuple[Any, Tree]:
+    def call_in_scope(frame: Frame, call: Call) -> tuple[Any, Tree]:
         frames.append(frame)
         with jax.named_scope(f"call#{len(frames) - 1}"):
             return call(frame.x, frame.params, frame.state)
 
-    with intercepting(mark):
+    with intercepting(call_in_scope):
         fault = find_again() or fault
-    marks = [int(index) for index in re.findall(r"call#(\d+)", fault.scopes)]
-    frame = frames[max((index for index in marks if index < len(frames)), default=0)]
+
+    # A layer is called after the layers that contain it, so the innermost layer has the highest number.
+    numbers = [int(number) for number in re.findall(r"call#(\d+)", fault.scopes)]
+    innermost = max((number for number in numbers if number < len(frames)), default=0)
+    frame = frames[innermost]
     culprit = subject(frame.layer, frame.path)
+
     if fault.status == Status.REVERSE_ONLY:
         message = (
-            f"expects a model that can be differentiated in forward mode, but {culprit} has a `jax.custom_vjp` on "
-            "the way from the coordinates, which allows reverse mode only. Write its rule with `jax.custom_jvp`. "
-            'For `NeuralODE` or `solve`, pass sensealg="forward".'
+            f"expects a model that can be differentiated in forward mode, but {culprit} has a `jax.custom_vjp` "
+            "between the coordinates and the output, which allows reverse mode only. Write the derivative rule with "
+            '`jax.custom_jvp` instead. For `NeuralODE` or `solve`, pass sensealg="forward".'
         )
     elif fault.status == Status.MUTABLE:
         message = (
-            f"expects the coordinates to pass through plain arrays, but {culprit} writes them to a mutable one, "
-            "where their derivatives cannot be followed. Use `array.at[index].set(value)` instead of a `jax.Ref`."
+            f"expects the coordinates to pass through ordinary arrays, but {culprit} writes them to a mutable array, "
+            "through which derivatives cannot be followed. Use `array.at[index].set(value)` instead of a `jax.Ref`."
         )
     else:
         message = (
-            f"expects each point's output to depend on that point alone, but {culprit} mixes points: its "
-            f"`{fault.operation}` works across a leading axis of the coordinates, of shape {shape}. "
-            "Use layers that treat each point alone, such as LayerNorm, or BatchNorm under `lux.testmode(state)`. "
-            "For the output at a fixed point, call the model on that point separately."
+            f"expects the output at each point to depend on that point alone, but {culprit} mixes points: its "
+            f"`{fault.operation}` operation works across a leading axis of the coordinates, which have shape {shape}. "
+            "Use layers that treat each point separately, such as LayerNorm, or BatchNorm with `lux.testmode(state)`. "
+            "If you need the output at a fixed point, call the model on that point separately."
         )
     error = StructureError(message)
     error.path = dotted(frame.path)

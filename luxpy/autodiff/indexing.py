@@ -1,6 +1,6 @@
-"""How reading and writing by index pass on owners.
+"""The rules that pass owners through reading and writing by index.
 
-An index that is known while tracing is followed exactly. Any other may point anywhere along its axis.
+An index that is known at trace time is followed exactly. An unknown index may point anywhere along its axis.
 """
 
 from collections.abc import Sequence
@@ -26,9 +26,19 @@ from luxpy.autodiff.owners import (
 
 
 class _Windows:
-    """Where in an operand lies each entry of a gather's result, or of a scatter's updates.
+    """Locates, within the operand, each entry of a gather's result or of a scatter's updates.
 
-    That array has batch axes, one for each leading axis of the indices, and window axes, which run along the operand.
+    XLA's gather and scatter move windows (slices) of the operand, and each row of the indices gives the start of one
+    window. So the result, or the updates, have two kinds of axes. *Batch axes* select a window, and match the leading
+    axes of the indices. *Window axes* run within a window, along an axis of the operand.
+
+    Args:
+        eqn: The gather or the scatter.
+        shape: The shape of the gather's result, or of the scatter's updates.
+        window_axes: The window axes of `shape`.
+        dropped: The axes of the operand along which a window has size 1 and no window axis.
+        indexed: The axis of the operand that each column of the indices refers to.
+        paired: For each axis of the operand that `vmap` has added, the matching axis of the indices.
     """
 
     def __init__(
@@ -41,41 +51,52 @@ class _Windows:
         indexed: Sequence[int],
         paired: dict[int, int],
     ) -> None:
-        self.operand_shape, self.indices, self.shape = shape_of(eqn.invars[0]), eqn.invars[1], shape
+        self.operand_shape = shape_of(eqn.invars[0])
+        self.indices = eqn.invars[1]
+        self.shape = shape
         self.batch_axes = [axis for axis in range(len(shape)) if axis not in window_axes]
         self.indexed = list(indexed)
+
+        # `along` maps an axis of the operand to the axis of `shape` that runs along it. That is a window axis, or a
+        # batch axis for an axis that `vmap` has added.
         windowed = [axis for axis in range(len(self.operand_shape)) if axis not in dropped and axis not in paired]
-        # For an axis of the operand, the axis that runs along it. Under `vmap` that is a batch axis.
         self.along = dict(zip(windowed, window_axes, strict=True))
-        self.along.update({axis: self.batch_axes[index_axis] for axis, index_axis in paired.items()})
+        for axis, index_axis in paired.items():
+            self.along[axis] = self.batch_axes[index_axis]
 
     def is_whole(self, axis: int) -> bool:
-        """Tell whether each window covers this axis of the operand, so that no index can shift it."""
+        """Return whether the windows cover this axis of the operand completely, so that no index can shift them."""
         return axis in self.along and self.shape[self.along[axis]] == self.operand_shape[axis]
 
     def position(self, axis: int, constants: Constants) -> np.ndarray | None:
-        """Return each entry's position along an axis of the operand, or None if it is not known."""
-        offset, length = np.zeros((1,) * len(self.shape), int), 1
+        """Return the position of each entry along an axis of the operand, or None if the index is unknown."""
+        ndim = len(self.shape)
         if axis in self.along:
             length = self.shape[self.along[axis]]
-            offset = placed(np.arange(length), [self.along[axis]], len(self.shape))
+            offset = placed(np.arange(length), [self.along[axis]], ndim)
+        else:
+            length = 1
+            offset = np.zeros((1,) * ndim, int)
         if axis not in self.indexed or self.is_whole(axis):
             return offset
+
         start = constants.columns(self.indices)[self.indexed.index(axis)]
         if start is None:
             return None
-        # An index out of range is either clipped or left out. Clipping claims the more.
+        # JAX either clips or skips an index that is out of range. Assuming that it clips can only add a dependence.
         start = np.clip(start.astype(int), 0, self.operand_shape[axis] - length)
-        return offset + placed(np.asarray(start), self.batch_axes, len(self.shape))
+        return offset + placed(np.asarray(start), self.batch_axes, ndim)
 
     def from_indices(self, owners: Owners) -> Owners:
-        """Return the owners that each entry gets from its index."""
-        return placed(reduced(owners, [owners.ndim - 1]), self.batch_axes, len(self.shape))
+        """Return the owners that each entry inherits from its row of the indices, given the owners of the indices."""
+        row_owners = reduced(owners, [owners.ndim - 1])
+        return placed(row_owners, self.batch_axes, len(self.shape))
 
 
 def gather(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
-    """Follow `operand[indices]`."""
-    numbers, (operand, indices) = eqn.params["dimension_numbers"], inputs
+    """Return the owners of `operand[indices]`."""
+    operand, indices = inputs
+    numbers = eqn.params["dimension_numbers"]
     windows = _Windows(
         eqn,
         shape_of(eqn.outvars[0]),
@@ -84,16 +105,26 @@ def gather(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
         indexed=numbers.start_index_map,
         paired=dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)),
     )
-    first = np.zeros((1,) * len(windows.shape), int)
-    positions = [windows.position(axis, constants) if size > 1 else None for axis, size in enumerate(operand.shape)]
-    operand = across(operand, [axis for axis, position in enumerate(positions) if position is None])
-    found = operand[tuple(first if position is None else position for position in positions)]
-    return join(np.asarray(found), windows.from_indices(indices))
+    first_entry = np.zeros((1,) * len(windows.shape), int)
+    positions = []
+    for axis, size in enumerate(operand.shape):
+        position = windows.position(axis, constants) if size > 1 else None
+        if position is None:
+            # Any entry along this axis may be read. Combine their owners into one entry, and read that.
+            operand = across(operand, [axis])
+            position = first_entry
+        positions.append(position)
+    gathered = np.asarray(operand[tuple(positions)])
+    return join(gathered, windows.from_indices(indices))
 
 
 def scatter(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
-    """Follow `operand.at[indices].set(updates)`, and `add` and the like. An entry keeps its old owner too."""
-    numbers, (operand, indices, updates) = eqn.params["dimension_numbers"], inputs
+    """Return the owners of `operand.at[indices].set(updates)`, or of `.add` and the other updates.
+
+    An updated entry also keeps its old owner, even where `.set` overwrites it.
+    """
+    operand, indices, updates = inputs
+    numbers = eqn.params["dimension_numbers"]
     windows = _Windows(
         eqn,
         shape_of(eqn.invars[2]),
@@ -107,38 +138,56 @@ def scatter(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners
         return operand
     if operand.ndim == 0:
         return join(operand, reduced(updates, range(updates.ndim)))
+
     positions, sizes = [], []
     for axis, size in enumerate(windows.operand_shape):
         is_uniform = windows.is_whole(axis) and updates.shape[windows.along[axis]] == 1
-        position = None if is_uniform or not isinstance(size, int) else windows.position(axis, constants)
-        positions.append(np.zeros((), int) if position is None else position)
-        sizes.append(1 if position is None else size)
+        is_symbolic = not isinstance(size, int)
+        position = None if is_uniform or is_symbolic else windows.position(axis, constants)
+        if position is None:
+            # An axis of size 1 broadcasts, so the update reaches every entry along it.
+            positions.append(np.zeros((), int))
+            sizes.append(1)
+        else:
+            positions.append(position)
+            sizes.append(size)
     return join(operand, scattered(updates, positions, tuple(sizes)))
 
 
-def _start(atom: Any, room: int, constants: Constants) -> int | None:
-    """Return where a dynamic slice starts, clipped as XLA clips it, or None if that is not known."""
-    start = constants.value(atom) if isinstance(room, int) else None
-    return None if start is None else min(max(int(start), 0), room)
+def _start(atom: Any, largest: int, constants: Constants) -> int | None:
+    """Return the start of a dynamic slice, clipped to `[0, largest]` as XLA does, or None if it is unknown."""
+    if not isinstance(largest, int):  # a symbolic size, in an export
+        return None
+    start = constants.value(atom)
+    if start is None:
+        return None
+    return min(max(int(start), 0), largest)
 
 
 def dynamic_slice(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
-    """Follow `lax.dynamic_slice`."""
+    """Return the owners of `lax.dynamic_slice(operand, starts, sizes)`."""
     operand, *starts = inputs
-    for axis, (size, length) in enumerate(zip(shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]), strict=True)):
-        if length != size and operand.shape[axis] > 1:
-            start = _start(eqn.invars[1 + axis], size - length, constants)
-            operand = across(operand, [axis]) if start is None else taken(operand, axis, slice(start, start + length))
+    operand_shape, slice_shape = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+    for axis, (size, length) in enumerate(zip(operand_shape, slice_shape, strict=True)):
+        if length == size or operand.shape[axis] <= 1:
+            continue
+        start = _start(eqn.invars[1 + axis], size - length, constants)
+        operand = across(operand, [axis]) if start is None else taken(operand, axis, slice(start, start + length))
     return join(operand, *starts)
 
 
 def dynamic_update_slice(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
-    """Follow `lax.dynamic_update_slice`. An entry keeps its old owner too."""
+    """Return the owners of `lax.dynamic_update_slice(operand, update, starts)`.
+
+    An overwritten entry also keeps its old owner.
+    """
     operand, update, *starts = inputs
-    update, shape = join(update, *starts), shape_of(eqn.invars[1])
+    update = join(update, *starts)
     if update.max() == NOBODY:
         return operand
-    for axis, (size, length) in enumerate(zip(shape_of(eqn.invars[0]), shape, strict=True)):
+
+    operand_shape, update_shape = shape_of(eqn.invars[0]), shape_of(eqn.invars[1])
+    for axis, (size, length) in enumerate(zip(operand_shape, update_shape, strict=True)):
         if length == size:
             continue
         start = _start(eqn.invars[2 + axis], size - length, constants)
@@ -147,5 +196,5 @@ def dynamic_update_slice(eqn: JaxprEqn, inputs: list[Owners], constants: Constan
             continue
         margins = [(0, 0)] * update.ndim
         margins[axis] = (start, size - length - start)
-        update = np.pad(spread(update, shape, [axis]), margins, constant_values=NOBODY)
+        update = np.pad(spread(update, update_shape, [axis]), margins, constant_values=NOBODY)
     return join(operand, update)

@@ -17,57 +17,94 @@ from luxpy.core.trees import describe
 
 @naming("batched_jacobian")
 def batched_jacobian(f: Callable[[jax.Array], jax.Array], x: Any) -> jax.Array:
-    """Return each sample's Jacobian, `(batch, out, in)`, for an `f` from `(batch, in)` to `(batch, out)`.
+    """Return the Jacobian of each sample in a batch: `J[b, i, j] = d f(x)[b, i] / d x[b, j]`.
 
-    Further axes of the input or the output are flattened. It takes `min(in, out)` passes over the whole batch: in
-    forward mode if `in < out`, and else in reverse mode. `f` must treat its samples independently, which BatchNorm
-    in train mode does not. An eager call checks that; a compiled one cannot.
+    It takes `min(in, out)` passes over the whole batch: in forward mode if `in < out`, and otherwise in reverse mode.
+    A complex output always uses forward mode.
+
+    `f` must treat its samples independently, which BatchNorm in train mode does not. An eager call tests this with one
+    random probe, which finds most such functions. Under `jax.jit` there is no test, and the result is then wrong.
+
+    Args:
+        f: A function from an array `(batch, in)` to an array `(batch, out)`. For a model, pass
+            `lux.Stateful(model, params, state)`.
+        x: The inputs, `(batch, in)`. Integers are converted to floats.
+
+    Returns:
+        An array `(batch, out, in)`. If the input or the output has more axes, they are flattened into `in` or `out`.
 
     Examples:
-        >>> model = lux.MLP((3, 8, 2))
-        >>> lux.batched_jacobian(lux.Stateful(model, *lux.setup(0, model)), jnp.ones((5, 3))).shape
-        (5, 2, 3)
+        >>> x = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+        >>> lux.batched_jacobian(lambda x: x**2, x).tolist()
+        [[[2.0, 0.0], [0.0, 4.0]], [[6.0, 0.0], [0.0, 8.0]]]
     """
     if isinstance(f, Layer) or not callable(f):
         raise StructureError(
             f"expects a function of x, but got {describe(f)}. For a model, pass lux.Stateful(model, params, state)."
         )
     x = as_array(x)
-    x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        x = x.astype(float)
     if x.ndim < 2:
         raise ShapeError(
-            f"expects shape (batch, in), but got {x.shape}. Use `x[None]` for one sample, `x[:, None]` for one input."
+            f"expects `x` of shape (batch, in), but got shape {x.shape}. "
+            "Pass `x[None]` for a single sample, or `x[:, None]` for samples with one feature."
         )
     y = _check_output(jax.eval_shape(lambda x: f(x), x), x)
-    inputs, outputs = math.prod(x.shape[1:]), math.prod(y.shape[1:])
-    if inputs < outputs or jnp.issubdtype(y.dtype, jnp.complexfloating):  # reverse mode would drop an imaginary part
-        return _passes(jax.linearize(f, x)[1], x).reshape(inputs, len(x), outputs).transpose(1, 2, 0)
-    pull = jax.vjp(f, x)[1]
-    return _passes(lambda seed: pull(seed)[0], y).reshape(outputs, len(x), inputs).transpose(1, 0, 2)
+    in_size = math.prod(x.shape[1:])
+    out_size = math.prod(y.shape[1:])
+
+    # For a complex output, reverse mode would drop the imaginary part of the Jacobian.
+    if in_size < out_size or jnp.issubdtype(y.dtype, jnp.complexfloating):
+        _, pushforward = jax.linearize(f, x)
+        columns = _apply_to_unit_vectors(pushforward, x)
+        return columns.reshape(in_size, len(x), out_size).transpose(1, 2, 0)
+
+    _, pullback = jax.vjp(f, x)
+    rows = _apply_to_unit_vectors(lambda cotangent: pullback(cotangent)[0], y)
+    return rows.reshape(out_size, len(x), in_size).transpose(1, 0, 2)
 
 
 def _check_output(y: Any, x: jax.Array) -> jax.ShapeDtypeStruct:
+    """Check that the abstract output of `f` is one floating array with the batch size of `x`, and return it."""
     if not isinstance(y, jax.ShapeDtypeStruct):
-        fix = "Drop the state: `model(x, params, state)[0]`." if is_layer_result(y) else "Have it return one."
+        if is_layer_result(y):
+            fix = "Drop the state: return `model(x, params, state)[0]`."
+        else:
+            fix = "Pass a function that returns a single array."
         raise StructureError(f"expects one array from `f`, but got {describe(y)}. {fix}")
     if y.shape[:1] != x.shape[:1]:
-        raise ShapeError(f"expects shape ({len(x)}, out) from `f`, but got {y.shape}. Keep the batch axis first.")
+        raise ShapeError(
+            f"expects an output of shape ({len(x)}, out) from `f`, but got shape {y.shape}. Keep the batch axis first."
+        )
     if not jnp.issubdtype(y.dtype, jnp.inexact):
-        raise DTypeError(f"expects floats from `f`, but got {y.dtype}, which has no derivative. Have it return floats.")
+        raise DTypeError(
+            f"expects a floating output from `f`, but got {y.dtype}, which has no derivative. "
+            "Pass a function that returns floats."
+        )
     return y
 
 
-def _passes(linear: Callable[[jax.Array], jax.Array], like: Any) -> jax.Array:
-    """Apply a linear map to each unit vector, given to all samples at once."""
+def _apply_to_unit_vectors(linear: Callable[[jax.Array], jax.Array], like: Any) -> jax.Array:
+    """Apply a linear map to each unit vector of one sample's shape, and stack the results.
+
+    `like` has the shape and dtype of the map's batched input. All samples get the same unit vector in the same pass.
+    """
     size = math.prod(like.shape[1:])
     units = jnp.eye(size, dtype=like.dtype).reshape(size, *like.shape[1:])
     result = jax.vmap(lambda unit: linear(jnp.broadcast_to(unit, like.shape)))(units)
     if is_concrete(result):
-        probe = np.random.default_rng(0).normal(size=like.shape)
-        probe[1::2] = 0
-        if (jnp.abs(linear(jnp.asarray(probe, like.dtype))[1::2]) > 0).any():
-            raise StructureError(
-                "expects an `f` that treats each sample alone, but got one whose output for a sample depends on "
-                "others. Put BatchNorm in test mode, or use jax.jacobian for the Jacobian of the whole batch."
-            )
+        _check_independent_samples(linear, like)
     return result
+
+
+def _check_independent_samples(linear: Callable[[jax.Array], jax.Array], like: Any) -> None:
+    """Raise if a random input to the even samples of a linear map gives a nonzero output at an odd sample."""
+    probe = np.random.default_rng(0).normal(size=like.shape)
+    probe[1::2] = 0
+    response = linear(jnp.asarray(probe, like.dtype))
+    if (jnp.abs(response[1::2]) > 0).any():
+        raise StructureError(
+            "expects `f` to treat each sample alone, but its output for one sample depends on other samples. "
+            "Put BatchNorm in test mode, or use `jax.jacobian` for the Jacobian of the whole batch."
+        )

@@ -1,6 +1,7 @@
-"""Following the points through loops.
+"""The rules that pass owners through loops.
 
-A loop's carry gets every owner that any step can give it. So the body is walked again until the carry stops changing.
+A loop's carry must get every owner that any iteration can give it. So the body is analysed repeatedly, until the
+owners of the carry reach a fixed point.
 """
 
 import dataclasses
@@ -19,152 +20,210 @@ from luxpy.backend.jaxprs import body_of
 if TYPE_CHECKING:
     from luxpy.autodiff.walk import Walk
 
-Values: TypeAlias = list[np.ndarray | None]  # None is a value that is not known while tracing
+Values: TypeAlias = list[np.ndarray | None]  # None stands for a value that is unknown at trace time
 
-_MOST_STEPS = 100_000  # a loop in a branch that is never taken need not end
+_MOST_STEPS = 100_000  # a loop in a branch that is never taken may run forever
 
 
 def follow_while(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: Constants) -> Trails:
-    """Follow `lax.while_loop`."""
+    """Return the trails of the outputs of `lax.while_loop`."""
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    start = eqn.params["cond_nconsts"]
-    end = start + eqn.params["body_nconsts"]
-    inner, carry = Constants(body, constants, eqn.invars[start:end]), trails[end:]
+    # The inputs are the values that the test closes over, those that the body closes over, and the carry.
+    body_start = eqn.params["cond_nconsts"]
+    carry_start = body_start + eqn.params["body_nconsts"]
+    test_closure = trails[:body_start]
+    body_closure = trails[body_start:carry_start]
+    carry = trails[carry_start:]
+    body_constants = Constants(body, constants, eqn.invars[body_start:carry_start])
+
     while True:
-        # The number of steps has no derivative, but the values depend on it.
-        (condition,) = walk.follow(test, trails[:start] + carry) if walk.discrete else [None]
-        counts = [condition and _with_trailing_axes(condition, shape_of(var)) for var in eqn.outvars]
-        if not _grow(walk, eqn, carry, walk.follow(body, trails[start:end] + carry, inner), counts):
+        # The number of iterations has no derivative, so the test matters only when values are followed.
+        from_test: Trails = [None] * len(carry)
+        if walk.discrete:
+            (condition,) = walk.follow(test, test_closure + carry)
+            if condition:
+                from_test = [_with_trailing_axes(condition, shape_of(var)) for var in eqn.outvars]
+        from_body = walk.follow(body, body_closure + carry, body_constants)
+        if not _grow(walk, eqn, carry, from_body, from_test):
             break
 
-    def goes_on(_: int, values: Values) -> bool | None:
-        found = Constants(test, constants, eqn.invars[:start], values).value(body_of(test).outvars[0])
-        return None if found is None or found.ndim else bool(found)
+    def continues(_: int, values: Values) -> bool | None:
+        test_constants = Constants(test, constants, eqn.invars[:body_start], values)
+        result = test_constants.value(body_of(test).outvars[0])
+        if result is None or result.ndim > 0:
+            return None
+        return bool(result)
 
-    return _recount(walk, body, eqn.invars[start:], trails[start:], constants, goes_on, carry)
+    return _refine_by_unrolling(walk, body, eqn.invars[body_start:], trails[body_start:], constants, continues, carry)
 
 
 def follow_scan(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: Constants) -> Trails:
-    """Follow `lax.scan`, and so `lax.map` and most uses of `lax.fori_loop`."""
+    """Return the trails of the outputs of `lax.scan`. This also covers `lax.map` and most uses of `lax.fori_loop`."""
     program = eqn.params["jaxpr"]
     body = body_of(program)
-    carried = _count_unstacked(body.outvars, eqn.outvars)
-    end = _count_unstacked(body.invars, eqn.invars)
-    start = end - carried
-    inner, carry = Constants(program, constants, eqn.invars[:start]), trails[start:end]
+    # The inputs are the closed-over values, the carry, and the stacked arrays that the scan slices. The outputs are
+    # the carry and the stacked results.
+    carry_count = _count_unstacked(body.outvars, eqn.outvars)
+    stacked_start = _count_unstacked(body.invars, eqn.invars)
+    carry_start = stacked_start - carry_count
+    closure = trails[:carry_start]
+    carry = trails[carry_start:stacked_start]
+    body_constants = Constants(program, constants, eqn.invars[:carry_start])
     steps = _Steps(trails)
 
-    def relabel(change: Callable[[Owners], Owners], variables: Sequence[Any], trails: Trails) -> Trails:
-        pairs = zip(variables, trails, strict=True)
-        return [trail and walk.trail(eqn, var, change(trail.owners), [trail]) for var, trail in pairs]
+    def relabel(change: Callable[[Owners], Owners], variables: Sequence[Any], sources: Trails) -> Trails:
+        return [
+            None if source is None else walk.trail(eqn, var, change(source.owners), [source])
+            for var, source in zip(variables, sources, strict=True)
+        ]
 
-    slices = relabel(steps.one, body.invars[end:], trails[end:])
+    def continues(count: int, _: Values) -> bool:
+        return count < eqn.params["length"]
+
+    slices = relabel(steps.one, body.invars[stacked_start:], trails[stacked_start:])
     while True:
-        found = walk.follow(program, trails[:start] + carry + slices, inner)
-        if not _grow(walk, eqn, carry, relabel(steps.carried, eqn.outvars[:carried], found[:carried])):
+        outputs = walk.follow(program, closure + carry + slices, body_constants)
+        new_carry = relabel(steps.carried, eqn.outvars[:carry_count], outputs[:carry_count])
+        if not _grow(walk, eqn, carry, new_carry):
             break
-    if end == len(trails):
-        carry = _recount(walk, program, eqn.invars, trails, constants, lambda n, _: n < eqn.params["length"], carry)
-    return carry + relabel(steps.all, eqn.outvars[carried:], found[carried:])
+    if not slices:  # as in `lax.fori_loop`, whose counter is in the carry
+        carry = _refine_by_unrolling(walk, program, eqn.invars, trails, constants, continues, carry)
+    return carry + relabel(steps.all, eqn.outvars[carry_count:], outputs[carry_count:])
 
 
 def follow_linear_solve(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: Constants) -> Trails:
-    """Follow the solution of A x = b. The inverse of A is a polynomial in A, so it couples what A's powers do."""
-    lengths, product = eqn.params["const_lengths"], eqn.params["jaxprs"].matvec
-    inner = Constants(product, constants, eqn.invars[: lengths.matvec])
+    """Return the trails of the solution of A x = b, from `lax.custom_linear_solve`.
+
+    By the Cayley-Hamilton theorem, the inverse of A is a polynomial in A. So x depends on no more than b, A b, A² b,
+    and so on do, and the solve is analysed as a loop that multiplies by A.
+    """
+    lengths = eqn.params["const_lengths"]
+    matvec = eqn.params["jaxprs"].matvec
+    matvec_constants = Constants(matvec, constants, eqn.invars[: lengths.matvec])
+    closure = trails[: lengths.matvec]
     solution = trails[sum(lengths) :]
-    while _grow(walk, eqn, solution, walk.follow(product, trails[: lengths.matvec] + solution, inner)):
-        pass
-    # A solver's further results, such as its residual, have no derivative.
-    extras = eqn.outvars[len(solution) :]
-    return solution + [walk.trail(eqn, var, several(), trails) if walk.discrete else None for var in extras]
+    while True:
+        product = walk.follow(matvec, closure + solution, matvec_constants)
+        if not _grow(walk, eqn, solution, product):
+            break
+
+    # A solver's auxiliary outputs, such as its residual, have no derivative. Their values may depend on any point.
+    auxiliary = eqn.outvars[len(solution) :]
+    return solution + [walk.trail(eqn, var, several(), trails) if walk.discrete else None for var in auxiliary]
 
 
 def _grow(walk: "Walk", eqn: JaxprEqn, carry: Trails, *additions: Trails) -> bool:
-    """Add to a carry what one more step brings, and tell whether it changed.
+    """Join the trails from one more iteration into `carry`, in place. Return whether `carry` changed.
 
-    An entry only moves from nobody to one point, and from there to several, so repeating this comes to an end.
+    An owner can only change from `NOBODY` to one point, and from there to `SEVERAL`. So repeated calls reach a fixed
+    point.
     """
     changed = False
-    for at, (old, *new) in enumerate(zip(carry, *additions, strict=True)):
-        grown = walk.joined(eqn, eqn.outvars[at], [old, *new])
-        if grown and not (old and old.status == grown.status and (old.owners == grown.owners).all()):
-            carry[at], changed = grown, True
+    for index, (old, *new) in enumerate(zip(carry, *additions, strict=True)):
+        grown = walk.joined(eqn, eqn.outvars[index], [old, *new])
+        if grown is None:
+            continue
+        is_unchanged = old is not None and old.status == grown.status and (old.owners == grown.owners).all()
+        if not is_unchanged:
+            carry[index] = grown
+            changed = True
     return changed
 
 
-def _recount(
+def _refine_by_unrolling(
     walk: "Walk",
     body: Any,
     arguments: Sequence[Any],
     trails: Trails,
     constants: Constants,
-    goes_on: Callable[[int, Values], bool | None],
+    continues: Callable[[int, Values], bool | None],
     rough: Trails,
 ) -> Trails:
-    """Improve on the `rough` trails of a carry, in a loop that may read `y[i]` and write `result[i]`.
+    """Return more exact trails for the carry of a loop that may read `y[i]` and write `result[i]`.
 
-    With any `i`, that seems to mix points. So the loop is walked one step at a time, with the counter's value. If that
-    is not known, or if points do mix, the rough trails stand.
+    The fixed-point analysis does not know the counter `i`, so such a loop seems to mix points. Here the loop is
+    analysed one iteration at a time, with the counter's value.
+
+    Args:
+        walk: The current pass.
+        body: The program of one iteration.
+        arguments: The atoms that are passed to the body: the closed-over values, and then the initial carry.
+        trails: The trails of `arguments`.
+        constants: The constants of the program that contains the loop.
+        continues: Tells from the iteration's number and the carry's values whether the loop runs again. It returns
+            None if that is unknown.
+        rough: The carry's trails from the fixed-point analysis. They are returned if the number of iterations is
+            unknown, or if the loop really mixes points.
     """
-    if not any(trail.operation in ("dynamic_slice", "gather") for trail in ancestors(rough, mixes)):
+    is_mixed_by_indexing = any(trail.operation in ("dynamic_slice", "gather") for trail in ancestors(rough, mixes))
+    if not is_mixed_by_indexing:
         return rough
-    end = len(trails) - len(rough)
-    carry, values = trails[end:], [_counter(constants, atom) for atom in arguments[end:]]
+
+    carry_count = len(rough)
+    carry_start = len(trails) - carry_count
+    closure, carry = trails[:carry_start], trails[carry_start:]
+    values = [_known_scalar(constants, atom) for atom in arguments[carry_start:]]
     for count in itertools.count():
-        is_running = goes_on(count, values)
+        is_running = continues(count, values)
         if is_running is None or count > _MOST_STEPS or any(map(mixes, carry)):
             return rough
         if not is_running:
             break
-        inner = Constants(body, constants, arguments[:end], values)
-        carry = walk.follow(body, trails[:end] + carry, inner)[: len(rough)]
-        values = [_counter(inner, atom) for atom in body_of(body).outvars[: len(rough)]]
+        body_constants = Constants(body, constants, arguments[:carry_start], values)
+        carry = walk.follow(body, closure + carry, body_constants)[:carry_count]
+        values = [_known_scalar(body_constants, atom) for atom in body_of(body).outvars[:carry_count]]
     return carry
 
 
-def _counter(constants: Constants, atom: Any) -> np.ndarray | None:
+def _known_scalar(constants: Constants, atom: Any) -> np.ndarray | None:
+    """Return the value of a known scalar, such as a loop's counter. Return None for anything else."""
     return None if shape_of(atom) else constants.value(atom)
 
 
 class _Steps:
-    """Lets one pass through a scan's body stand for all its steps, where each step gets other points.
+    """Relabels owners so that one pass through a scan's body stands for all its steps.
 
-    An entry of a slice has one owner at each step. That sequence gets a new number, which stands for it in the body.
+    A scan over the points gives the body different points at each step. So an entry of a slice has a sequence of
+    owners, one per step. Each distinct sequence gets a new number, above the numbers of all real points, and that
+    *label* is the entry's owner inside the body.
     """
 
     def __init__(self, trails: Trails) -> None:
-        highest = (trail.owners.max(initial=0, where=trail.owners != SEVERAL) for trail in trails if trail)
-        self._first = int(max(highest)) + 1
-        self._numbers: dict[bytes, int] = {}
+        highest_points = [trail.owners.max(initial=0, where=trail.owners != SEVERAL) for trail in trails if trail]
+        self._first = int(max(highest_points)) + 1  # the lowest label
+        self._numbers: dict[bytes, int] = {}  # for each sequence of owners, its label minus the lowest label
 
     def one(self, owners: Owners) -> Owners:
-        """Return the owners of one slice, from those of all."""
-        if len(owners) == 1:
+        """Return the labelled owners of one slice, given the owners of the stacked array."""
+        if len(owners) == 1:  # all steps have the same owners
             return owners[0, ...]
         sequences = np.moveaxis(owners, 0, -1).reshape(-1, len(owners))
         numbers = [self._numbers.setdefault(sequence.tobytes(), len(self._numbers)) for sequence in sequences]
         return self._first + np.array(numbers, np.int32).reshape(owners.shape[1:])
 
     def carried(self, owners: Owners) -> Owners:
-        """Return the owners of a carry, which takes the point of one step to the next."""
+        """Return the owners of a carry. A label becomes `SEVERAL`, because the carry takes its point to later steps."""
         return np.where(owners >= self._first, np.int32(SEVERAL), owners)
 
     def all(self, owners: Owners) -> Owners:
-        """Return the owners of the stacked results, from those of one."""
-        is_sequence = (owners >= self._first) & (owners != SEVERAL)
-        if not is_sequence.any():
+        """Return the owners of a stacked result, given the labelled owners of one step's result."""
+        is_label = (owners >= self._first) & (owners != SEVERAL)
+        if not is_label.any():
             return owners[None]
         sequences = np.stack([np.frombuffer(sequence, np.int32) for sequence in self._numbers], axis=1)
-        return np.where(is_sequence, sequences[:, np.where(is_sequence, owners - self._first, 0)], owners)
+        numbers = np.where(is_label, owners - self._first, 0)
+        return np.where(is_label, sequences[:, numbers], owners)
 
 
 def _count_unstacked(inner: Sequence[Any], outer: Sequence[Any]) -> int:
-    """Count a scan's inputs or outputs that have no axis for the steps. They come first."""
-    return sum(len(shape_of(a)) == len(shape_of(b)) for a, b in zip(inner, outer, strict=True))
+    """Count a scan's inputs, or its outputs, that have no axis for the steps. These come before the stacked ones.
+
+    `inner` holds the variables of the body, and `outer` holds those of the scan.
+    """
+    return sum(len(shape_of(inside)) == len(shape_of(outside)) for inside, outside in zip(inner, outer, strict=True))
 
 
 def _with_trailing_axes(trail: Trail, shape: tuple[int, ...]) -> Trail:
-    """Broadcast a loop's condition to its carry. Under `vmap` both start with the batch's axes."""
+    """Broadcast the trail of a loop's condition to a carry of this shape. Under `vmap`, both start with batch axes."""
     sizes = trail.owners.shape + (1,) * (len(shape) - len(trail.shape))
     return dataclasses.replace(trail, owners=trail.owners.reshape(sizes), shape=shape)

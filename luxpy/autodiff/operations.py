@@ -1,7 +1,9 @@
-"""How each of JAX's plain operations passes on owners.
+"""The rules that pass owners through JAX's primitive operations.
 
-A rule takes the operation, its inputs' owners and the program's constants. It returns owners for all outputs, or a list
-with one for each. An operation with no rule here is still followed, by way of its derivative: see `walk.py`.
+A rule takes the operation, the owners of its inputs, and the program's constants. It returns either one array of owners
+that holds for all outputs, or a list with one array per output.
+
+An operation that has no rule here is still analysed, through the program of its derivative: see `walk.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,6 +36,8 @@ RULES: dict[str, Rule] = {}
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
+    """Return a decorator that registers a rule for these primitives, whose names are separated by spaces."""
+
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), rule))
         return rule
@@ -52,7 +56,7 @@ _rule("dynamic_update_slice")(indexing.dynamic_update_slice)
 @_rule("bessel_i0e bessel_i1e digamma erf erf_inv erfc igamma igammac lgamma polygamma regularized_incomplete_beta")
 @_rule("and eq ge gt is_finite le lt ne not or xor ceil floor round sign stop_gradient")
 @_rule("complex conj imag real convert_element_type copy name reduce_precision reshard sharding_constraint")
-@_rule("luxpy_probe")  # what `lux.debug` puts around each layer
+@_rule("luxpy_probe")  # the operation that `lux.debug` puts around each layer
 def _elementwise(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
     return join(*inputs)
 
@@ -65,7 +69,8 @@ def _each_unchanged(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -
 @_rule("mul")
 def _product(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
     result = join(*inputs)
-    # Such a factor lets no number through. `solve` has one, to make the derivatives of a failed solve NaN.
+    # A product with zero or NaN does not depend on the other factor. `solve` uses such a product to make the
+    # derivatives of a failed solve NaN.
     if is_mixed(result) and any(constants.is_zero_or_nan(factor) for factor in eqn.invars):
         return unowned(result.ndim)
     return result
@@ -74,10 +79,14 @@ def _product(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owner
 @_rule("select_n")
 def _select(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
     result = join(*inputs)
-    which = constants.value(eqn.invars[0]) if is_mixed(result) else None
-    if which is None or which.dtype != bool or len(inputs) != 3:
+    if not is_mixed(result):
         return result
-    return np.where(which, inputs[2], inputs[1])
+    # The two cases of a `jnp.where` may have different owners. A known mask tells which case each entry comes from.
+    mask = constants.value(eqn.invars[0])
+    if mask is None or mask.dtype != bool or len(inputs) != 3:
+        return result
+    _, if_false, if_true = inputs
+    return np.where(mask, if_true, if_false)
 
 
 @_rule("broadcast_in_dim")
@@ -93,8 +102,11 @@ def _transpose(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Own
 @_rule("reshape squeeze")
 def _reshape(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
     owners, before = inputs[0], shape_of(eqn.invars[0])
-    if eqn.primitive.name == "reshape" and (axes := eqn.params["dimensions"]):  # it transposes first
-        owners, before = owners.transpose(axes), tuple(before[axis] for axis in axes)
+    # `lax.reshape` can transpose its operand first.
+    permutation = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
+    if permutation:
+        owners = owners.transpose(permutation)
+        before = tuple(before[axis] for axis in permutation)
     return reshaped(owners, before, shape_of(eqn.outvars[0]))
 
 
@@ -124,7 +136,7 @@ def _split(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> list[Ow
 @_rule("unstack")
 def _unstack(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> list[Owners]:
     axis = eqn.params["axis"]
-    return [taken(inputs[0], axis, slice(at, at + 1)).squeeze(axis) for at in range(len(eqn.outvars))]
+    return [taken(inputs[0], axis, slice(index, index + 1)).squeeze(axis) for index in range(len(eqn.outvars))]
 
 
 @_rule("concatenate")
@@ -141,8 +153,10 @@ def _stack(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
 
 @_rule("tile")
 def _tile(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
-    counts = [count if size > 1 else 1 for count, size in zip(eqn.params["reps"], inputs[0].shape, strict=True)]
-    return np.tile(inputs[0], counts)
+    owners = inputs[0]
+    # An axis of size 1 broadcasts to any length, so it needs no copies.
+    counts = [count if size > 1 else 1 for count, size in zip(eqn.params["reps"], owners.shape, strict=True)]
+    return np.tile(owners, counts)
 
 
 @_rule("pad")
@@ -152,14 +166,14 @@ def _pad(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
     for axis, (low, high, gap) in enumerate(eqn.params["padding_config"]):
         if low == high == gap == 0:
             continue
-        if not isinstance(after[axis], int):
+        if not isinstance(after[axis], int):  # a symbolic size, in an export
             owners = join(across(owners, [axis]), filler)
             continue
-        places = low + (gap + 1) * np.arange(before[axis])
-        inside = (places >= 0) & (places < after[axis])  # negative padding cuts entries off
+        new_positions = low + (gap + 1) * np.arange(before[axis])
+        is_kept = (new_positions >= 0) & (new_positions < after[axis])  # negative padding cuts entries off
         rows = np.moveaxis(spread(owners, before, [axis]), axis, 0)
         padded = np.full((after[axis], *rows.shape[1:]), filler)
-        padded[places[inside]] = rows[inside]
+        padded[new_positions[is_kept]] = rows[is_kept]
         owners = np.moveaxis(padded, 0, axis)
     return owners
 
@@ -204,47 +218,70 @@ def _pool(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
 
 
 def _windowed_axes(padding: Sequence[tuple[int, int]], *settings: Sequence[int]) -> list[int]:
-    """Return the axes that have padding, or a window, stride or dilation other than 1."""
-    return [axis for axis, pads in enumerate(padding) if any(pads) or any(setting[axis] != 1 for setting in settings)]
+    """Return the axes along which a sliding window combines or moves entries.
+
+    Such an axis has padding, or one of the `settings` (window sizes, strides, dilations) is not 1 for it.
+    """
+    axes = []
+    for axis, margins in enumerate(padding):
+        if any(margins) or any(setting[axis] != 1 for setting in settings):
+            axes.append(axis)
+    return axes
 
 
 @_rule("conv_general_dilated")
 def _convolve(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
-    params, after = eqn.params, shape_of(eqn.outvars[0])
+    params = eqn.params
     image_axes, kernel_axes, result_axes = params["dimension_numbers"]
-    image = inputs[0].transpose(image_axes)  # (batch, channels, *space)
-    kernel = leading(inputs[1].transpose(kernel_axes), 1, image.ndim).swapaxes(0, 1)
-    window = [shape_of(eqn.invars[1])[axis] for axis in kernel_axes[2:]]
-    space = _windowed_axes(params["padding"], window, params["window_strides"], params["lhs_dilation"])
-    image = across(image, [2 + axis for axis in space])
+    image = inputs[0].transpose(image_axes)  # (batch, in channels, *space)
+    kernel = inputs[1].transpose(kernel_axes)  # (out channels, in channels, *window)
+    # An output channel depends on all of its own filter. This gives the shape (1, out channels, 1, ...).
+    kernel = leading(kernel, 1, image.ndim).swapaxes(0, 1)
+
+    kernel_shape = shape_of(eqn.invars[1])
+    window = [kernel_shape[axis] for axis in kernel_axes[2:]]
+    spatial_axes = _windowed_axes(params["padding"], window, params["window_strides"], params["lhs_dilation"])
+    image = across(image, [2 + axis for axis in spatial_axes])
     if params["batch_group_count"] > 1:
         image = across(image, [0])
-    if image.shape[1] > 1:  # each group of channels stays apart, which is how `vmap` batches a convolution
+    if image.shape[1] > 1:
+        # Channels are combined only within their group. `vmap` uses such groups to batch a convolution.
         groups = params["feature_group_count"]
-        image = reduced(image.reshape(image.shape[0], groups, -1, *image.shape[2:]), [2])
-        image = image.repeat(after[result_axes[1]] // groups, axis=1)
+        out_channels = shape_of(eqn.outvars[0])[result_axes[1]]
+        grouped = image.reshape(image.shape[0], groups, -1, *image.shape[2:])
+        image = reduced(grouped, [2]).repeat(out_channels // groups, axis=1)
     return placed(join(image, kernel), result_axes, image.ndim)
 
 
 @_rule("dot_general")
 def _dot(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
+    # The result has the batch axes, then the free axes of the left operand, then the free axes of the right operand.
     ndim = len(shape_of(eqn.outvars[0]))
-    sides = []
-    for side, (owners, summed, batch) in enumerate(zip(inputs, *eqn.params["dimension_numbers"], strict=True)):
+    contracted_axes, batch_axes = eqn.params["dimension_numbers"]
+    contributions = []
+    for side, owners in enumerate(inputs):
         if owners.size == 1 and owners.item() == NOBODY:
             continue
-        free = [axis for axis in range(owners.ndim) if axis not in summed and axis not in batch]
-        kept = len(batch) + len(free)
-        owners = reduced(owners.transpose([*batch, *free, *summed]), range(kept, owners.ndim))
-        start = ndim - len(free) if side else len(batch)
-        sides.append(placed(owners, [*range(len(batch)), *range(start, start + len(free))], ndim))
-    return join(*sides)
+        contracted, batch = contracted_axes[side], batch_axes[side]
+        free = [axis for axis in range(owners.ndim) if axis not in contracted and axis not in batch]
+        owners = owners.transpose([*batch, *free, *contracted])
+        owners = reduced(owners, range(len(batch) + len(free), owners.ndim))
+
+        free_start = len(batch) if side == 0 else ndim - len(free)
+        result_axes = [*range(len(batch)), *range(free_start, free_start + len(free))]
+        contributions.append(placed(owners, result_axes, ndim))
+    return join(*contributions)
 
 
 @_rule("cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd tridiagonal")
 def _factorise(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> list[Owners]:
-    batch = inputs[0].ndim - 2
-    return [join(*(leading(part, batch, len(shape_of(var))) for part in inputs)) for var in eqn.outvars]
+    # The matrices of a batch stay independent, but each factor depends on all entries of its matrix.
+    batch_ndim = inputs[0].ndim - 2
+    outputs = []
+    for var in eqn.outvars:
+        ndim = len(shape_of(var))
+        outputs.append(join(*(leading(part, batch_ndim, ndim) for part in inputs)))
+    return outputs
 
 
 @_rule("lu_pivots_to_permutation")
@@ -254,7 +291,10 @@ def _permutation(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> O
 
 @_rule("triangular_solve tridiagonal_solve")
 def _solve(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
-    *matrix, right_sides = inputs
+    # Each solution depends on the whole matrix, but only on its own right-hand side. The right-hand sides are the
+    # columns of B in A X = B, and the rows of B in X A = B.
+    *matrix_parts, right_sides = inputs
     ndim = right_sides.ndim
-    solved = across(right_sides, [-2 if eqn.params.get("left_side", True) else -1])  # each right side stays apart
-    return join(solved, *(leading(part, ndim - 2, ndim) for part in matrix))
+    solved_axis = -2 if eqn.params.get("left_side", True) else -1
+    from_matrix = [leading(part, ndim - 2, ndim) for part in matrix_parts]
+    return join(across(right_sides, [solved_axis]), *from_matrix)

@@ -1,4 +1,4 @@
-"""Derivatives with one pass for each point, for a model in which the check cannot prove the points apart."""
+"""Derivatives from one pass per point, for a model whose points the check cannot prove to be independent."""
 
 import math
 from collections.abc import Callable
@@ -13,38 +13,45 @@ from luxpy.core.checks.values import poison
 
 
 def point_by_point(differentiate: Callable[[Any], list[Jet]], dependence: Dependence) -> tuple[list[Jet], jax.Array]:
-    """Move one point at a time, and take each entry from its own point's pass. That is right even if points mix.
+    """Differentiate with respect to one point at a time, and take each entry's derivative from the pass of its owner.
 
-    Which point is an entry's own is a guess. An entry that moves with other points, but not with that one, is NaN.
+    This gives the diagonal blocks of the Jacobian, even if the model mixes points. But the owners are only a guess. If
+    an entry's derivative is zero for its owner and nonzero for another point, the guess is taken to be wrong, and the
+    derivative becomes NaN.
 
     Args:
-        differentiate: Gives the jets of all outputs, from a mask of the points that move.
-        dependence: The owners of the first few outputs. The others get no derivatives.
+        differentiate: Takes a mask of the points that get a tangent, and returns the jets of all outputs.
+        dependence: The analysis of the first outputs. The remaining outputs get no derivatives.
 
     Returns:
-        The jets, and whether no entry had to be made NaN.
+        The jets of all outputs, and a boolean that is false if any derivative was set to NaN.
     """
-    numbers = jnp.arange(math.prod(dependence.points))
+    points = jnp.arange(math.prod(dependence.points))
 
-    def move(point: jax.Array) -> tuple[list[Any], list[Jet]]:
-        jets = differentiate(numbers.reshape(dependence.points) == point)
-        slopes = [{order: jet[order] for order in jet if order} for jet in jets[: len(dependence.trails)]]
-        return [jet[()] for jet in jets], slopes
+    def one_pass(point: jax.Array) -> tuple[list[Any], list[Jet]]:
+        """Return the values of all outputs, and the derivatives of the analysed outputs with respect to one point."""
+        jets = differentiate(points.reshape(dependence.points) == point)
+        values = [jet[()] for jet in jets]
+        derivatives = []
+        for jet in jets[: len(dependence.trails)]:
+            derivatives.append({order: array for order, array in jet.items() if order})
+        return values, derivatives
 
     try:
-        values, passes = jax.vmap(move, out_axes=(None, 0))(numbers)
-    except NotImplementedError:  # an operation has no rule for `vmap`
-        values, passes = move(numbers[0])[0], jax.lax.map(lambda point: move(point)[1], numbers)
+        values, passes = jax.vmap(one_pass, out_axes=(None, 0))(points)
+    except NotImplementedError:  # an operation has no batching rule
+        values, _ = one_pass(points[0])
+        passes = jax.lax.map(lambda point: one_pass(point)[1], points)
 
     jets: list[Jet] = [{(): value} for value in values]
-    is_right = jnp.bool_(True)
-    for jet, slopes, trail in zip(jets, passes, dependence.trails, strict=False):
+    is_all_valid = jnp.bool_(True)
+    for jet, derivatives, trail in zip(jets, passes, dependence.trails, strict=False):
         if trail is None:
             continue
-        is_own = numbers.reshape(-1, *(1 for _ in trail.shape)) == trail.owners
-        for order, slope in slopes.items():
-            own = jnp.where(is_own, slope, 0).sum(0)
-            valid = (own != 0) | ~(jnp.abs(slope) > 0).any(0)
-            jet[order] = poison(own, valid)
-            is_right &= valid.all()
-    return jets, is_right
+        is_owner = points.reshape(-1, *(1 for _ in trail.shape)) == trail.owners
+        for order, by_each_point in derivatives.items():
+            by_owner = jnp.where(is_owner, by_each_point, 0).sum(0)
+            is_valid = (by_owner != 0) | ~(jnp.abs(by_each_point) > 0).any(0)
+            jet[order] = poison(by_owner, is_valid)
+            is_all_valid &= is_valid.all()
+    return jets, is_all_valid

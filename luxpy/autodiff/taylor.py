@@ -1,8 +1,9 @@
-"""Partial derivatives of a traced function, carried forward one operation at a time.
+"""An interpreter of jaxprs that carries partial derivatives forward, one operation at a time (Taylor mode).
 
-Nested `jax.jvp` calls repeat work: each order makes its own pass, and a second derivative holds the first one twice.
-XLA merges such copies going forward, but not their gradients. Here each value has one array for each derivative, so
-a matrix product is done once for each, forward and backward. The rules for the operations are JAX's own.
+Nested calls of `jax.jvp` repeat work: each derivative makes its own pass, and a second derivative computes the first
+derivative twice. XLA merges such duplicates in the forward pass, but it does not merge their gradients. Here each
+value has exactly one array per derivative. So a matrix product is done once per derivative, in both the forward and
+the backward pass. Each single operation is still differentiated by JAX's own rule.
 """
 
 import contextlib
@@ -17,121 +18,166 @@ from jax.extend.core import JaxprEqn, Literal
 
 from luxpy.backend.jaxprs import body_of
 
-Order: TypeAlias = tuple[int, ...]  # the coordinates to differentiate by, sorted
-Jet: TypeAlias = dict[Order, Any]  # a value, at (), and its derivatives; one that is missing is zero
-Jets: TypeAlias = dict[tuple[int, Order], Any]  # several in one, by position and order
+# An order names a partial derivative by the sorted indices of its coordinates: (0, 0, 1) is d³/dy0²dy1.
+Order: TypeAlias = tuple[int, ...]
+# A jet holds a value, under the order (), and its derivatives. A derivative that is missing is zero.
+Jet: TypeAlias = dict[Order, Any]
+# The jets of all inputs or all outputs of an operation, in one flat dict. The keys are (position, order).
+Jets: TypeAlias = dict[tuple[int, Order], Any]
 
-# With one input that varies, these are linear in it. Each derivative then passes through just as the value does.
+# These operations are linear in any one input. If only that input varies, they apply to each derivative as they do to
+# the value.
 _LINEAR = {"broadcast_in_dim", "dot_general", "mul", "neg", "reduce_sum", "reshape", "slice", "squeeze", "transpose"}
 
 
 def propagate(program: Any, inputs: Sequence[Jet], orders: Collection[Order]) -> list[Jet]:
-    """Return the jets of a traced program's outputs, with these orders and all lower ones, from those of its inputs."""
-    lower = {part for order in orders for part in _parts(order) if part != order}
-    return _run(program, inputs, sorted(set(orders) - lower))
+    """Return the jets of a program's outputs, given those of its inputs. They hold `orders` and all lower orders."""
+    implied = {lower for order in orders for lower in _orders_up_to(order) if lower != order}
+    highest = sorted(set(orders) - implied)
+    return _run(program, inputs, highest)
 
 
 def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:
-    """Apply one operation of a traced program to new inputs, and return all its outputs."""
+    """Apply one operation of a traced program to new inputs, and return the sequence of its outputs."""
     result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return result if eqn.primitive.multiple_results else [result]
 
 
 def _run(program: Any, inputs: Sequence[Jet], highest: list[Order]) -> list[Jet]:
+    """Evaluate a program on jets. `highest` holds the wanted orders that no other wanted order includes."""
     body = body_of(program)
-    known: dict[Any, Jet] = {var: {(): value} for var, value in zip(body.constvars, program.consts, strict=True)}
-    known.update(zip(body.invars, inputs, strict=True))
+    jets: dict[Any, Jet] = {var: {(): value} for var, value in zip(body.constvars, program.consts, strict=True)}
+    jets.update(zip(body.invars, inputs, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Jet]:
-        return [{(): atom.val} if isinstance(atom, Literal) else known[atom] for atom in atoms]
+        return [{(): atom.val} if isinstance(atom, Literal) else jets[atom] for atom in atoms]
 
     for eqn in body.eqns:
-        scope = str(eqn.source_info.name_stack)
-        with eqn.ctx.manager, jax.named_scope(scope) if scope else contextlib.nullcontext():
-            known.update(zip(eqn.outvars, _step(eqn, read(eqn.invars), highest), strict=True))
+        scope_name = str(eqn.source_info.name_stack)
+        scope = jax.named_scope(scope_name) if scope_name else contextlib.nullcontext()
+        with eqn.ctx.manager, scope:
+            outputs = _step(eqn, read(eqn.invars), highest)
+        jets.update(zip(eqn.outvars, outputs, strict=True))
     return read(body.outvars)
 
 
-def _parts(order: Order) -> list[Order]:
-    """Return an order and all lower ones: (0, 1) has (), (0,), (1,) and itself."""
-    parts: list[Order] = [()]
+def _orders_up_to(order: Order) -> list[Order]:
+    """Return an order and all its lower orders. For (0, 1), these are (), (0,), (1,) and (0, 1)."""
+    orders: list[Order] = [()]
     for coordinate in order:
-        parts = list(dict.fromkeys(parts + [(*part, coordinate) for part in parts]))
-    return parts
+        raised = [(*lower, coordinate) for lower in orders]
+        orders = list(dict.fromkeys(orders + raised))  # a repeated coordinate gives duplicates
+    return orders
 
 
 def _raised(order: Order, coordinate: int) -> Order:
+    """Return the order that has one more derivative with respect to `coordinate`."""
     return tuple(sorted((*order, coordinate)))
 
 
 def _step(eqn: JaxprEqn, inputs: list[Jet], highest: list[Order]) -> list[Jet]:
-    varied = [at for at, jet in enumerate(inputs) if len(jet) > 1]
+    """Return the jets of one operation's outputs."""
+    name = eqn.primitive.name
     values = [jet[()] for jet in inputs]
-    if not varied:
+    varying = [position for position, jet in enumerate(inputs) if len(jet) > 1]
+    if not varying:
         return [{(): value} for value in bind(eqn, values)]
-    if eqn.primitive.name == "jit":
+    if name == "jit":
         return _run(eqn.params["jaxpr"], inputs, highest)
-    if eqn.primitive.name in _LINEAR and len(varied) == 1 and is_inexact(eqn.outvars[0].aval):
-        (at,) = varied
-        before, after = values[:at], values[at + 1 :]
-        return [{order: bind(eqn, [*before, value, *after])[0] for order, value in inputs[at].items()}]
-    if eqn.primitive.name == "add" and len(varied) == 1 and eqn.invars[varied[0]].aval == eqn.outvars[0].aval:
-        return [inputs[varied[0]] | {(): bind(eqn, values)[0]}]  # a bias changes no derivative
+
+    if len(varying) == 1:
+        (position,) = varying
+        if name in _LINEAR and is_inexact(eqn.outvars[0].aval):
+            before, after = values[:position], values[position + 1 :]
+            return [{order: bind(eqn, [*before, array, *after])[0] for order, array in inputs[position].items()}]
+        if name == "add" and eqn.invars[position].aval == eqn.outvars[0].aval:
+            # Adding a constant, such as a bias, changes the value but none of the derivatives.
+            return [inputs[position] | {(): bind(eqn, values)[0]}]
+    return _step_by_jvp(eqn, inputs, highest)
+
+
+def _step_by_jvp(eqn: JaxprEqn, inputs: list[Jet], highest: list[Order]) -> list[Jet]:
+    """Return the jets of any operation's outputs, by nested `jax.jvp` calls of that operation alone."""
 
     def operation(jets: Jets) -> Jets:
-        results = bind(eqn, [jets[at, ()] for at in range(len(inputs))])
-        return {(at, ()): value for at, value in enumerate(results)}
+        results = bind(eqn, [jets[position, ()] for position in range(len(inputs))])
+        return {(position, ()): value for position, value in enumerate(results)}
 
     outputs: list[Jet] = [{} for _ in eqn.outvars]
     for order in highest:
-        # Each order sees only its own lower ones. With all of them, a Laplacian would cost its dimension squared.
-        parts = _parts(order)
-        jets = {(at, part): jet[part] for at, jet in enumerate(inputs) for part in parts if part in jet}
-        for (at, found), value in _derive(operation, order, jets).items():
-            outputs[at].setdefault(found, value)  # later copies are left unused, and compile to nothing
+        # Pass only the derivatives that this order needs. With all of them, the time to trace a Laplacian would grow
+        # with the square of its dimension.
+        needed = _orders_up_to(order)
+        input_jets: Jets = {}
+        for position, jet in enumerate(inputs):
+            input_jets.update({(position, lower): jet[lower] for lower in needed if lower in jet})
+
+        for (position, computed), array in _derive(operation, order, input_jets).items():
+            # Two orders may compute the same lower one. Keep the first copy, so the compiler removes the unused one.
+            outputs[position].setdefault(computed, array)
     return outputs
 
 
 def _derive(operation: Callable[[Jets], Jets], order: Order, jets: Jets) -> Jets:
-    """Return an operation's outputs with their derivatives of this order and all lower ones."""
+    """Return an operation's outputs together with their derivatives of `order` and all lower orders.
+
+    The recursion removes the last coordinate from `order`. The function that gives the remaining orders is then
+    differentiated once more with respect to that coordinate.
+    """
     if not order:
         return operation(jets)
-    lower, last = order[:-1], order[-1]
-    inner = functools.partial(_derive, operation, lower)
-    parts = _parts(lower)
-    slopes = {
-        (at, part): jets[at, _raised(part, last)]
-        for at, part in jets
-        if part in parts and (at, _raised(part, last)) in jets
-    }
-    values, slopes = _sparse_jvp(inner, jets, slopes) if slopes else (inner(jets), {})
-    return {(at, _raised(part, last)): slope for (at, part), slope in slopes.items()} | values
+    remaining, coordinate = order[:-1], order[-1]
+    derive_remaining = functools.partial(_derive, operation, remaining)
+
+    # The tangent of an input's derivative is its next higher derivative with respect to `coordinate`.
+    needed = _orders_up_to(remaining)
+    tangents: Jets = {}
+    for position, lower in jets:
+        if lower in needed and (position, _raised(lower, coordinate)) in jets:
+            tangents[position, lower] = jets[position, _raised(lower, coordinate)]
+    if not tangents:
+        return derive_remaining(jets)
+
+    outputs, output_tangents = _sparse_jvp(derive_remaining, jets, tangents)
+    higher = {(position, _raised(lower, coordinate)): tangent for (position, lower), tangent in output_tangents.items()}
+    return higher | outputs
 
 
-def _sparse_jvp(f: Callable[[Jets], Jets], values: Jets, slopes: Jets) -> tuple[Jets, Jets]:
-    """Do as `jax.jvp`, but with no entry for a tangent that is zero by construction, going in or coming out."""
-    zero: set[tuple[int, Order]] = set()
+def _sparse_jvp(f: Callable[[Jets], Jets], values: Jets, tangents: Jets) -> tuple[Jets, Jets]:
+    """Compute `jax.jvp` of `f`, where the input and output tangents leave out the entries that are symbolic zeros.
+
+    `jax.jvp` turns a symbolic zero into an array of zeros, which later operations would have to multiply. Only the rule
+    of a `custom_jvp` can see which tangents are symbolic zeros, so the outputs are passed to a dummy function with such
+    a rule.
+    """
+    zero_keys: set[tuple[int, Order]] = set()
 
     @jax.custom_jvp
-    def watch(moving: Jets, outputs: Jets) -> tuple[()]:
+    def observe(primals: Jets, outputs: Jets) -> tuple[()]:
         return ()
 
-    def note_zeros(_: Any, tangents: tuple[Jets, Jets]) -> tuple[Any, Any]:
-        zero.update(key for key, tangent in tangents[1].items() if isinstance(tangent, SymbolicZero))
+    def record_zeros(_: Any, observed_tangents: tuple[Jets, Jets]) -> tuple[Any, Any]:
+        _, output_tangents = observed_tangents
+        zero_keys.update(key for key, tangent in output_tangents.items() if isinstance(tangent, SymbolicZero))
         return (), ()
 
-    watch.defjvp(note_zeros, symbolic_zeros=True)
+    observe.defjvp(record_zeros, symbolic_zeros=True)
 
-    def watched(moving: Jets) -> tuple[Jets, Jets]:
-        outputs = f(values | moving)
-        inexact = {key: value for key, value in outputs.items() if is_inexact(jax.typeof(value))}
-        watch(moving, inexact)  # with `moving` among its arguments, this very jvp is the one that calls the rule
-        return inexact, {key: value for key, value in outputs.items() if key not in inexact}
+    def observed_f(primals: Jets) -> tuple[Jets, Jets]:
+        outputs = f(values | primals)
+        floating = {key: value for key, value in outputs.items() if is_inexact(jax.typeof(value))}
+        discrete = {key: value for key, value in outputs.items() if key not in floating}
+        # `primals` are tracers of the `jax.jvp` below. Passing them makes sure that this jvp calls the rule, and not
+        # an enclosing one.
+        observe(primals, floating)
+        return floating, discrete
 
-    outputs, slopes, rest = jax.jvp(watched, ({key: values[key] for key in slopes},), (slopes,), has_aux=True)
-    return outputs | rest, {key: slope for key, slope in slopes.items() if key not in zero}
+    primals = {key: values[key] for key in tangents}
+    floating, output_tangents, discrete = jax.jvp(observed_f, (primals,), (tangents,), has_aux=True)
+    nonzero = {key: tangent for key, tangent in output_tangents.items() if key not in zero_keys}
+    return floating | discrete, nonzero
 
 
 def is_inexact(aval: Any) -> bool:
-    """Tell whether values of this type have derivatives."""
+    """Return whether an array or abstract value has a floating or complex dtype, so that it can have derivatives."""
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
