@@ -1,1 +1,1 @@
-"""Neural operators. Private: import the public names from `luxpy`."""
+"""Neural operators and their batches. This package is private. Import the public names from `luxpy`."""

@@ -1,4 +1,4 @@
-"""Operators that take a function and query points: DeepONet, MIONet and NOMAD."""
+"""Neural operators whose input is a sampled function and some query points: DeepONet, MIONet and NOMAD."""
 
 import functools
 import math
@@ -23,31 +23,39 @@ from luxpy.core.value import checked
 from luxpy.layers.basic import Child, as_layer
 from luxpy.layers.containers import call_each, name_layers
 
-# In multiply-adds. Folding the trunk's last layer adds two kernels to a step, each of which takes a GPU microseconds.
+# Folding the trunk's last layer (see `_fold_last_layer`) adds two kernels to a training step, and a kernel launch is
+# expected to cost microseconds on a GPU. So there the fold must save at least this many multiply-adds.
 _LEAST_SAVING_ON_A_GPU = 2**25
 
 
 class DeepONet(Layer):
-    """An operator network: the inner product of `branch(u)`, from an input function, and `trunk(y)`, from a point.
+    """The deep operator network `s(y) = sum(branch(u) * trunk(y))` of Lu et al. (2021).
 
-    The input is `(u, y)`. `u (batch, ...)` holds each function's values at its sensors. The query points are
-    `y (points, dim)` for all functions, or `y (batch, points, dim)` if each function has its own points. The
-    output is `(batch, points)`, or `(batch, points, outputs)` where `outputs` is given (Lu et al., 2021).
+    The branch turns an input function into `p` coefficients. The trunk turns a query point into the values of `p` basis
+    functions. The output at that point is their inner product.
+
+    - Input: a tuple `(u, y)`. `u (batch, ...)` holds the values of each input function at its sensors. The query points
+      are `y (points, dim)` if all functions share them, or `y (batch, points, dim)` if each function has its own.
+    - Output: an array `(batch, points)`, or `(batch, points, outputs)` if `outputs` is given.
+    - Params: `branch` and `trunk`. With `use_bias`, also `bias`, of shape `()` or `(outputs,)`.
+    - State: `branch` and `trunk`.
 
     Args:
-        branch: Maps `u` to `(batch, p)`, coefficients for all outputs, or to `(batch, outputs * p)`, a set for each.
-        trunk: Maps `(..., dim)` to `(..., p)`, one basis for all outputs, or to `(..., outputs * p)`, one for each.
-        outputs: The number of output fields. The branch, the trunk or both then give `outputs * p` features, which are
-            read as `(outputs, p)`.
-        use_bias: Add a learnable constant to each output.
-
-    Params: `branch`, `trunk` and, if asked for, `bias`, of shape `()` or `(outputs,)`. State: `branch`, `trunk`.
+        branch: A layer that maps `u` to the coefficients `(batch, p)`. It may instead return `(batch, outputs * p)`,
+            which gives each output its own coefficients.
+        trunk: A layer that maps points `(..., dim)` to the basis `(..., p)`. It may instead return
+            `(..., outputs * p)`, which gives each output its own basis.
+        outputs: The number of output fields. The branch, the trunk or both must then return `outputs * p` features,
+            which are read as `(outputs, p)`. `None` means one field, with no axis for it.
+        use_bias: Whether the layer adds a learnable constant to each output field.
 
     Examples:
-        >>> model = lux.DeepONet(lux.MLP((100, 64, 32)), lux.MLP((1, 64, 32)))
-        >>> s, state = model((jnp.ones((8, 100)), jnp.ones((50, 1))), *lux.setup(0, model))
-        >>> s.shape
-        (8, 50)
+        >>> model = lux.DeepONet(branch=lux.MLP((10, 8, 4)), trunk=lux.MLP((1, 8, 4)))
+        >>> params, state = lux.setup(0, model)
+        >>> u = np.ones((3, 10))  # 3 functions, each sampled at 10 sensors
+        >>> y = np.linspace(0, 1, 5)[:, None]  # 5 query points on a line
+        >>> lux.predict(model, (u, y), params, state).shape
+        (3, 5)
     """
 
     branch: Child = checked(as_layer)
@@ -62,27 +70,42 @@ class DeepONet(Layer):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         u, y = as_tuple(x, "u", "y")
         y = _query_points(y)
-        coefficients, branch = self.branch(u, params["branch"], state["branch"])
-        s, trunk = _expand(self, encoding(coefficients, "branch"), y, params, state)
-        return s, {"branch": branch, "trunk": trunk}
+        coefficients, branch_state = self.branch(u, params["branch"], state["branch"])
+        coefficients = encoding(coefficients, "branch")
+        s, trunk_state = _combine_with_trunk(self, coefficients, y, params, state)
+        return s, {"branch": branch_state, "trunk": trunk_state}
 
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
 
 class MIONet(Layer):
-    """A DeepONet of several input functions: the product of their branches stands for its branch (Jin et al., 2022).
+    """A DeepONet with several input functions: `s(y) = sum(branch_1(u1) * branch_2(u2) * ... * trunk(y))`.
 
-    The input is `(u1, u2, ..., y)` or `((u1, u2, ...), y)`, with one `u (batch, ...)` for each branch. All branches
-    give the same number of features. The query points, the other arguments and the output are as in `DeepONet`.
+    Each input function has its own branch, and the coefficients are the elementwise product of the branches' outputs
+    (Jin et al., 2022).
 
-    Params: `branches`, with `layer_1`, `layer_2`, ...; `trunk`; and, if asked for, `bias`. State: `branches`, `trunk`.
+    - Input: a tuple `(u1, u2, ..., y)` or `((u1, u2, ...), y)`, with one array `(batch, ...)` per branch. The query
+      points are `y (points, dim)` if all samples share them, or `y (batch, points, dim)` if each sample has its own.
+    - Output: an array `(batch, points)`, or `(batch, points, outputs)` if `outputs` is given.
+    - Params: `branches`, which holds `layer_1`, `layer_2`, ..., and `trunk`. With `use_bias`, also `bias`, of shape
+      `()` or `(outputs,)`.
+    - State: `branches` and `trunk`.
+
+    Args:
+        branches: A list with one layer per input function. All must return the same shape, `(batch, p)` or
+            `(batch, outputs * p)`.
+        trunk: A layer that maps points `(..., dim)` to the basis, `(..., p)` or `(..., outputs * p)`.
+        outputs: The number of output fields, as in `DeepONet`. `None` means one field, with no axis for it.
+        use_bias: Whether the layer adds a learnable constant to each output field.
 
     Examples:
-        >>> model = lux.MIONet([lux.MLP((100, 32)), lux.MLP((20, 32))], lux.MLP((1, 64, 32)))
-        >>> s, state = model((jnp.ones((8, 100)), jnp.ones((8, 20)), jnp.ones((50, 1))), *lux.setup(0, model))
-        >>> s.shape
-        (8, 50)
+        >>> model = lux.MIONet([lux.Dense(10, 4), lux.Dense(6, 4)], trunk=lux.MLP((1, 8, 4)))
+        >>> params, state = lux.setup(0, model)
+        >>> u1, u2 = np.ones((3, 10)), np.ones((3, 6))  # the two functions may have different sensors
+        >>> y = np.linspace(0, 1, 5)[:, None]
+        >>> lux.predict(model, (u1, u2, y), params, state).shape
+        (3, 5)
     """
 
     branches: Sequence[Child]
@@ -96,7 +119,7 @@ class MIONet(Layer):
         if not isinstance(self.branches, tuple | list):
             raise StructureError(
                 f"expects a list of layers for `branches`, but got {describe(self.branches)}. "
-                "Give one for each input function."
+                "Pass a list with one layer per input function."
             )
         self.branches = tuple(name_layers(self.branches, {}, least=1).values())
 
@@ -104,40 +127,55 @@ class MIONet(Layer):
         return super().init_params(key, dtype) | _bias(self, dtype)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
-        if isinstance(x, tuple) and len(x) == 2 and isinstance(x[0], tuple | list) and len(x[0]) == len(self.branches):
-            x = (*x[0], x[1])
-        *functions, y = as_tuple(x, *(f"u{index + 1}" for index in range(len(self.branches))), "y")
+        count = len(self.branches)
+        is_pair = isinstance(x, tuple) and len(x) == 2
+        if is_pair and isinstance(x[0], tuple | list) and len(x[0]) == count:
+            x = (*x[0], x[1])  # the input was written as ((u1, u2, ...), y)
+        names = [f"u{number}" for number in range(1, count + 1)]
+        *functions, y = as_tuple(x, *names, "y")
         y = _query_points(y)
-        factors, branches = call_each(name_layers(self.branches, {}), functions, params["branches"], state["branches"])
+
+        branches = name_layers(self.branches, {})
+        factors, branch_states = call_each(branches, functions, params["branches"], state["branches"])
         factors = [encoding(factor, "branches") for factor in factors]
-        if len({factor.shape for factor in factors}) > 1:
+        shapes = [factor.shape for factor in factors]
+        if len(set(shapes)) > 1:
             raise ShapeError(
-                f"expects one shape from all its branches, but got {[factor.shape for factor in factors]}. "
-                "Give each the same number of functions, and end each with the same width."
+                f"expects one shape from all its branches, but got {shapes}. Pass the same number of functions to "
+                "every branch, and give the last layer of every branch the same width."
             )
-        s, trunk = _expand(self, functools.reduce(jnp.multiply, factors), y, params, state)
-        return s, {"branches": branches, "trunk": trunk}
+        coefficients = functools.reduce(jnp.multiply, factors)
+        s, trunk_state = _combine_with_trunk(self, coefficients, y, params, state)
+        return s, {"branches": branch_states, "trunk": trunk_state}
 
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
 
 class NOMAD(Layer):
-    """An operator network with a nonlinear decoder: `decoder(concatenate(approximator(u), y))` (Seidman et al., 2022).
+    """The operator network `s(y) = decoder(concatenate(approximator(u), y))` of Seidman et al. (2022).
 
-    The input is `(u, y)`, as in `DeepONet`, and the output is `(batch, points, outputs)`.
+    A DeepONet's output is linear in the coefficients that encode the input function. NOMAD (nonlinear manifold decoder)
+    passes that code and the query point through a network instead. So the decoder runs once for every pair of a
+    function and a point.
+
+    - Input: a tuple `(u, y)`. `u (batch, ...)` holds the values of each input function at its sensors. The query points
+      are `y (points, dim)` if all functions share them, or `y (batch, points, dim)` if each function has its own.
+    - Output: the decoder's output, `(batch, points, outputs)`.
+    - Params: `approximator` and `decoder`.
+    - State: `approximator` and `decoder`.
 
     Args:
-        approximator: Maps `u` to `(batch, p)`.
-        decoder: Maps `(batch, points, p + dim)` to `(batch, points, outputs)`.
-
-    Params and state: `approximator`, `decoder`.
+        approximator: A layer that maps `u` to a code `(batch, p)`.
+        decoder: A layer that maps `(batch, points, p + dim)` to `(batch, points, outputs)`. The code comes first in its
+            input, and the coordinates last.
 
     Examples:
-        >>> model = lux.NOMAD(lux.MLP((100, 64, 8)), lux.MLP((8 + 2, 64, 1)))
-        >>> s, state = model((jnp.ones((4, 100)), jnp.ones((50, 2))), *lux.setup(0, model))
-        >>> s.shape
-        (4, 50, 1)
+        >>> model = lux.NOMAD(approximator=lux.Dense(10, 4), decoder=lux.MLP((4 + 2, 8, 1)))
+        >>> params, state = lux.setup(0, model)
+        >>> u, y = np.ones((3, 10)), np.ones((5, 2))  # 3 functions, and 5 points in two dimensions
+        >>> lux.predict(model, (u, y), params, state).shape
+        (3, 5, 1)
     """
 
     approximator: Child = checked(as_layer)
@@ -146,123 +184,181 @@ class NOMAD(Layer):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         u, y = as_tuple(x, "u", "y")
         y = _query_points(y)
-        code, approximator = self.approximator(u, params["approximator"], state["approximator"])
+        code, approximator_state = self.approximator(u, params["approximator"], state["approximator"])
         code = encoding(code, "approximator")
         _check_batch(code, y)
-        parts = [jnp.broadcast_to(part, (code.shape[0], y.shape[-2], part.shape[-1])) for part in (code[:, None], y)]
-        s, decoder = self.decoder(jnp.concatenate(parts, axis=-1), params["decoder"], state["decoder"])
-        return s, {"approximator": approximator, "decoder": decoder}
+
+        batch, points = code.shape[0], y.shape[-2]
+        code_at_points = jnp.broadcast_to(code[:, None], (batch, points, code.shape[-1]))
+        y = jnp.broadcast_to(y, (batch, points, y.shape[-1]))
+        decoder_input = jnp.concatenate([code_at_points, y], axis=-1)
+        s, decoder_state = self.decoder(decoder_input, params["decoder"], state["decoder"])
+        return s, {"approximator": approximator_state, "decoder": decoder_state}
 
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
 
 def encoding(features: Any, source: str) -> jax.Array:
-    """Require one row of features for each input function."""
+    """Check that the child called `source` has returned an array `(batch, features)`, and return that array."""
     features = as_array(features, f"one array from its {source}")
     if features.ndim != 2:
         raise ShapeError(
             f"expects shape (batch, features) from its {source}, but got {features.shape}. "
-            "Give `u` a batch axis, and end a convolutional branch with Flatten or a global pool."
+            "Pass `u` with a batch axis, and end a convolutional network with Flatten or a global pool."
         )
     return features
 
 
 def _query_points(y: Any) -> jax.Array:
+    """Check the number of axes of the query points, and return them as an array."""
     y = as_array(y)
     if y.ndim not in (2, 3):
         raise ShapeError(
             f"expects query points of shape (points, dim) or (batch, points, dim), but got {y.shape}. "
-            "For points on a line, use `y[:, None]`."
+            "For points on a line, pass `y[:, None]`."
         )
     return y
 
 
 def _check_batch(features: jax.Array, y: jax.Array) -> None:
+    """Raise if each function has its own query points, but the two batch sizes differ."""
     if y.ndim == 3 and y.shape[0] != features.shape[0]:
         raise ShapeError(
-            f"expects query points for each of {features.shape[0]} functions, but got them for {y.shape[0]}. "
-            "Points that all functions share have the shape (points, dim)."
+            f"expects query points for each of {features.shape[0]} functions, but `y` has a batch size of "
+            f"{y.shape[0]}. If all functions share their points, pass `y` with the shape (points, dim)."
         )
 
 
 def _functions_and_points(x: tuple[Any, ...]) -> list[Tree]:
+    """Return the result of `lux_sample_axes` for an input `(u, ..., y)`.
+
+    The first entry gives, for each array, the axis that runs over the functions. The second entry gives the axis that
+    runs over the points. None means that the array has no such axis.
+    """
     *functions, y = x
-    return [(*(0 for _ in functions), 0 if np.ndim(y) == 3 else None), (*(None for _ in functions), -2)]
+    y_function_axis = 0 if np.ndim(y) == 3 else None
+    function_axes = (0,) * len(functions) + (y_function_axis,)
+    point_axes = (None,) * len(functions) + (-2,)
+    return [function_axes, point_axes]
 
 
 def _bias(net: DeepONet | MIONet, dtype: DTypeLike) -> Tree:
-    return {"bias": jnp.zeros(net.outputs or (), dtype)} if net.use_bias else {}
+    """Return the params of the output bias: zeros, or nothing if the network has no bias."""
+    if not net.use_bias:
+        return {}
+    return {"bias": jnp.zeros(net.outputs or (), dtype)}
 
 
-def _expand(
+def _combine_with_trunk(
     net: DeepONet | MIONet, coefficients: jax.Array, y: jax.Array, params: Tree, state: Tree
 ) -> tuple[jax.Array, Tree]:
-    """Return the sum of the trunk's basis functions at `y` with these coefficients, and the trunk's state."""
+    """Evaluate the trunk's basis at `y` and weight it by the coefficients. Return the output and the trunk's state."""
     _check_batch(coefficients, y)
-    basis, trunk = net.trunk(y, params["trunk"], state["trunk"])
+    basis, trunk_state = net.trunk(y, params["trunk"], state["trunk"])
     basis = as_array(basis, "one array from its trunk")
     if basis.shape[:-1] != y.shape[:-1]:
         raise ShapeError(
             f"expects features for each of {y.shape[:-1]} points from its trunk, but got shape {basis.shape}. "
-            "Use layers that change the last axis only."
+            "Build the trunk from layers that change the last axis only."
         )
-    coefficients, basis, offset = _folded(coefficients, basis, net.outputs)
+    coefficients, basis, offset = _fold_last_layer(coefficients, basis, net.outputs)
     s = _inner_product(coefficients, basis, net.outputs)
-    s = s if offset is None else s + offset
-    return s + params["bias"] if net.use_bias else s, trunk
+    if offset is not None:
+        s = s + offset
+    if net.use_bias:
+        s = s + params["bias"]
+    return s, trunk_state
 
 
-def _folded(coefficients: jax.Array, basis: jax.Array, outputs: int | None) -> tuple[jax.Array, jax.Array, Any]:
-    """Move the trunk's last layer to the coefficients, if it is affine and costs less there.
+def _fold_last_layer(
+    coefficients: jax.Array, basis: jax.Array, outputs: int | None
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Apply the trunk's last layer to the coefficients instead of the points, if it is affine and this costs less.
 
-    As `c · (h W + b) = c Wᵀ · h + c · b`, the layer then runs once a function rather than once a point. The basis that
-    the trunk gave is no longer used, so the compiler leaves it out. Return the coefficients, the basis and `c · b`.
+    For coefficients `c` and a basis `h W + b`, the output is `c · (h W + b) = (c Wᵀ) · h + c · b`. On the right, `W` is
+    applied once per function rather than once per point. The basis that the trunk returned is then unused, so the
+    compiler removes its computation.
+
+    Returns:
+        The new coefficients `c Wᵀ`, the new basis `h`, and the offset `c · b`, which is None without a bias. If the
+        layer is not folded, the result is `(coefficients, basis, None)`.
     """
-    origin = None if is_concrete(basis) or is_watched() else origin_of(basis)
-    affine = origin and cast(Layer, origin.layer).lux_affine(origin.params, origin.state)
-    if not (origin and affine and _folding_saves(coefficients, basis, len(affine[0]), outputs or 1)):
-        return coefficients, basis, None
-    (weight, bias), hidden = affine, as_array(origin.x)
-    rows = coefficients.astype(jnp.result_type(coefficients, hidden))
-    if outputs and basis.shape[-1] > rows.shape[-1]:  # each output has its own columns of the layer
-        offset = None if bias is None else (rows @ bias.reshape(outputs, -1).T)[:, None]
-        rows = jnp.einsum("bp,hop->boh", rows, weight.reshape(len(weight), outputs, -1))
-        return rows.reshape(len(rows), -1), hidden, offset
-    rows = rows.reshape(len(rows), outputs, -1) if outputs else rows
-    offset = None if bias is None else (rows @ bias)[:, None]
-    return (rows @ weight.T).reshape(len(rows), -1), hidden, offset
+    unchanged = coefficients, basis, None
+    # In an eager call the basis is already computed. A tool that watches the layers must see the basis being used.
+    if is_concrete(basis) or is_watched():
+        return unchanged
+    last_call = origin_of(basis)
+    if not last_call:
+        return unchanged
+    affine = cast(Layer, last_call.layer).lux_affine(last_call.params, last_call.state)
+    if not affine:
+        return unchanged
+    weight, bias = affine
+    hidden_width = len(weight)
+    if not _folding_saves(coefficients, basis, hidden_width, outputs or 1):
+        return unchanged
+
+    hidden = as_array(last_call.x)
+    coefficients = coefficients.astype(jnp.result_type(coefficients, hidden))
+    batch = len(coefficients)
+    if outputs and basis.shape[-1] > coefficients.shape[-1]:
+        # The outputs share the coefficients, and each output has its own columns of the weight and the bias.
+        offset = None if bias is None else (coefficients @ bias.reshape(outputs, -1).T)[:, None]
+        folded = jnp.einsum("bp,hop->boh", coefficients, weight.reshape(hidden_width, outputs, -1))
+    else:
+        # The outputs share the basis.
+        if outputs:
+            coefficients = coefficients.reshape(batch, outputs, -1)
+        offset = None if bias is None else (coefficients @ bias)[:, None]
+        folded = coefficients @ weight.T
+    return folded.reshape(batch, -1), hidden, offset
 
 
 def _folding_saves(coefficients: jax.Array, basis: jax.Array, hidden: int, outputs: int) -> bool:
-    """Compare the multiply-adds with and without folding."""
-    (functions, width), (*points, features) = coefficients.shape, basis.shape
-    p = min(width, features)
-    if max(width, features) != outputs * p or not all(isinstance(n, int) for n in (functions, *points)):
-        return False  # both are split among the outputs, a width is wrong, or an export has free sizes
-    rows = functions * outputs
-    folded = rows * hidden * (p + points[-1])
-    plain = math.prod(points) * hidden * features + rows * points[-1] * p
-    return plain - folded > (_LEAST_SAVING_ON_A_GPU if is_for_gpu() else 0)
+    """Return whether folding a last layer with `hidden` inputs is possible, and saves enough multiply-adds."""
+    functions, branch_width = coefficients.shape
+    *point_shape, trunk_width = basis.shape
+    p = min(branch_width, trunk_width)
+    if max(branch_width, trunk_width) != outputs * p:
+        return False  # the outputs share neither the coefficients nor the basis, or a width is wrong
+    if not all(isinstance(size, int) for size in (functions, *point_shape)):
+        return False  # an export has symbolic sizes, so the costs cannot be compared
+
+    rows, points = functions * outputs, point_shape[-1]
+    # Each cost is that of the last layer plus that of the inner product.
+    folded_cost = rows * hidden * p + rows * points * hidden
+    plain_cost = math.prod(point_shape) * hidden * trunk_width + rows * points * p
+    least_saving = _LEAST_SAVING_ON_A_GPU if is_for_gpu() else 0
+    return plain_cost - folded_cost > least_saving
 
 
 def _inner_product(coefficients: jax.Array, basis: jax.Array, outputs: int | None) -> jax.Array:
-    width, points = coefficients.shape[-1], "bn" if basis.ndim == 3 else "n"
-    if outputs and outputs > 1 and basis.shape[-1] == outputs * width:
-        return jnp.einsum(f"bp,{points}op->bno", coefficients, basis.reshape(*basis.shape[:-1], outputs, width))
-    p, spare = divmod(width, outputs or 1)
-    if spare or basis.shape[-1] not in (width, p):
-        rule = (
-            f"{outputs} * p features from its branch or its trunk, and p or {outputs} * p from the other"
-            if outputs
-            else "as many features from its branch as from its trunk"
-        )
+    """Contract the coefficients with the basis. Their widths decide which of the two the outputs share.
+
+    In the subscripts, b runs over the functions, n over the points, o over the outputs and p over the basis.
+    """
+    branch_width, trunk_width = coefficients.shape[-1], basis.shape[-1]
+    points = "bn" if basis.ndim == 3 else "n"
+    if outputs and outputs > 1 and trunk_width == outputs * branch_width:  # the outputs share the coefficients
+        basis = basis.reshape(*basis.shape[:-1], outputs, branch_width)
+        return jnp.einsum(f"bp,{points}op->bno", coefficients, basis)
+
+    p, remainder = divmod(branch_width, outputs or 1)
+    if remainder or trunk_width not in (branch_width, p):
+        if outputs:
+            expected = f"{outputs} * p features from its branch or its trunk, and p or {outputs} * p from the other"
+        else:
+            expected = "as many features from its branch as from its trunk"
         raise ShapeError(
-            f"expects {rule}, but got {width} and {basis.shape[-1]}. Change the width of the last layer of one of them."
+            f"expects {expected}, but got {branch_width} and {trunk_width}. "
+            "Change the width of the last layer of the branch or of the trunk."
         )
     if outputs is None:
         return jnp.einsum(f"bp,{points}p->bn", coefficients, basis)
+
     coefficients = coefficients.reshape(coefficients.shape[0], outputs, p)
-    if basis.shape[-1] == p:
+    if trunk_width == p:  # the outputs share the basis
         return jnp.einsum(f"bop,{points}p->bno", coefficients, basis)
-    return jnp.einsum(f"bop,{points}op->bno", coefficients, basis.reshape(*basis.shape[:-1], outputs, p))
+    basis = basis.reshape(*basis.shape[:-1], outputs, p)
+    return jnp.einsum(f"bop,{points}op->bno", coefficients, basis)

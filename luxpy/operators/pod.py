@@ -1,4 +1,4 @@
-"""The POD-DeepONet of Lu et al. (2022)."""
+"""The POD-DeepONet of Lu et al. (2022), whose basis is a proper orthogonal decomposition (POD) of the targets."""
 
 import math
 from typing import Any, Self
@@ -20,22 +20,28 @@ from luxpy.operators.deeponet import encoding
 
 
 class PODDeepONet(Layer):
-    """A DeepONet whose trunk is a fixed basis on a fixed grid: `mean + branch(u) @ basis` (Lu et al., 2022).
+    """A DeepONet with a fixed basis in place of the trunk: `s = mean + branch(u) @ basis` (Lu et al., 2022).
 
-    It maps `u (batch, ...)` to `(batch, *grid)`, and takes no query points. `from_snapshots` finds the basis.
+    The basis is given on a fixed grid, so the layer takes no query points. `PODDeepONet.from_snapshots` computes it
+    from the training targets by proper orthogonal decomposition (POD), also known as principal component analysis.
+
+    - Input: an array `u (batch, ...)`, the values of each input function at its sensors.
+    - Output: an array `(batch, *grid)`.
+    - Params: `branch`.
+    - State: `branch`, `basis (modes, *grid)` and `mean (*grid,)`. The last two are in the state so that they are not
+      trained.
 
     Args:
-        branch: Maps `u` to `(batch, modes)`.
-        basis: `(modes, *grid)`.
-        mean: `(*grid,)`.
-
-    Params: `branch`. State: `branch`, `basis` and `mean`, so that no optimizer changes the last two.
+        branch: A layer that maps `u` to the coefficients `(batch, modes)`.
+        basis: The basis functions on the grid, as a real array `(modes, *grid)`.
+        mean: The field that is added to every output, as a real array `(*grid,)`.
 
     Examples:
-        >>> u, y, s = lux.datasets.antiderivative(50, points=30)
-        >>> model, params, state = lux.PODDeepONet.from_snapshots(0, lux.MLP((100, 32, 8)), s, 8)
-        >>> model(u, params, state)[0].shape
-        (50, 30)
+        >>> basis = [[1.0, 1.0, 1.0], [-1.0, 0.0, 1.0]]  # two modes on a grid of three points
+        >>> model = lux.PODDeepONet(lux.NoOp(), basis, mean=[10.0, 10.0, 10.0])
+        >>> params, state = lux.setup(0, model)
+        >>> lux.predict(model, np.array([[2.0, 1.0]]), params, state).tolist()
+        [[11.0, 12.0, 13.0]]
     """
 
     branch: Layer
@@ -44,11 +50,12 @@ class PODDeepONet(Layer):
 
     def __init__(self, branch: LayerLike, basis: ArrayLike, mean: ArrayLike) -> None:
         self.branch = as_layer(branch, "branch")
-        self.basis, self.mean = Constant(real_array("basis", basis)), Constant(real_array("mean", mean))
+        self.basis = Constant(real_array("basis", basis))
+        self.mean = Constant(real_array("mean", mean))
         if not self.mean.shape or self.basis.shape[1:] != self.mean.shape:
             raise ShapeError(
                 f"expects a basis of shape (modes, *grid) and a mean of shape (*grid,), but got {self.basis.shape} and "
-                f"{self.mean.shape}. PODDeepONet.from_snapshots makes both."
+                f"{self.mean.shape}. Use PODDeepONet.from_snapshots to compute both from data."
             )
 
     @classmethod
@@ -56,42 +63,72 @@ class PODDeepONet(Layer):
     def from_snapshots(
         cls, seed: Any, branch: LayerLike, snapshots: ArrayLike, modes: int, *, dtype: DTypeLike = jnp.float32
     ) -> tuple[Self, Tree, Tree]:
-        """Return the model, params and state for the leading `modes` of `snapshots (count, *grid)`.
+        """Build and set up a POD-DeepONet whose basis holds the leading principal components of some snapshots.
 
-        The snapshots are the training targets; keep the test targets out. The basis holds their principal
-        components about their mean. These are orthogonal, and each is as long as the standard deviation along it, so
-        that the branch has coefficients of unit variance to learn. `seed` and `dtype` are as in `setup`.
+        The components are taken about the mean of the snapshots, and are orthogonal. The Euclidean norm of each one is
+        the standard deviation of the snapshots along it. So the branch must learn coefficients of variance 1.
+
+        Args:
+            seed: An integer or a JAX random key for the branch's initial params, as in `lux.setup`.
+            branch: A layer that maps `u` to the coefficients `(batch, modes)`.
+            snapshots: The training targets, `(count, *grid)`. Leave the test targets out.
+            modes: The number of components to keep. It can be at most `count`, and at most the number of grid points.
+            dtype: The dtype of the params and the state, as in `lux.setup`.
+
+        Returns:
+            A tuple `(model, params, state)`.
+
+        Examples:
+            >>> u, _, s = lux.datasets.antiderivative(20, sensors=10, points=30)
+            >>> model, params, state = lux.PODDeepONet.from_snapshots(0, lux.Dense(10, 4), s, modes=4)
+            >>> state["basis"].shape
+            (4, 30)
         """
-        snapshots, modes = real_array("snapshots", snapshots), check_size("modes", modes)
+        snapshots = real_array("snapshots", snapshots)
+        modes = check_size("modes", modes)
         if snapshots.ndim < 2:
-            raise ShapeError(f"expects snapshots of shape (count, *grid), but got {snapshots.shape}. Stack several.")
-        count, *grid = snapshots.shape
-        if modes > (most := min(count, math.prod(grid))):
-            raise ArgumentError(
-                f"expects at most {most} modes from snapshots of shape {snapshots.shape}, but got {modes}. "
-                "Ask for fewer, or give more snapshots."
+            raise ShapeError(
+                f"expects snapshots of shape (count, *grid), but got {snapshots.shape}. "
+                "Stack the snapshots along a new first axis."
             )
+        count, *grid = snapshots.shape
+        most_modes = min(count, math.prod(grid))
+        if modes > most_modes:
+            raise ArgumentError(
+                f"expects at most {most_modes} modes from snapshots of shape {snapshots.shape}, but got {modes}. "
+                "Ask for fewer modes: there cannot be more modes than snapshots or grid points."
+            )
+
         mean = snapshots.mean(axis=0)
-        _, lengths, directions = np.linalg.svd((snapshots - mean).reshape(count, -1), full_matrices=False)
-        basis = directions[:modes] * lengths[:modes, None] / math.sqrt(count)
-        basis *= np.sign(basis[np.arange(modes), np.abs(basis).argmax(axis=1)])[:, None]  # SVD leaves signs open
+        centred = (snapshots - mean).reshape(count, -1)
+        _, singular_values, directions = np.linalg.svd(centred, full_matrices=False)
+        basis = directions[:modes] * singular_values[:modes, None] / math.sqrt(count)
+        # The SVD does not determine the sign of a mode. Make the entry with the largest magnitude positive.
+        largest_entries = basis[np.arange(modes), np.abs(basis).argmax(axis=1)]
+        basis *= np.sign(largest_entries)[:, None]
+
         model = cls(branch, basis.reshape(modes, *grid), mean)
-        return model, *setup(seed, model, dtype=dtype)
+        params, state = setup(seed, model, dtype=dtype)
+        return model, params, state
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         return super().init_state(key, dtype) | {"basis": self.basis.array(dtype), "mean": self.mean.array(dtype)}
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         try:
-            coefficients, branch = self.branch(x, params["branch"], state["branch"])
+            coefficients, branch_state = self.branch(x, params["branch"], state["branch"])
         except StructureError as error:
             if isinstance(x, tuple):
-                error.add_note("PODDeepONet takes `u` alone, with no query points: its grid is that of its basis.")
+                error.add_note(
+                    "PODDeepONet takes `u` alone, with no query points. It predicts on the grid of its basis."
+                )
             raise
-        coefficients, modes = encoding(coefficients, "branch"), self.basis.shape[0]
+        coefficients = encoding(coefficients, "branch")
+        modes = self.basis.shape[0]
         if coefficients.shape[1] != modes:
             raise ShapeError(
                 f"expects {modes} features from its branch, one for each mode, but got {coefficients.shape[1]}. "
                 "Change the width of the branch's last layer."
             )
-        return jnp.tensordot(coefficients, state["basis"], 1) + state["mean"][None], {**state, "branch": branch}
+        s = jnp.tensordot(coefficients, state["basis"], 1) + state["mean"][None]
+        return s, {**state, "branch": branch_state}

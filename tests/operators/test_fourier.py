@@ -97,7 +97,7 @@ def test_equal_spellings_are_equal():
     [
         (3, (2, 4, 1), r"at least \(5,\).*at most \(2,\) modes"),
         ((3, 2), (2, 4, 9, 1), r"at least \(5, 3\)"),
-        (3, (2, 8, 8, 1), "one entry a spatial axis"),
+        (3, (2, 8, 8, 1), "one entry per spatial axis"),
         (3, (8, 1), "a batch axis"),
         (3, (2, 1, 8), "1 features on the last axis"),
         ((), (2, 1), "1 to 3 axes"),
@@ -156,7 +156,7 @@ def test_grid_appends_the_coordinates(grid):
         ({"padding": -0.1}, (2, 8, 1), "`padding`"),
         ({"grid": "yes"}, (2, 8, 1), "`grid`"),
         ({"grid": True}, (2, 8, 2), "expects 1 features"),
-        ({"grid": True}, (2, 8, 8, 1), "one entry a spatial axis"),
+        ({"grid": True}, (2, 8, 8, 1), "one entry per spatial axis"),
         ({"padding": 0.25}, (2, 3, 1), r"at least \(4,\).*at most \(2,\) modes"),
     ],
 )
