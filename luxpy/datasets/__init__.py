@@ -1,6 +1,7 @@
-"""Generators of data sets, so that no example needs a download.
+"""Generators of synthetic data sets, so that no example needs a download.
 
-Each returns NumPy arrays, float32 unless `dtype` says otherwise, and gives the same ones for the same `seed`.
+Each generator returns NumPy arrays, and the same arguments give the same data. Real numbers are float32 unless you pass
+another `dtype`.
 """
 
 from luxpy.datasets.equations import OperatorData, antiderivative, burgers, diffusion_reaction

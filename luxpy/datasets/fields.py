@@ -1,4 +1,4 @@
-"""Random smooth functions on [0, 1]."""
+"""Gaussian random fields on [0, 1], drawn as Fourier series with random coefficients."""
 
 import math
 from typing import Any, NamedTuple, Self
@@ -14,47 +14,72 @@ from luxpy.datasets.settings import check_host_dtype, generator
 
 
 def spectrum(scale: float, *, periodic: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return the angular frequencies of the field with this length scale, and the standard deviation of each term."""
-    period = 1 if periodic else 1 + 9 * scale  # the kernel is below rounding 9 length scales away
-    frequencies = 2 * np.pi / period * np.arange(1 + math.ceil(12 / scale * period / (2 * np.pi)))
-    power = np.exp(-((frequencies * scale) ** 2) / 2) * np.where(frequencies > 0, 2, 1)
+    """Return the angular frequencies of a field with this length scale, and the standard deviation of each term.
+
+    The covariance `exp(-r² / (2 scale²))` has a power spectrum proportional to `exp(-(frequency * scale)² / 2)`.
+    """
+    # A field that is not periodic is cut from one with a longer period. At a distance of 9 length scales the covariance
+    # is below the rounding error, so the two ends of [0, 1] are not correlated through the wrap-around.
+    period = 1 if periodic else 1 + 9 * scale
+    # Above the frequency 12 / scale, the amplitudes are as small as the rounding error.
+    highest_harmonic = math.ceil(12 / scale * period / (2 * np.pi))
+    frequencies = 2 * np.pi / period * np.arange(1 + highest_harmonic)
+    multiplicity = np.where(frequencies > 0, 2, 1)  # a positive frequency also stands for its negative
+    power = np.exp(-((frequencies * scale) ** 2) / 2) * multiplicity
     return frequencies, np.sqrt(power / power.sum())
 
 
 class Series(NamedTuple):
-    """Functions as Fourier series, so that their values and integrals are exact at any point."""
+    """A batch of functions as Fourier series, whose values and integrals can be computed exactly at any point.
 
-    frequencies: np.ndarray  # (terms,), angular, from 0
-    cosines: np.ndarray  # (count, terms)
+    Attributes:
+        frequencies: The angular frequencies `(terms,)`, starting at 0.
+        cosines: The coefficients of the cosines, `(count, terms)`.
+        sines: The coefficients of the sines, `(count, terms)`.
+    """
+
+    frequencies: np.ndarray
+    cosines: np.ndarray
     sines: np.ndarray
 
     @classmethod
     def draw(cls, count: int, length_scale: float, seed: int, *, periodic: bool = False) -> Self:
-        """Draw functions from the Gaussian random field."""
-        count, scale = check_size("count", count), check_number("length_scale", length_scale, "[0.005, inf)")
+        """Draw `count` functions from the Gaussian random field."""
+        count = check_size("count", count)
+        scale = check_number("length_scale", length_scale, "[0.005, inf)")
         frequencies, amplitudes = spectrum(scale, periodic=periodic)
-        terms = generator(seed).normal(size=(count, 2, len(frequencies))) * amplitudes
-        return cls(frequencies, terms[:, 0], terms[:, 1])
+        # The functions are on the first axis, so a larger count leaves the earlier functions unchanged.
+        coefficients = generator(seed).normal(size=(count, 2, len(frequencies))) * amplitudes
+        return cls(frequencies, coefficients[:, 0], coefficients[:, 1])
 
     def at(self, x: np.ndarray) -> np.ndarray:
-        """Return the values at `x`, as `(count, len(x))`."""
+        """Return the values at `x`, with shape `(count, len(x))`."""
         phase = np.outer(self.frequencies, x)
         return self.cosines @ np.cos(phase) + self.sines @ np.sin(phase)
 
     def integral(self, x: np.ndarray) -> np.ndarray:
-        """Return the integrals from 0 to each of `x`, as `(count, len(x))`."""
+        """Return the integrals from 0 to each entry of `x`, with shape `(count, len(x))`."""
+        # The integrals are sin(w x) / w and (1 - cos(w x)) / w. Written with sinc, they are also finite at w = 0.
         turns = np.outer(self.frequencies, x) / (2 * np.pi)
-        return x * (self.cosines @ np.sinc(2 * turns) + self.sines @ (np.sin(np.pi * turns) * np.sinc(turns)))
+        mean_cosines = np.sinc(2 * turns)
+        mean_sines = np.sin(np.pi * turns) * np.sinc(turns)
+        return x * (self.cosines @ mean_cosines + self.sines @ mean_sines)
 
 
 def locations(name: str, points: Any, *, periodic: bool = False) -> np.ndarray:
-    """Return places in [0, 1]: the given ones, or that many evenly spaced. A periodic grid leaves out 1."""
+    """Convert the argument `name`, a number of points or an array of positions, to float64 positions in [0, 1].
+
+    A number gives a uniform grid from 0 to 1. A periodic grid leaves out 1.
+    """
     x = np.asarray(as_host_array(points))
     if x.ndim == 0:
         return np.linspace(0, 1, check_size(name, points), endpoint=not periodic)
     if x.ndim != 1 or not x.size:
-        raise ShapeError(f"expects a count or a row of places for `{name}`, but got shape {x.shape}. Give a 1-D array.")
-    check_values(x, lambda x: (x >= 0) & (x <= 1), f"`{name}` within [0, 1]", "Rescale them.")
+        raise ShapeError(
+            f"expects `{name}` to be a number of points or a 1-D array of positions, but got shape {x.shape}. "
+            "Pass an integer, or a flat array with at least one position."
+        )
+    check_values(x, lambda x: (x >= 0) & (x <= 1), f"`{name}` within [0, 1]", "Rescale the positions to that interval.")
     return x.astype(np.float64)
 
 
@@ -68,25 +93,34 @@ def gaussian_random_field(
     seed: int = 0,
     dtype: DTypeLike = np.float32,
 ) -> np.ndarray:
-    """Return random functions on [0, 1], of mean 0 and covariance `exp(-(x - x')² / (2 length_scale²))`.
+    """Draw smooth random functions on [0, 1], with mean 0 and covariance `exp(-(x - x')² / (2 length_scale²))`.
 
-    The seed fixes the functions, wherever they are read: other `points` give other values of the same ones, and a
-    larger `count` adds to them.
+    The functions do not depend on the grid. With the same seed, other `points` sample the same functions at other
+    positions, and a larger `count` appends more functions.
 
     Args:
-        count: How many functions.
-        points: Where to read them: an array of places, or the size of an even grid from 0 to 1.
-        length_scale: The distance over which a function varies.
-        periodic: Give functions of period 1, with the kernel wrapped around and scaled to variance 1. An even grid
-            then leaves out 1.
+        count: The number of functions.
+        points: The positions at which the functions are sampled: an array of positions in [0, 1], or the number of
+            points of a uniform grid from 0 to 1.
+        length_scale: The distance over which a function varies, at least 0.005. A larger one gives smoother functions.
+        periodic: Whether the functions have period 1. The covariance is then summed over all periodic images and scaled
+            to variance 1, and a uniform grid leaves out the end point 1.
+        seed: A non-negative integer that selects the random functions.
+        dtype: The floating dtype of the arrays.
 
     Returns:
-        `(count, points)`.
+        An array `(count, points)`.
 
     Examples:
-        >>> lux.datasets.gaussian_random_field(3, [0.0, 0.25]).shape
-        (3, 2)
+        >>> u = lux.datasets.gaussian_random_field(3, points=5)
+        >>> u.shape
+        (3, 5)
+        >>> midpoints = lux.datasets.gaussian_random_field(3, points=[0.5])  # the same three functions
+        >>> np.allclose(u[:, 2], midpoints[:, 0])
+        True
     """
-    periodic, dtype = check_flag("periodic", periodic), check_host_dtype(dtype)
+    periodic = check_flag("periodic", periodic)
+    dtype = check_host_dtype(dtype)
     x = locations("points", points, periodic=periodic)
-    return Series.draw(count, length_scale, seed, periodic=periodic).at(x).astype(dtype)
+    functions = Series.draw(count, length_scale, seed, periodic=periodic)
+    return functions.at(x).astype(dtype)

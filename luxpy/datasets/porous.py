@@ -1,4 +1,4 @@
-"""Darcy flow: the pressure in a porous square whose permeability is random."""
+"""Darcy flow: the pressure in a square of porous material with a random permeability."""
 
 import math
 from collections.abc import Callable
@@ -24,82 +24,120 @@ def darcy(
     seed: int = 0,
     dtype: DTypeLike = np.float32,
 ) -> OperatorData:
-    """Return permeabilities `u` and the pressures that solve `-div(u grad s) = 1` on the unit square.
+    """Generate random permeabilities `u` and the pressures `s` that solve `-div(u grad s) = 1` on the unit square.
 
-    `s` is zero on the boundary. `log(u)` is a Gaussian random field of mean 0, whose covariance at a distance r is
-    `exp(-r² / (2 length_scale²))`. `length_scale` is 0.05 or more.
+    `s` is zero on the boundary. `log(u)` is a Gaussian random field with mean 0, whose covariance at a distance r is
+    `exp(-r² / (2 length_scale²))`. The same seed gives the same problems at any resolution. The solver is a Galerkin
+    method with Legendre polynomials.
 
-    `sensors` and `points` describe one axis of a square grid. Each is an array of places, or the size n of an even grid
-    from 0 that leaves out 1, as a `FourierNeuralOperator` expects. By default the points are the sensors. The second
-    coordinate changes fastest, so `s.reshape(count, n, n)` gives the grids. The same seed gives the same problems at
-    any resolution.
+    Args:
+        count: The number of permeability fields.
+        sensors: One axis of the square grid on which `u` is sampled: an array of positions in [0, 1], or a number n for
+            the uniform grid 0, 1/n, ..., (n - 1)/n, which is the grid that a `FourierNeuralOperator` expects.
+        points: One axis of the square grid on which `s` is sampled, given in the same way. By default it is the grid of
+            the sensors.
+        length_scale: The distance over which `log(u)` varies, at least 0.05.
+        seed: A non-negative integer that selects the random functions.
+        dtype: The floating dtype of the arrays.
 
-    The solver is a Galerkin method with Legendre polynomials.
+    Returns:
+        An `OperatorData` with `u (count, sensors²)`, `y (points², 2)` and `s (count, points²)`. The second coordinate
+            changes fastest, so `s.reshape(count, points, points)` gives the solutions on their grid.
 
     Examples:
-        >>> u, y, s = lux.datasets.darcy(3, sensors=16)
-        >>> u.shape, y.shape, s.shape
-        ((3, 256), (256, 2), (3, 256))
+        >>> u, y, s = lux.datasets.darcy(1, sensors=8, points=2)
+        >>> u.shape, s.shape
+        ((1, 64), (1, 4))
+        >>> y.tolist()
+        [[0.0, 0.0], [0.0, 0.5], [0.5, 0.0], [0.5, 0.5]]
     """
-    at, dtype = locations("sensors", sensors, periodic=True), check_host_dtype(dtype)
-    x = at if points is None else locations("points", points, periodic=True)
-    count, scale = check_size("count", count), check_number("length_scale", length_scale, "[0.05, inf)")
-    nodes, solve = _solver(math.ceil(32 + 5 / scale), x)
-    at_nodes, at_sensors = _waves(scale, nodes), _waves(scale, at)
+    x_sensors = locations("sensors", sensors, periodic=True)
+    dtype = check_host_dtype(dtype)
+    x = x_sensors if points is None else locations("points", points, periodic=True)
+    count = check_size("count", count)
+    scale = check_number("length_scale", length_scale, "[0.05, inf)")
 
-    random = generator(seed)
-    u, s = np.empty((count, len(at) ** 2), dtype), np.empty((count, len(x) ** 2), dtype)
+    basis_size = math.ceil(32 + 5 / scale)
+    nodes, solve = _solver(basis_size, x)
+    waves_at_nodes = _waves(scale, nodes)
+    waves_at_sensors = _waves(scale, x_sensors)
+    wave_count = len(waves_at_nodes)
+
+    rng = generator(seed)
+    u = np.empty((count, len(x_sensors) ** 2), dtype)
+    s = np.empty((count, len(x) ** 2), dtype)
     for index in range(count):
-        terms = random.normal(size=(len(at_nodes), len(at_nodes)))
-        u[index] = np.exp(at_sensors.T @ terms @ at_sensors).ravel()
-        s[index] = solve(np.exp(at_nodes.T @ terms @ at_nodes)).ravel()
+        # The covariance is a product over the two axes. So log(u) is a sum of products of one wave along each axis.
+        coefficients = rng.normal(size=(wave_count, wave_count))
+        u[index] = np.exp(waves_at_sensors.T @ coefficients @ waves_at_sensors).ravel()
+        permeability_at_nodes = np.exp(waves_at_nodes.T @ coefficients @ waves_at_nodes)
+        s[index] = solve(permeability_at_nodes).ravel()
     y = np.stack(np.meshgrid(x, x, indexing="ij"), axis=-1).reshape(-1, 2)
     return OperatorData(u, y.astype(dtype), s)
 
 
 def _waves(length_scale: float, x: np.ndarray) -> np.ndarray:
-    """Return the random field's Fourier terms along one axis at `x`, one a row. On the square they are products."""
+    """Return the cosines and sines of a one-dimensional random field at `x`, times their amplitudes, as rows."""
     frequencies, amplitudes = spectrum(length_scale, periodic=False)
     phase = np.outer(frequencies, x)
     return np.concatenate([amplitudes[:, None] * np.cos(phase), amplitudes[:, None] * np.sin(phase)])
 
 
 def _basis(size: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the values and slopes at `x`, one a column, of polynomials that are zero at 0 and 1.
+    """Return the values and the derivatives at `x` of `size` polynomials that are zero at 0 and 1, as columns.
 
-    Their slopes are the orthonormal Legendre polynomials of [0, 1].
+    The derivatives are the orthonormal Legendre polynomials on [0, 1] of degrees 1 to `size`. The values are their
+    integrals from 0, by the identity `(2 k + 1) P_k = (P_(k+1) - P_(k-1))'`.
     """
-    degrees, polynomials = np.arange(1, size + 1), legendre.legvander(2 * x - 1, size + 1)
+    degrees = np.arange(1, size + 1)
+    polynomials = legendre.legvander(2 * x - 1, size + 1)
     norms = np.sqrt(2 * degrees + 1)
     values = (polynomials[:, 2:] - polynomials[:, :-2]) / (2 * norms)
-    return values * ((x > 0) & (x < 1))[:, None], polynomials[:, 1:-1] * norms
+    slopes = polynomials[:, 1:-1] * norms
+    is_interior = (x > 0) & (x < 1)  # makes the boundary values exactly zero
+    return values * is_interior[:, None], slopes
 
 
 def _solver(size: int, x: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-    """Return quadrature nodes, and the map from a permeability on their grid to the pressure on the grid of `x`."""
-    from scipy.sparse.linalg import LinearOperator, cg  # JAX requires SciPy, but this part is slow to import
+    """Build a Galerkin solver with `size` basis functions along each axis.
+
+    Returns:
+        The quadrature nodes of one axis, and a function that maps the permeability on the square grid of those nodes to
+        the pressure on the square grid of `x`.
+    """
+    from scipy.sparse.linalg import LinearOperator, cg  # JAX requires SciPy, but this module is slow to import
 
     nodes, weights = legendre.leggauss(size + 8)
-    nodes, weights = (nodes + 1) / 2, weights / 2
+    nodes, weights = (nodes + 1) / 2, weights / 2  # from [-1, 1] to [0, 1]
     values, slopes = _basis(size, nodes)
-    # Among the eigenfunctions of the mass matrix the Laplacian is diagonal. This scaling makes it the identity, so the
-    # number of iterations depends only on the range of the permeability.
-    masses, rotation = np.linalg.eigh(values.T @ (weights[:, None] * values))
-    values, slopes, at_points = values @ rotation, slopes @ rotation, _basis(size, x)[0] @ rotation
+    values_at_x, _ = _basis(size, x)
+
+    # The stiffness matrix of one axis is the identity. So in the eigenbasis of the mass matrix, the Laplacian on the
+    # square is diagonal, with entries masses[i] + masses[j]. `scaling` turns it into the identity. With this
+    # preconditioner, the number of iterations depends only on the range of the permeability.
+    mass_matrix = values.T @ (weights[:, None] * values)
+    masses, eigenvectors = np.linalg.eigh(mass_matrix)
+    values = values @ eigenvectors
+    slopes = slopes @ eigenvectors
+    values_at_x = values_at_x @ eigenvectors
     scaling = 1 / np.sqrt(masses[:, None] + masses)
     source = (scaling * np.outer(weights @ values, weights @ values)).ravel()
 
     def solve(permeability: np.ndarray) -> np.ndarray:
-        conductance = permeability * np.outer(weights, weights)
+        weighted_permeability = permeability * np.outer(weights, weights)
 
-        def outflow(unknowns: np.ndarray) -> np.ndarray:
-            pressure = scaling * unknowns.reshape(size, size)
-            first = slopes.T @ (conductance * (slopes @ pressure @ values.T)) @ values
-            second = values.T @ (conductance * (values @ pressure @ slopes.T)) @ slopes
-            return (scaling * (first + second)).ravel()
+        def apply_stiffness(unknowns: np.ndarray) -> np.ndarray:
+            """Apply the weak form of `-div(u grad s)`, one axis at a time, without building its matrix."""
+            coefficients = scaling * unknowns.reshape(size, size)
+            flux_0 = weighted_permeability * (slopes @ coefficients @ values.T)
+            flux_1 = weighted_permeability * (values @ coefficients @ slopes.T)
+            outflow = slopes.T @ flux_0 @ values + values.T @ flux_1 @ slopes
+            return (scaling * outflow).ravel()
 
-        unknowns, failure = cg(LinearOperator((size**2, size**2), outflow, dtype=float), source, rtol=1e-9)
+        stiffness = LinearOperator((size**2, size**2), apply_stiffness, dtype=float)
+        unknowns, failure = cg(stiffness, source, rtol=1e-9)
         assert not failure, "conjugate gradients converge on a positive definite matrix"
-        return at_points @ (scaling * unknowns.reshape(size, size)) @ at_points.T
+        coefficients = scaling * unknowns.reshape(size, size)
+        return values_at_x @ coefficients @ values_at_x.T
 
     return nodes, solve

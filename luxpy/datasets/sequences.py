@@ -1,4 +1,4 @@
-"""Sequences to classify."""
+"""Data sets for the classification of sequences."""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,24 +12,38 @@ from luxpy.datasets.settings import check_host_dtype, generator
 def spirals(
     count: int = 1000, length: int = 50, *, noise: float = 0.01, seed: int = 0, dtype: DTypeLike = np.float32
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return noisy spirals that wind clockwise or anticlockwise, after the recurrent tutorial of Lux.jl.
+    """Generate noisy spirals in the plane, each labelled as clockwise or anticlockwise.
 
-    Each starts at (0, 6.5) and makes about one and a half turns inwards. `noise` is the standard deviation of the
-    normal noise on each coordinate.
+    Each spiral starts at (0, 6.5) and makes about one and a half turns inwards. The task follows the tutorial on
+    recurrent networks of Lux.jl.
+
+    Args:
+        count: The number of spirals.
+        length: The number of points along each spiral, at least 2.
+        noise: The standard deviation of the Gaussian noise that is added to each coordinate.
+        seed: A non-negative integer that selects the noise and the order of the labels.
+        dtype: The floating dtype of `x`.
 
     Returns:
-        `x (count, length, 2)`, and int32 `labels (count,)`: 0 for clockwise and 1 for anticlockwise, half of each,
-        shuffled.
+        A pair of `x (count, length, 2)` and int32 `labels (count,)`. The label is 0 for clockwise and 1 for
+            anticlockwise. `count // 2` spirals are anticlockwise, and the order is shuffled.
 
     Examples:
         >>> x, labels = lux.datasets.spirals(10)
         >>> x.shape, int(labels.sum())
         ((10, 50, 2), 5)
     """
-    count, length = check_size("count", count), check_size("length", length, least=2)
-    noise, rng, dtype = check_number("noise", noise, "[0, inf)"), generator(seed), check_host_dtype(dtype)
+    count = check_size("count", count)
+    length = check_size("length", length, least=2)
+    noise = check_number("noise", noise, "[0, inf)")
+    rng = generator(seed)
+    dtype = check_host_dtype(dtype)
+
     labels = rng.permutation(np.arange(count, dtype=np.int32) % 2)
-    step = np.linspace(0, 49, length)
-    angle, radius = np.outer(1 - 2 * labels, step * np.pi / 16), 6.5 * (1 - step / 104)
+    direction = 1 - 2 * labels
+    progress = np.linspace(0, 49, length)  # every `length` samples the same curve
+    angle = np.outer(direction, progress * np.pi / 16)
+    radius = 6.5 * (1 - progress / 104)
     x = np.stack([radius * np.sin(angle), radius * np.cos(angle)], axis=-1)
-    return (x + rng.normal(0, noise, x.shape)).astype(dtype), labels
+    x = x + rng.normal(0, noise, x.shape)
+    return x.astype(dtype), labels
