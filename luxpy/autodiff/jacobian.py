@@ -22,8 +22,9 @@ def batched_jacobian(f: Callable[[jax.Array], jax.Array], x: Any) -> jax.Array:
     It takes `min(in, out)` passes over the whole batch: in forward mode if `in < out`, and otherwise in reverse mode.
     A complex output always uses forward mode.
 
-    `f` must treat its samples independently, which BatchNorm in train mode does not. An eager call tests this with one
-    random probe, which finds most such functions. Under `jax.jit` there is no test, and the result is then wrong.
+    `f` must treat its samples independently, which BatchNorm in train mode does not. Otherwise the result is wrong. An
+    eager call raises `StructureError` if the even and the odd samples affect each other, which finds most such
+    functions. Under `jax.jit` there is no check.
 
     Args:
         f: A function from an array `(batch, in)` to an array `(batch, out)`. For a model, pass
@@ -99,12 +100,14 @@ def _apply_to_unit_vectors(linear: Callable[[jax.Array], jax.Array], like: Any) 
 
 
 def _check_independent_samples(linear: Callable[[jax.Array], jax.Array], like: Any) -> None:
-    """Raise if a random input to the even samples of a linear map gives a nonzero output at an odd sample."""
-    probe = np.random.default_rng(0).normal(size=like.shape)
-    probe[1::2] = 0
-    response = linear(jnp.asarray(probe, like.dtype))
-    if (jnp.abs(response[1::2]) > 0).any():
-        raise StructureError(
-            "expects `f` to treat each sample alone, but its output for one sample depends on other samples. "
-            "Put BatchNorm in test mode, or use `jax.jacobian` for the Jacobian of the whole batch."
-        )
+    """Raise if a linear map takes a random input at the even samples to an output at an odd sample, or the reverse."""
+    noise = np.random.default_rng(0).normal(size=like.shape)
+    for silent in (slice(1, None, 2), slice(0, None, 2)):
+        probe = noise.copy()
+        probe[silent] = 0
+        response = linear(jnp.asarray(probe, like.dtype))
+        if (jnp.abs(response[silent]) > 0).any():
+            raise StructureError(
+                "expects `f` to treat each sample alone, but its output for one sample depends on other samples. "
+                "Put BatchNorm in test mode, or use `jax.jacobian` for the Jacobian of the whole batch."
+            )

@@ -43,6 +43,8 @@ def test_a_complex_output():
         (lambda x: x.argmax(1), X, "no derivative"),
         (lambda x: x - x.mean(0), X, "each sample alone"),
         (lambda x: jnp.tile(x.cumsum(0), 2), X, "each sample alone"),
+        (lambda x: x - x[0], X, "each sample alone"),
+        (lambda x: jnp.tile(x - x[1], 2), X, "each sample alone"),
     ],
 )
 def test_mistakes(f, x, message):
