@@ -20,8 +20,8 @@ def check_mask_shape(mask: tuple[int, ...], s: tuple[int, ...]) -> None:
     """Raise unless the shape of the mask is `(count, points)`, for targets of shape `s`."""
     if mask != s[:2]:
         raise ShapeError(
-            f"expects `mask` of shape {s[:2]} for `s` of shape {s}, but got {mask}. "
-            "Pass a mask with one row per function and one column per point."
+            f"expects `mask` of shape {s[:2]} for s of shape {s}, but got {mask}. "
+            "Pass a mask with one entry for each point of each function."
         )
 
 
