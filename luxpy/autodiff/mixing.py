@@ -91,6 +91,15 @@ class Dependence:
                 return _origin(trail, is_guessed)
         return None
 
+    def keeps_rows_apart(self) -> bool:
+        """Return whether it is proven that row i of each output depends on no other point than point i."""
+        for trail in filter(None, self.trails):
+            rows = placed(np.arange(trail.shape[0]), [0], len(trail.shape))
+            is_apart = (trail.owners == rows) | (trail.owners == NOBODY)
+            if trail.status != Status.PROVEN or not is_apart.all():
+                return False
+        return True
+
     def picks_points(self) -> bool:
         """Return whether any value that the outputs depend on selects points, as `y[0]` does, or reorders them."""
         return any(not self._is_in_order(trail) or trail.operation == "gather" for trail in ancestors(self.trails))

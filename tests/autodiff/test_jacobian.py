@@ -41,12 +41,47 @@ def test_a_complex_output():
         (lambda x: (x, {}), X, "Drop the state"),
         (lambda x: x.sum(0), X, "batch axis first"),
         (lambda x: x.argmax(1), X, "no derivative"),
-        (lambda x: x - x.mean(0), X, "each sample alone"),
-        (lambda x: jnp.tile(x.cumsum(0), 2), X, "each sample alone"),
-        (lambda x: x - x[0], X, "each sample alone"),
-        (lambda x: jnp.tile(x - x[1], 2), X, "each sample alone"),
     ],
 )
 def test_mistakes(f, x, message):
     with pytest.raises(lux.LuxError, match=f"^batched_jacobian expects.*{message}"):
         lux.batched_jacobian(f, x)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x - x.mean(0),
+        lambda x: jnp.tile(x.cumsum(0), 2),
+        lambda x: x - x[0],
+        lambda x: jnp.tile(x - x[1], 2),
+        lambda x: x + jnp.roll(x, 2, axis=0),
+        lambda x: x.at[3].add(x[1]),
+        lambda x: jnp.pad(x, ((0, 0), (0, 1))).T,
+    ],
+)
+def test_samples_that_affect_each_other_raise_or_give_nan(f):
+    with pytest.raises(lux.StructureError, match=r"^batched_jacobian expects.*each sample alone"):
+        lux.batched_jacobian(f, X)
+    assert np.isnan(jax.jit(lambda x: lux.batched_jacobian(f, x))(X)).all()
+
+
+def test_independent_samples_need_no_proof():
+    @jax.custom_vjp
+    def square(x):
+        return x**2
+
+    square.defvjp(lambda x: (x**2, x), lambda x, cotangent: (2 * x * cotangent,))
+
+    def sorted_and_restored(x):
+        order = jnp.argsort(x[:, 0])
+        return (x[order] ** 2)[jnp.argsort(order)]
+
+    for f in (square, sorted_and_restored):
+        assert_close(jax.jit(lambda x, f=f: lux.batched_jacobian(f, x))(X), 2 * X[:, :, None] * np.eye(3))
+
+
+def test_a_network_is_not_tested_at_run_time():
+    net = lux.MLP((3, 5, 2))
+    f = lux.Stateful(net, *lux.setup(0, net))
+    assert "reduce_or" not in str(jax.make_jaxpr(lambda x: lux.batched_jacobian(f, x))(X))
