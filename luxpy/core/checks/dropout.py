@@ -8,20 +8,23 @@ from luxpy.core.errors import ShapeError
 
 
 def check_rate(value: Any, name: str = "rate") -> float:
-    """Require a probability of dropping that leaves something to keep."""
+    """Require a dropout probability of at least 0 and below 1."""
     return check_number(name, value, "[0, 1)")
 
 
 def check_axes(value: Any, name: str = "shared_axes") -> tuple[int, ...]:
-    """Require one axis or several, and sort them."""
-    return tuple(sorted(set(check_shape(name, value, least=-sys.maxsize))))
+    """Require an axis or a sequence of axes, and return them as a sorted tuple without duplicates."""
+    axes = check_shape(name, value, least=-sys.maxsize)
+    return tuple(sorted(set(axes)))
 
 
 def mask_shape(shape: tuple[int, ...], shared_axes: tuple[int, ...]) -> tuple[int, ...]:
-    """Return `shape` with 1 on the shared axes."""
-    if any(not -len(shape) <= axis < len(shape) for axis in shared_axes):
+    """Return the shape of the dropout mask for an input of `shape`. The mask has length 1 on each shared axis."""
+    rank = len(shape)
+    if any(not -rank <= axis < rank for axis in shared_axes):
         raise ShapeError(
             f"expects an input that has the shared axes {shared_axes}, but got shape {shape}. "
-            "Count axes from 0, with the batch."
+            "Pass axes that the input has. They are counted from 0, and axis 0 is the batch."
         )
-    return tuple(1 if {axis, axis - len(shape)} & {*shared_axes} else size for axis, size in enumerate(shape))
+    shared = {axis % rank for axis in shared_axes}
+    return tuple(1 if axis in shared else size for axis, size in enumerate(shape))
