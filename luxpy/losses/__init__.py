@@ -1,1 +1,1 @@
-"""The losses: what they share, and their formulas."""
+"""The loss functions. `base` has the checks, masks and reductions that they share."""

@@ -1,4 +1,8 @@
-"""What every loss shares: its checks, its masks and its reduction."""
+"""The base classes of the losses, with the checks, masks and reductions that they share.
+
+The terms of a loss are its values before the reduction: one per entry, per row of classes or per sample. In this file,
+p is the prediction and t is the target.
+"""
 
 import functools
 import math
@@ -25,20 +29,27 @@ from luxpy.losses.arithmetic import is_zero, refined, refined_outside_training
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
-
-# The slope of the logarithm at 0 is infinite. This one points the same way, and float16 can hold it.
+# The derivative of the logarithm at 0 is infinite. This finite replacement has the same sign, and fits in float16.
 _SLOPE_AT_ZERO = 1024.0
 
 
 class Loss(Value):
-    """A function `loss(prediction, target)`, which trains a model on batches `(x, target)`.
+    """A loss function `loss(prediction, target)`, with which `fit` trains a model on batches `(x, target)`.
 
-    `Loss(f)` makes one from your own function of those two. If `f` gives an array of terms, `reduction` turns them
-    into their `"mean"` or `"sum"`, or with `"none"` leaves them.
+    `Loss(f)` turns your own function into a loss. `Loss` is also the base class of the built-in losses.
 
-    No loss broadcasts a prediction against a target. Either may be a `Padded`, whose masked entries then do not count.
-    For that, mark your own function with `lux.stepwise`. It gets the mask's axes as `(batch, steps)`, and gives terms
-    for each step. A function with no mark gets the `Padded` itself.
+    A built-in loss does not broadcast the prediction against the target, except that a Python number may stand for a
+    constant target. Your own function may take a target of another shape, such as labels. But two shapes that differ
+    only by axes of length 1, such as `(n, 1)` and `(n,)`, raise a `ShapeError`.
+
+    The prediction or the target may be a `Padded`. A built-in loss then ignores the masked entries. To get the same
+    behaviour from your own function, write `Loss(lux.stepwise(f))`. Then `f` receives plain arrays
+    `(batch, steps, ...)`, in which the mask's axes after the batch are merged into `steps`, and must return terms
+    with those two leading axes. Without `stepwise`, `f` receives the `Padded` itself.
+
+    Args:
+        f: A function `f(prediction, target)` that returns a scalar or an array of terms.
+        reduction: `"mean"` or `"sum"` combines the terms into a scalar. `"none"` returns the terms.
 
     Examples:
         >>> quartic = lux.Loss(lambda prediction, target: (prediction - target) ** 4)
@@ -51,68 +62,98 @@ class Loss(Value):
 
     def __init__(self, f: Callable[[Any, Any], Any], *, reduction: Reduction = "mean") -> None:
         if not callable(f) or isinstance(f, type):
-            raise StructureError(f"expects a function of (prediction, target), but got {describe(f)}. Pass one.")
+            raise StructureError(
+                f"expects a function of (prediction, target), but got {describe(f)}. "
+                "Pass a function such as `lambda prediction, target: (prediction - target) ** 2`."
+            )
         self.f, self.reduction = f, reduction
         self.__post_init__()
 
     def __call__(self, prediction: Any, target: Any) -> jax.Array:
+        """Return the loss of a prediction.
+
+        Args:
+            prediction: The model's output, usually an array or a `Padded`.
+            target: The values that the model should predict.
+
+        Returns:
+            A scalar, or the array of terms if `reduction` is `"none"`. Masked terms are 0.
+        """
         with naming(type(self).__name__):
             return self._lux_value(prediction, target)
 
     def _lux_value(self, prediction: Any, target: Any) -> jax.Array:
-        return _reduced(*self._lux_evaluate(prediction, target), self.reduction)
+        terms, mask = self._lux_evaluate(prediction, target)
+        return _reduced(terms, mask, self.reduction)
 
     def _lux_evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
-        """Return the terms, and the mask over their leading axes of those that count."""
+        """Return the terms, and None or a mask over their leading axes that is true for the terms that count."""
         prediction, target = as_input(prediction), as_input(target)
         is_masked = isinstance(prediction, Padded) or isinstance(target, Padded)
         if is_masked and is_stepwise(self.f):
             return _masked_terms(self.f, *_unpacked(prediction, target))
-        _refuse_a_slip(prediction, target)
+        _refuse_accidental_broadcast(prediction, target)
         try:
             terms = self.f(prediction, target)
         except (TypeError, AttributeError) as error:
             if not is_masked or isinstance(error, LuxError):
                 raise
             raise StructureError(
-                f"expects a function that takes a Padded, but it raised: {error}. If it treats each step or pixel "
-                "alone, write `lux.Loss(lux.stepwise(f))`. Otherwise read `.values` and `.mask` in it."
+                f"expects a function that takes a Padded, but the function raised: {error}. If the function treats "
+                "each step or pixel independently, pass `lux.Loss(lux.stepwise(f))`. Otherwise, make it read the "
+                "Padded's `.values` and `.mask`."
             ) from error
         return as_array(terms, "an array from its function"), None
 
 
-def _refuse_a_slip(p: Any, t: Any) -> None:
-    """A user's function may want a target of another shape, such as labels. But axes of length 1 are always a slip."""
-    if isinstance(p, jax.Array) and isinstance(t, jax.Array) and t.ndim and _squeezed(p.shape) == _squeezed(t.shape):
+def _refuse_accidental_broadcast(p: Any, t: Any) -> None:
+    """Refuse a prediction and a target whose shapes differ only by axes of length 1, such as `(n, 1)` and `(n,)`.
+
+    Other differences are allowed, since a user's function may need a target of another shape, such as labels.
+    """
+    are_arrays = isinstance(p, jax.Array) and isinstance(t, jax.Array)
+    if are_arrays and t.ndim > 0 and _squeezed(p.shape) == _squeezed(t.shape):
         check_same_shape(p, t)
 
 
+def _values_of(side: Any, name: str) -> jax.Array:
+    """Return a prediction or a target as an array, without its mask."""
+    return side.values if isinstance(side, Padded) else as_array(side, f"an array as the {name}")
+
+
 def _unpacked(prediction: Any, target: Any) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """Return the prediction and the target as arrays, and the mask over their leading axes if either has one."""
+    """Return the prediction and the target as arrays, and their common mask, or None if neither is a `Padded`."""
     masks = [side.mask for side in (prediction, target) if isinstance(side, Padded)]
-    p, t = (
-        side.values if isinstance(side, Padded) else as_array(side, f"an array as the {name}")
-        for name, side in (("prediction", prediction), ("target", target))
-    )
+    p = _values_of(prediction, "prediction")
+    t = _values_of(target, "target")
     if p.size == 0:
         raise ShapeError(f"expects at least one sample, but got a prediction of shape {p.shape}. Skip empty batches.")
     if not masks:
         return p, t, None
-    axes = max(mask.ndim for mask in masks)
-    return p, t if p.shape[:axes] == t.shape[:axes] else _shaped_like(p, t), common_mask(masks)
+    mask_rank = max(mask.ndim for mask in masks)
+    if p.shape[:mask_rank] != t.shape[:mask_rank]:
+        t = _shaped_like(p, t)
+    return p, t, common_mask(masks)
 
 
 def _masked_terms(f: Callable[..., Any], p: jax.Array, t: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array]:
-    """Return the terms of a `stepwise` function, which takes each sample's entries under the mask as its steps."""
-    _refuse_a_slip(p, t)
-    steps = mask.reshape(len(mask), -1)
-    terms = f(*(Padded(side.reshape(steps.shape + side.shape[mask.ndim :]), mask=steps) for side in (p, t)))
-    terms = as_array(terms.values if isinstance(terms, Padded) else terms, "an array from its function")
-    # Half precision cannot count the pixels of an image.
+    """Return the terms of a `stepwise` function, and the mask. The mask's axes after the batch become the steps."""
+    _refuse_accidental_broadcast(p, t)
+    step_mask = mask.reshape(len(mask), -1)
+
+    def as_sequences(side: jax.Array) -> Padded:
+        return Padded(side.reshape(step_mask.shape + side.shape[mask.ndim :]), mask=step_mask)
+
+    terms = f(as_sequences(p), as_sequences(t))
+    if isinstance(terms, Padded):
+        terms = terms.values
+    terms = as_array(terms, "an array from its function")
+    # The mean divides by the number of unmasked entries, which half precision cannot represent for a large image.
     return widened(terms).reshape(mask.shape + terms.shape[2:]), mask
 
 
 def _reduced(terms: jax.Array, mask: jax.Array | None, reduction: Reduction) -> jax.Array:
+    """Apply the reduction to the terms. Masked terms become 0, and a mean does not count them."""
     if mask is not None:
         terms = where(mask, terms)
     if reduction == "none":
@@ -121,46 +162,55 @@ def _reduced(terms: jax.Array, mask: jax.Array | None, reduction: Reduction) -> 
         return terms.sum()
     if mask is None:
         return terms.mean()
-    terms_a_step = math.prod(terms.shape[mask.ndim :])
-    return terms.sum() / (jnp.maximum(mask.sum(), 1).astype(terms.dtype) * terms_a_step)
+    terms_per_step = math.prod(terms.shape[mask.ndim :])
+    return terms.sum() / (jnp.maximum(mask.sum(), 1).astype(terms.dtype) * terms_per_step)
 
 
 class Operands(NamedTuple):
-    """A checked prediction and target, of one shape and in float32 at least."""
+    """A checked prediction and target. They have the same shape, and a precision of at least float32."""
 
     p: jax.Array
     t: jax.Array
     mask: jax.Array | None  # over the leading axes of the terms
-    dtype: np.dtype  # of the result
+    dtype: np.dtype  # the promoted dtype of the inputs, which the result gets
 
 
 class Formula(Loss):
-    """A built-in loss. It computes in float32 at least, and rounds only its result to the dtype of the inputs."""
+    """The base class of the built-in losses. A subclass defines `_terms`.
+
+    It computes in at least float32, and rounds only the result to the dtype of the inputs.
+    """
 
     _: KW_ONLY
     reduction: Reduction = "mean"
 
     _one_term_a_sample: ClassVar[bool] = False
     _lux_sums_over_classes: ClassVar[bool] = False
-    _filler: ClassVar[int] = 0  # a valid target, to stand in masked places
+    _filler: ClassVar[int] = 0  # a valid target, which replaces the masked targets
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
+        """Return the terms of the loss, before masking and reduction."""
         raise NotImplementedError
 
     def _lux_checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-        """Return the two in the prediction's shape and dtype. They were given with the rounding errors of `dtype`."""
+        """Check the prediction and the target, and return both in the prediction's shape and dtype.
+
+        `dtype` is their precision before they were widened. A check of their range must allow for its rounding error.
+        """
         return p, converted(_shaped_like(p, t), p.dtype)
 
     def _lux_result(self, operands: Operands) -> jax.Array:
+        """Return the reduced loss, before it is rounded to the dtype of the inputs."""
         return _reduced(self._terms(operands.p, operands.t), operands.mask, self.reduction)
 
     def _lux_value(self, prediction: Any, target: Any) -> jax.Array:
         p, t, mask, dtype = self._lux_operands(prediction, target)
-        # Outside a transform, one compiled call is quicker than the many small operations of a careful formula.
+        # On concrete arrays, one compiled call is faster than dispatching each operation of the formula separately.
         compute = _compiled_result if is_concrete(p) and is_concrete(t) else _rounded_result
         return compute(self, p, t, mask, dtype)
 
     def _lux_operands(self, prediction: Any, target: Any) -> Operands:
+        """Convert, mask, widen and check the two arguments of the loss."""
         p, t, mask = _unpacked(prediction, target)
         if mask is not None:
             p, t, mask = self._lux_masked(p, t, mask)
@@ -169,21 +219,22 @@ class Formula(Loss):
         return Operands(p, t, mask, dtype)
 
     def _lux_masked(self, p: jax.Array, t: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Return the two with harmless numbers in the masked places, and the mask of the terms."""
+        """Replace the masked entries of p and t by valid numbers. Return both, and the mask of the terms."""
         if self._lux_sums_over_classes and mask.ndim == p.ndim:
             raise ShapeError(
-                f"expects a mask without the axis of classes, {p.shape[:-1]}, but got {mask.shape}. "
-                "Mask whole rows. To rule out a class, set its logit to -inf."
+                f"expects a mask of shape {p.shape[:-1]}, without the axis of classes, but got {mask.shape}. "
+                "Mask whole rows. To exclude a single class, set its logit to -inf."
             )
         p, t = where(mask, p), where(mask, t, self._filler)
         if not self._one_term_a_sample:
             return p, t, mask
-        # A sample with no real entry does not count. Ones keep its term and its gradient finite until it is left out.
+        # A fully masked sample does not count. It is filled with ones, so that its term and its gradient are finite.
         has_entries = mask.any() if p.ndim == 1 else mask.any(axis=tuple(range(1, mask.ndim)))
         return where(has_entries, p, 1), where(has_entries, t, 1), has_entries
 
 
 def _rounded_result(loss: Formula, p: jax.Array, t: jax.Array, mask: jax.Array | None, dtype: np.dtype) -> jax.Array:
+    """Return the loss, rounded to `dtype` if that is half precision."""
     result = loss._lux_result(Operands(p, t, mask, dtype))
     return result.astype(dtype) if is_half(dtype) else result
 
@@ -192,7 +243,11 @@ _compiled_result = jax.jit(_rounded_result, static_argnames=("loss", "dtype"))
 
 
 class OfSquares(Formula):
-    """A loss whose terms are squares, which can leave the range of float32 although their mean or sum does not."""
+    """A loss whose terms are squares.
+
+    A single square can overflow or underflow although the mean or the sum is in range. In that case, the reduction is
+    computed from scaled square roots of the terms.
+    """
 
     def _lux_roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
         """Return numbers whose squares are the terms, without squaring anything."""
@@ -203,25 +258,31 @@ class OfSquares(Formula):
         if self.reduction == "none":
             return plain
         p, t = jax.lax.stop_gradient((operands.p, operands.t))
-        exact = _reduced_squares(self._lux_roots(p, t), operands.mask, jax.lax.stop_gradient(plain), self.reduction)
+        roots = self._lux_roots(p, t)
+        exact = _reduced_squares(roots, operands.mask, jax.lax.stop_gradient(plain), self.reduction)
         if self.reduction == "mean" and not is_half(operands.dtype):
-            # The plain mean is infinite, or off by less than the smallest normal number. Its gradient is right.
+            # A training step can skip the scaling. The plain mean has the right gradient, and its value is either
+            # infinite or wrong by less than the smallest normal number.
             return refined_outside_training(plain, exact)
         return refined(plain, exact)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _reduced_squares(roots: jax.Array, mask: jax.Array | None, plain: jax.Array, reduction: Reduction) -> jax.Array:
-    """Return the `plain` reduction of the squares if it is far from both ends of the range, or else a scaled one."""
+    """Return the mean or the sum of `roots ** 2`.
+
+    `plain` is that result without scaling. It is kept unless it has overflowed, or is so small that terms may have
+    underflowed.
+    """
     roots = roots if mask is None else where(mask, roots)
     gain = gain_for(jnp.abs(roots).max())
     scaled = (jnp.sqrt(_reduced((roots * gain) ** 2, mask, reduction)) / gain) ** 2
-    is_near_an_end = (plain < math.sqrt(jnp.finfo(plain.dtype).tiny)) | jnp.isinf(plain)
-    return jnp.where(is_near_an_end, scaled, plain)
+    needs_scaling = (plain < math.sqrt(jnp.finfo(plain.dtype).tiny)) | jnp.isinf(plain)
+    return jnp.where(needs_scaling, scaled, plain)
 
 
 class WithEpsilon(Formula):
-    """A loss that takes logarithms. It adds `epsilon` to their arguments or, without one, guards only against 0."""
+    """A loss that takes logarithms. It adds `epsilon` to their arguments. Without an epsilon, it only replaces 0."""
 
     _: KW_ONLY
     epsilon: float | None = checked(check_number, default=None, interval="[0, inf)")
@@ -229,13 +290,15 @@ class WithEpsilon(Formula):
     def _log(self, x: jax.Array) -> jax.Array:
         if self.epsilon is not None:
             return jnp.log(x + self.epsilon)
-        # A zero counts as the smallest normal number, so that no better prediction has a larger loss.
+        # A zero counts as the smallest normal number, so a small positive prediction never has a larger loss than 0.
+        # The second term has the value 0, and only provides the derivative.
         at_zero = math.log(jnp.finfo(x.dtype).tiny) + _SLOPE_AT_ZERO * (x - jax.lax.stop_gradient(x))
         zero = is_zero(x)
         return jnp.where(zero, at_zero, jnp.log(jnp.where(zero, 1, x)))
 
 
 def _shaped_like(p: jax.Array, t: jax.Array) -> jax.Array:
+    """Require a target of the prediction's shape. Only a Python number is broadcast."""
     if t.ndim == 0 and t.weak_type:  # a plain number, as in MSELoss()(residual, 0)
         return jnp.broadcast_to(t, p.shape)
     check_same_shape(p, t)
@@ -247,18 +310,18 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def check_same_shape(p: jax.Array, t: jax.Array) -> None:
-    """Require a prediction and a target of one shape."""
+    """Require a prediction and a target of the same shape."""
     if p.shape == t.shape:
         return
     if p.shape == (*t.shape, 1):
-        fix = "Use `target[..., None]`, or drop the prediction's last axis."
+        fix = "Pass `target[..., None]`, or drop the prediction's last axis."
     elif t.shape == (*p.shape, 1):
-        fix = "Use `target[..., 0]`."
+        fix = "Pass `target[..., 0]`."
     else:
-        fix = "Match the model's last layer to the target."
+        fix = "Change the model's last layer so that its output has the target's shape."
         if t.ndim and p.shape[1:] == t.shape:
-            fix += " If axis 0 has the members of an ensemble, train with `ensemble.each(loss)`."
+            fix += " If axis 0 holds the members of an ensemble, train with `ensemble.each(loss)`."
     raise ShapeError(
-        f"expects a prediction and a target of one shape, but got {p.shape} and {t.shape}, which it will not "
-        f"broadcast. {fix}"
+        f"expects a prediction and a target of the same shape, but got {p.shape} and {t.shape}. "
+        f"The loss will not broadcast them. {fix}"
     )

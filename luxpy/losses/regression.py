@@ -1,4 +1,4 @@
-"""Losses for real-valued targets. In the formulas p is the prediction and t the target."""
+"""Losses for regression. In the formulas, p is the prediction and t is the target."""
 
 from dataclasses import KW_ONLY
 
@@ -23,11 +23,20 @@ from luxpy.losses.base import Formula, OfSquares, WithEpsilon
 
 
 class MSELoss(OfSquares):
-    """The mean squared error, with terms `|p - t|²`.
+    """The mean squared error, with the terms `|p - t|²`. The arrays may be real or complex.
+
+    - Prediction `p`: an array of any shape.
+    - Target `t`: an array of the same shape, or a Python number.
+    - Terms: one per entry, in the shape of `p`.
+
+    Args:
+        reduction: `"mean"` or `"sum"` combines the terms into a scalar. `"none"` returns the terms.
 
     Examples:
         >>> float(lux.MSELoss()([1.0, 3.0], [1.0, 1.0]))
         2.0
+        >>> lux.MSELoss(reduction="none")([1.0, 3.0], [1.0, 1.0]).tolist()
+        [0.0, 4.0]
     """
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
@@ -38,33 +47,77 @@ class MSELoss(OfSquares):
 
 
 class MAELoss(Formula):
-    """The mean absolute error, with terms `|p - t|`. The gradient at an exact match is 0."""
+    """The mean absolute error, with the terms `|p - t|`. The gradient is 0 where `p` equals `t`.
+
+    - Prediction `p`: an array of any shape.
+    - Target `t`: an array of the same shape, or a Python number.
+    - Terms: one per entry, in the shape of `p`.
+
+    Args:
+        reduction: `"mean"` or `"sum"` combines the terms into a scalar. `"none"` returns the terms.
+
+    Examples:
+        >>> float(lux.MAELoss()([1.0, 4.0], [1.0, 1.0]))
+        1.5
+    """
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         difference = p - t
-        return jnp.where(difference == 0, 0, jnp.abs(difference))  # JAX gives `abs` a slope of 1 at 0
+        return jnp.where(difference == 0, 0, jnp.abs(difference))  # in JAX, the derivative of `abs` at 0 is 1
 
 
 class HuberLoss(OfSquares):
-    """Huber's loss (1964): `d² / 2` for `d = |p - t|` up to `delta`, and `delta * (d - delta / 2)` beyond."""
+    """The loss of Huber (1964), which is quadratic for small errors and linear for large errors.
+
+    With `d = |p - t|`, a term is `d² / 2` for `d <= delta`, and `delta * (d - delta / 2)` otherwise. So outliers have
+    less influence than in `MSELoss`.
+
+    - Prediction `p`: an array of any shape.
+    - Target `t`: an array of the same shape, or a Python number.
+    - Terms: one per entry, in the shape of `p`.
+
+    Args:
+        delta: The positive error at which the loss changes from quadratic to linear.
+        reduction: `"mean"` or `"sum"` combines the terms into a scalar. `"none"` returns the terms.
+
+    Examples:
+        >>> lux.HuberLoss(delta=1.0, reduction="none")([0.5, 3.0], [0.0, 0.0]).tolist()
+        [0.125, 2.5]
+    """
 
     delta: float = checked(check_number, default=1.0, interval="(0, inf)")
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
         distance = jnp.abs(p - t)
-        return jnp.where(distance <= self.delta, abs_squared(p - t) / 2, self.delta * (distance - self.delta / 2))
+        is_small = distance <= self.delta
+        quadratic = abs_squared(p - t) / 2
+        linear = self.delta * (distance - self.delta / 2)
+        return jnp.where(is_small, quadratic, linear)
 
     def _lux_roots(self, p: jax.Array, t: jax.Array) -> jax.Array:
         distance = jnp.abs(p - t)
-        inner = jnp.minimum(distance, self.delta)
-        return jnp.sqrt(inner) * jnp.sqrt(distance - inner / 2)
+        # Both branches of the loss equal `clipped * (distance - clipped / 2)`.
+        clipped = jnp.minimum(distance, self.delta)
+        return jnp.sqrt(clipped) * jnp.sqrt(distance - clipped / 2)
 
 
 class MSLELoss(WithEpsilon, OfSquares):
-    """The mean squared logarithmic error, with terms `log((p + epsilon) / (t + epsilon))²`.
+    """The mean squared logarithmic error, with the terms `log((p + epsilon) / (t + epsilon))²`.
 
-    Without an `epsilon` nothing is added, except to a pair that holds a 0. That pair gets the machine epsilon of
-    float32, or of float64 for such inputs.
+    It measures relative errors, so it suits positive quantities that span several orders of magnitude.
+
+    - Prediction `p`: an array of any shape, with no negative entries.
+    - Target `t`: an array of the same shape, with no negative entries.
+    - Terms: one per entry, in the shape of `p`.
+
+    Args:
+        epsilon: A number that is added to both `p` and `t`. By default nothing is added, except where `p` or `t` is 0.
+            There, both get the machine epsilon of float32, or of float64 for float64 inputs.
+        reduction: `"mean"` or `"sum"` combines the terms into a scalar. `"none"` returns the terms.
+
+    Examples:
+        >>> round(float(lux.MSLELoss()([2.0, 2000.0], [1.0, 1000.0])), 3)  # both terms are log(2)²
+        0.48
     """
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
@@ -74,13 +127,27 @@ class MSLELoss(WithEpsilon, OfSquares):
         smaller = jnp.minimum(p, t)
         guard = jnp.where(is_zero(smaller), jnp.finfo(p.dtype).eps, 0)
         epsilon = guard if self.epsilon is None else self.epsilon
-        return log_ratio(jnp.log(p + epsilon) - jnp.log(t + epsilon), p - t, smaller + epsilon)
+        plain = jnp.log(p + epsilon) - jnp.log(t + epsilon)
+        return log_ratio(plain, p - t, smaller + epsilon)
 
 
 class PoissonLoss(WithEpsilon):
-    """The negative Poisson log-likelihood of counts t at rates p, up to a constant: `p - t * log(p + epsilon)`.
+    """The negative log-likelihood of a Poisson distribution, with the terms `p - t * log(p + epsilon)`.
 
-    Without an `epsilon` nothing is added, and a rate of 0 counts as the smallest normal number.
+    The term `log(t!)` is left out, since it does not depend on the prediction.
+
+    - Prediction `p`: the rates, in an array of any shape with no negative entries.
+    - Target `t`: the observed counts, in the same shape.
+    - Terms: one per entry, in the shape of `p`.
+
+    Args:
+        epsilon: A number that is added to each rate before its logarithm is taken. By default nothing is added, and a
+            rate of 0 counts as the smallest normal floating-point number.
+        reduction: `"mean"` or `"sum"` combines the terms into a scalar. `"none"` returns the terms.
+
+    Examples:
+        >>> round(float(lux.PoissonLoss()([2.0], [1.0])), 3)  # 2 - log(2)
+        1.307
     """
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
@@ -88,9 +155,21 @@ class PoissonLoss(WithEpsilon):
 
 
 class RelativeL2Loss(Formula):
-    """Each sample's `‖p - t‖ / (‖t‖ + epsilon)`, with the norms over all axes but the first.
+    """The relative error of each sample, `‖p - t‖ / (‖t‖ + epsilon)`.
 
-    An array with one axis is one sample. A sample whose target is all zeros needs an `epsilon` above 0.
+    The Euclidean norms are taken over all axes except the first.
+
+    - Prediction `p`: an array `(batch, ...)`.
+    - Target `t`: an array of the same shape.
+    - Terms: one per sample, `(batch,)`. An array with one axis counts as a single sample.
+
+    Args:
+        epsilon: A number that is added to the target's norm. It must be positive if a sample's target is all zeros.
+        reduction: `"mean"` or `"sum"` combines the terms into a scalar. `"none"` returns the terms.
+
+    Examples:
+        >>> round(float(lux.RelativeL2Loss()([[3.0, 5.0]], [[3.0, 4.0]])), 3)
+        0.2
     """
 
     _: KW_ONLY
@@ -100,14 +179,15 @@ class RelativeL2Loss(Formula):
 
     def _lux_checked(self, p: jax.Array, t: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
         p, t = super()._lux_checked(p, t, dtype)
-        if not self.epsilon:  # a traced target of zeros cannot raise, but gives inf or NaN
-            fix = "Leave that sample out, or pass an `epsilon`."
+        if not self.epsilon:  # a traced target cannot be checked, but a zero norm then gives inf or NaN
+            fix = "Remove that sample, or pass a positive `epsilon`."
             check_values(largest_of_each_sample(t), lambda size: size != 0, "targets whose norm is above 0", fix)
         return p, t
 
     def _terms(self, p: jax.Array, t: jax.Array) -> jax.Array:
-        # In units of the target, the size is near 1. The gradient of a quotient holds the square of the divisor.
+        # The gradient of a quotient contains the square of the divisor. Scaling both norms by the target's gain brings
+        # the divisor near 1, so that its square stays in range.
         gain = gain_of_each_sample(t, least=self.epsilon)
-        size = unscaled_norm_of_each_sample(t * gain)
-        size = size + self.epsilon * gain.reshape(size.shape)
-        return norm_of_each_sample((p - t) * gain) / size
+        target_norm = unscaled_norm_of_each_sample(t * gain)
+        divisor = target_norm + self.epsilon * gain.reshape(target_norm.shape)
+        return norm_of_each_sample((p - t) * gain) / divisor

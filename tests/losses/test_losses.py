@@ -27,7 +27,7 @@ PER_SAMPLE = [lux.RelativeL2Loss(), lux.DiceCoeffLoss()]
 @pytest.mark.parametrize("loss", [*ELEMENTWISE, *PER_SAMPLE, lux.Loss(lambda p, t: (p - t) ** 2)], ids=repr)
 @pytest.mark.parametrize("shapes", [((5, 1), (5,)), ((5,), (5, 1)), ((1, 5), (5, 1))])
 def test_a_column_against_a_vector_raises(loss, shapes):
-    with pytest.raises(lux.ShapeError, match=rf"{type(loss).__name__} expects .* one shape.*will not broadcast"):
+    with pytest.raises(lux.ShapeError, match=rf"{type(loss).__name__} expects .* same shape.*will not broadcast"):
         jax.jit(loss)(*map(np.ones, shapes))
 
 
@@ -70,7 +70,7 @@ def test_labels_of_any_dtype_equal_optax(dtype):
     ("loss", "p", "t", "message"),
     [
         *[(loss, np.full((2, 3), 1 / 3), [0, bad], "labels from 0 to 2") for loss in OVER_CLASSES for bad in (3, -1)],
-        (lux.CrossEntropyLoss(logits=True), np.ones((2, 3)), [0, 0.5], "whole labels"),
+        (lux.CrossEntropyLoss(logits=True), np.ones((2, 3)), [0, 0.5], "integer labels"),
         (lux.CrossEntropyLoss(logits=False), np.array([[2.0, 1.0]]), [0], "logits=True"),
         (lux.BinaryCrossEntropyLoss(logits=False), np.array([-0.1, 0.5]), [0, 1], "logits=True"),
         (lux.BinaryCrossEntropyLoss(logits=True), np.ones(2), [1, 2], "0 and 1"),

@@ -112,7 +112,7 @@ def test_a_traced_mask_that_is_not_boolean_gives_nan():
     ("call", "message"),
     [
         (lambda: lux.FocalLoss()(P, lux.Padded(T, mask=T > 0.3)), "without the axis of classes"),
-        (lambda: lux.MSELoss()(P[:, :, :1], lux.Padded(T, mask=mask_with(3))), "one shape"),
+        (lambda: lux.MSELoss()(P[:, :, :1], lux.Padded(T, mask=mask_with(3))), "the same shape"),
         (lambda: lux.Padded(T[:2], mask=np.ones((3, 3), bool)), "leading axes"),
         (lambda: lux.Padded(T, mask=True), "leading axes"),
         (lambda: lux.Loss(relative_square)(P, lux.Padded(T, mask=mask_with(3))), r"lux\.stepwise"),
