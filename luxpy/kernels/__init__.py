@@ -1,4 +1,7 @@
-"""The arithmetic of the layers, as functions from arrays to arrays."""
+"""The computations of the layers, as functions from arrays to arrays.
+
+Use them to write your own layers. They take the weights as plain arguments, and they have no params or state.
+"""
 
 from luxpy.kernels.native.library import native_status
 from luxpy.kernels.public import (

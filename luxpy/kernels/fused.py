@@ -1,4 +1,8 @@
-"""The bias and activation that end a layer, as one compiled kernel that keeps little for the backward pass."""
+"""The linear map, bias and activation of a layer, compiled together.
+
+The residuals are the arrays that the forward pass stores for the backward pass. The built-in activations store as few
+of them as they can.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +16,8 @@ from luxpy.activations import Activation, ActivationLike, resolve
 from luxpy.core.dtypes import full_precision, is_half, widened
 from luxpy.kernels.slopes import times_slope
 
-# The tangent of an activation's output, from that output `y` and its input's tangent `t`.
+# The derivative of these activations is a function of their output `y`, so `y` is their only residual. Each formula
+# returns the tangent of the output, given the tangent `t` of the input.
 _TANGENTS: dict[Activation, Callable[[jax.Array, jax.Array], jax.Array]] = {
     act.relu: lambda y, t: jnp.where(y > 0, t, 0),
     act.relu6: lambda y, t: jnp.where((y > 0) & (y < 6), t, 0),
@@ -27,16 +32,18 @@ _TANGENTS: dict[Activation, Callable[[jax.Array, jax.Array], jax.Array]] = {
     act.softplus: lambda y, t: t * -jnp.expm1(-y),
 }
 
-# For these, automatic differentiation would keep several arrays. On a grid, where memory is short, they are computed
-# again from the input. Points are spared that, since `jax.experimental.jet` cannot pass through `jax.checkpoint`.
+# For these activations, automatic differentiation would store several residuals. An input with four or more axes is
+# usually a large grid, so there the backward pass recomputes them from the input. Other inputs skip this, since
+# `jax.experimental.jet` has no rule for `jax.checkpoint`.
 _FROM_INPUT = act.gelu, act.gelu_erf, act.swish, act.mish, act.lisht, act.logcosh
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))  # custom_vjp would rule out forward mode
 def _from_output(activation: Activation, x: jax.Array) -> jax.Array:
+    """Apply an activation from `_TANGENTS`, with a derivative rule that reads only the output."""
     if activation is act.sigmoid and not jnp.iscomplexobj(x):
-        # On a GPU, XLA puts an activation into the kernel of the product before it only if the formula reads each value
-        # once. JAX's formula does not. Where this exponential overflows, the result is 0, as it should be.
+        # For a GPU, XLA fuses an activation into the preceding matrix product only if each intermediate value is used
+        # once, which is not so in JAX's sigmoid. Where this exponential overflows, the result is correctly 0.
         return (1 / (1 + jnp.exp(-widened(x)))).astype(x.dtype)
     return activation(x)
 
@@ -44,14 +51,16 @@ def _from_output(activation: Activation, x: jax.Array) -> jax.Array:
 @_from_output.defjvp
 def _from_output_jvp(activation: Activation, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     y = _from_output(activation, *primals)
-    # With the plain formula JAX would keep the slope: a second array, since the next layer keeps y anyway.
-    if getattr(jax.config, "jax_remat3", True):  # this checkpoint cannot be transposed, and will outlive its flag
+    # With the plain formula, JAX would store the derivative as a residual. Recomputing it from y saves that array,
+    # since the next layer stores y anyway. The checkpoint that the flag `jax_remat3` selects cannot be transposed
+    # inside this rule. A JAX without the flag is assumed to have only that checkpoint.
+    if getattr(jax.config, "jax_remat3", True):
         return y, times_slope(_TANGENTS[activation], y, *tangents)
     return y, jax.checkpoint(_TANGENTS[activation], prevent_cse=False)(y, *tangents)
 
 
 def activate(activation: Activation | None, x: jax.Array) -> jax.Array:
-    """Apply a resolved activation, keeping only its output or its input for the backward pass where it can."""
+    """Apply an activation that has been through `resolve`. Where possible, store only its output or its input."""
     if activation is None:
         return x
     if any(activation is known for known in _TANGENTS) and jnp.issubdtype(x.dtype, jnp.inexact):
@@ -65,11 +74,15 @@ def activate(activation: Activation | None, x: jax.Array) -> jax.Array:
 def _compiled(activation: Activation | None, linear: Any, options: Any, operands: Any, bias: Any) -> jax.Array:
     with full_precision():
         y = linear(*operands, **dict(options))
-    return activate(activation, y if bias is None else _plus_bias(y, bias))
+    if bias is not None:
+        y = _plus_bias(y, bias)
+    return activate(activation, y)
 
 
 def _plus_bias(y: jax.Array, bias: jax.Array) -> jax.Array:
-    bias, dtype = jax.lax.broadcast_to_rank(bias, y.ndim), jnp.result_type(y, bias)
+    """Return `y + bias`. In half precision, the gradient of the bias is summed in float32."""
+    dtype = jnp.result_type(y, bias)
+    bias = jax.lax.broadcast_to_rank(bias, y.ndim)
     if not is_half(dtype):
         return y + bias
     # The gradient of the bias is a sum over the batch, which JAX takes in the dtype of this broadcast.
@@ -77,12 +90,12 @@ def _plus_bias(y: jax.Array, bias: jax.Array) -> jax.Array:
 
 
 def fuse(activation: ActivationLike, linear: Any, operands: tuple[Any, ...], bias: Any, **options: Any) -> jax.Array:
-    """Return `activation(linear(*operands, **options) + bias)` from one compiled kernel.
+    """Return `activation(linear(*operands, **options) + bias)`, computed by one jitted function.
 
-    `linear` is a module-level function and `options` are hashable, so that the kernel is compiled once.
+    `linear` must be a module-level function and `options` must be hashable, so that the compiled code is reused.
     """
     activation = resolve(activation)
     if activation is None or any(activation is known for known in act.BY_NAME.values()):
         return _compiled(activation, linear, tuple(options.items()), operands, bias)
-    # A user's function may close over values that change, so it stays out of the cache of compiled kernels.
+    # A user's function may close over values that change, so it is applied outside the cached, jitted function.
     return activation(_compiled(None, linear, tuple(options.items()), operands, bias))

@@ -1,4 +1,4 @@
-"""Dropout, as functions of a random key. In test mode, do not call them."""
+"""Dropout, as functions of a random key. They always drop entries, so a layer in test mode must not call them."""
 
 import functools
 
@@ -11,6 +11,7 @@ from luxpy.core.dtypes import widened
 
 
 def _kept(key: jax.Array, rate: float, shape: tuple[int, ...]) -> jax.Array:
+    """Draw a mask that is true with the probability `1 - rate`."""
     return jax.random.bernoulli(key, np.float32(1 - rate), shape)  # float32, so that x64 does not change the mask
 
 
@@ -22,7 +23,8 @@ def drop(key: jax.Array, x: jax.Array, rate: float, shape: tuple[int, ...]) -> j
 
 @functools.partial(jax.jit, static_argnums=2)
 def alpha_drop(key: jax.Array, x: jax.Array, rate: float) -> jax.Array:
-    """Set entries of a floating `x` to selu's lower limit, and restore the mean and the variance."""
+    """Set random entries of a floating `x` to the lower limit of selu, and restore mean 0 and variance 1."""
     floor = -SELU_SCALE * SELU_ALPHA
     gain = ((1 - rate) * (1 + rate * floor**2)) ** -0.5
-    return (gain * (jnp.where(_kept(key, rate, x.shape), widened(x), floor) - rate * floor)).astype(x.dtype)
+    dropped = jnp.where(_kept(key, rate, x.shape), widened(x), floor)
+    return (gain * (dropped - rate * floor)).astype(x.dtype)

@@ -1,7 +1,8 @@
-"""The product of a tangent and an activation's slope, as one operation that JAX does not take apart.
+"""A JAX primitive that multiplies a tangent by the derivative (the slope) of an activation.
 
-JAX keeps the inputs of a linear operation for the backward pass. So it keeps the activation's output here, and the
-slope is computed from that output when it is needed.
+For the backward pass, JAX stores the known inputs of each linear operation. If the slope were computed by ordinary
+operations, JAX would store the slope. This primitive takes the activation's output instead, so JAX stores that output,
+and the backward pass computes the slope from it.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ _times_slope = Primitive("times_slope")
 
 
 def times_slope(formula: Formula, y: jax.Array, tangent: jax.Array) -> jax.Array:
-    """Return `formula(y, tangent)`, which must multiply each entry of `tangent` by a function of that entry of `y`."""
+    """Return `formula(y, tangent)`. The formula must multiply `tangent` by an elementwise function of `y`."""
     return _times_slope.bind(y, tangent, formula=formula)
 
 
@@ -26,19 +27,24 @@ def _plain(y: jax.Array, tangent: jax.Array, *, formula: Formula) -> jax.Array:
 
 
 def _along_y(d_y: jax.Array, y: jax.Array, tangent: jax.Array, *, formula: Formula) -> jax.Array:
+    """The JVP rule with respect to `y`, which higher derivatives need."""
     return jax.jvp(lambda y: formula(y, tangent), (y,), (d_y,))[1]
 
 
 def _along_tangent(d_tangent: jax.Array, y: jax.Array, tangent: jax.Array, *, formula: Formula) -> jax.Array:
+    """The JVP rule with respect to `tangent`, in which the primitive is linear."""
     return times_slope(formula, y, d_tangent)
 
 
 def _transposed(cotangent: Any, y: jax.Array, tangent: Any, *, formula: Formula) -> tuple[None, Any]:
-    """A product entry by entry is its own transpose."""
-    return None, None if isinstance(cotangent, ad.Zero) else formula(y, cotangent)
+    """The transpose rule. An elementwise product is its own transpose."""
+    if isinstance(cotangent, ad.Zero):
+        return None, None
+    return None, formula(y, cotangent)
 
 
 def _batched(arrays: Any, axes: Any, *, formula: Formula) -> tuple[jax.Array, int]:
+    """The rule for `vmap`."""
     y, tangent = jax.vmap(lambda *pair: pair, in_axes=tuple(axes))(*arrays)  # both get the batch as their first axis
     return times_slope(formula, y, tangent), 0
 

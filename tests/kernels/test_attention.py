@@ -92,8 +92,8 @@ def test_dropout_acts_on_the_scores():
     ("inputs", "options", "message"),
     [
         ((Q[0], K, V), {}, "batch, time, heads, features"),
-        ((Q, K, V[:, :4]), {}, "one length"),
-        ((Q, K[:, :, :1], V[:, :, :1]), {}, "as many heads"),
+        ((Q, K, V[:, :4]), {}, "k and v with the same length"),
+        ((Q, K[:, :, :1], V[:, :, :1]), {}, "the same number of heads"),
         ((Q * 1j, K, V), {}, "real numbers"),
         ((Q, K, V), {"causal": "start"}, 'True, False or "end"'),
         ((Q, K, V), {"dropout": 0.1}, "`key`"),

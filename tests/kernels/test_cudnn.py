@@ -123,7 +123,7 @@ def test_the_layer_passes_the_option_on():
 @pytest.mark.parametrize(
     ("call", "error", "cause"),
     [
-        (lambda f: f(Q, K, lux.f32(V)), lux.DTypeError, "are float32"),
+        (lambda f: f(Q, K, lux.f32(V)), lux.DTypeError, "promote to float32"),
         (lambda f: f(Q[..., :4], K[..., :4], V[..., :4]), lux.ShapeError, "multiple of 8"),
         (lambda f: f(Q, K, V[..., :4]), lux.ShapeError, "got 8 and 4"),
         (lambda f: f(Q, K, V, scale=-1), lux.ArgumentError, "`scale`"),

@@ -154,6 +154,12 @@ def test_jet_passes_through(activation):
     assert_close(jet.jet(f, (x,), ((jnp.ones_like(x),),))[1][0], forward(f)(x))
 
 
+@pytest.mark.parametrize("activation", [lux.gelu, lux.swish])
+def test_on_a_grid_jet_passes_through_a_users_function(activation):
+    x, f = jnp.asarray(normal(1, 2, 5, 3)), functools.partial(bias_activation, lambda x: activation(x), bias=None)
+    assert_close(jet.jet(f, (x,), ((jnp.ones_like(x),),))[1][0], forward(f)(x))
+
+
 def test_a_stack_keeps_one_array_a_layer():
     model = lux.MLP((2, 3, 4, 5), lux.tanh, final_activation=lux.relu)
     params, state = lux.setup(0, model)

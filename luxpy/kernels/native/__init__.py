@@ -1,1 +1,5 @@
-"""Kernels in C++ for the CPU. Each stands in for a formula in JAX, which takes over wherever it does not apply."""
+"""The native kernels: C++ code for LSTMs, GRUs and convolutions on the CPU.
+
+Each kernel has an equivalent formula in JAX, which is used wherever the kernel does not apply. `library` loads the
+compiled code, `cell` and `conv` describe its calls, and `operations` turns those calls into JAX primitives.
+"""

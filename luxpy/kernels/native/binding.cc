@@ -16,7 +16,7 @@ void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
 
-// Hands out a call's settings, one after another.
+// Reads a call's integer settings in order, and checks the range of each.
 class Settings {
  public:
   explicit Settings(ffi::Span<const Index> values) : values_(values) {}
@@ -33,7 +33,7 @@ class Settings {
   std::size_t used_ = 0;
 };
 
-// Hands out a call's arrays, one after another.
+// Reads a call's input and output buffers in order, and checks the dtype and shape of each.
 class Arrays {
  public:
   using Shape = std::vector<Index>;
@@ -88,7 +88,8 @@ struct CellCall {
     kernels = &kernels_for(lanes, job.hidden);
   }
 
-  // The kept array starts with a header. Its floats are 1 if the forward pass was native, and so has filled it.
+  // The kept array holds the residuals for the backward pass, after a header of `kWidest` floats. The native forward
+  // pass sets the header to 1. The formula in JAX returns only zeros, and the backward pass must then recompute them.
   Index kept_size() const { return kWidest + kernels->cell_kept_size(job); }
 
   template <class Next>
@@ -129,7 +130,7 @@ void cell(Settings& settings, Arrays& arrays, const ForEach& for_each) {
   arrays.require_no_more();
   job.kept = header + kWidest;
   std::vector<float> own;
-  if (header[0] != 1) {  // as for one member of a pullback that was made under vmap
+  if (header[0] != 1) {  // no residuals, as in one slice of a pullback that was created under vmap
     own.resize(call.kept_size() + job.batch * job.hidden * 2);
     job.kept = own.data();
     job.values.last = {own.data() + call.kept_size(), own.data() + call.kept_size() + job.batch * job.hidden};
@@ -164,7 +165,7 @@ void conv(Settings& settings, Arrays& arrays, const ForEach& for_each) {
   is_backward ? kernels.conv_backward(job, for_each) : kernels.conv_forward(job, for_each);
 }
 
-// No exception may reach XLA, which would end the process.
+// Runs a kernel, and converts its exceptions to errors. An exception that reached XLA would end the process.
 template <void (*kernel)(Settings&, Arrays&, const ForEach&)>
 ffi::Error guarded(ffi::ThreadPool pool, ffi::Span<const Index> values, ffi::RemainingArgs inputs,
                    ffi::RemainingRets outputs) {

@@ -1,12 +1,13 @@
 // The gates of the LSTM and the GRU, for one vector of hidden features. luxpy/kernels/recurrent.py has the same
 // formulas.
 //
-// A cell's products read the row [x, 1, h], in which the 1 brings in the bias. Each gate has `hidden` columns of a
-// product's result. `kept` is what the backward pass needs besides the carry.
+// A cell multiplies the row [x, 1, h] by its stacked weights, so the 1 adds the bias. The result `z[product][gate]`
+// holds the pre-activations, with `hidden` columns per gate. `kept` holds the residuals, which are the values that the
+// backward pass needs besides the carry. The prefix `d_` marks the gradient with respect to a value.
 
 struct Lstm {
   static constexpr int kGates = 4, kCarries = 2, kKept = 4;
-  static constexpr int kProducts = 1;  // with all of [x, 1, h]
+  static constexpr int kProducts = 1;  // one matrix product, with the whole row [x, 1, h]
 
   static void forward(const Vector z[1][4], Vector carry[2], Vector kept[4]) {
     const Vector i = sigmoid(z[0][0]), f = sigmoid(z[0][1]), g = tanh(z[0][2]), o = sigmoid(z[0][3]);
@@ -15,7 +16,8 @@ struct Lstm {
     kept[0] = i, kept[1] = f, kept[2] = g, kept[3] = o;
   }
 
-  // Turns `d_carry` into the gradient of the old carry, apart from the part that goes through the product.
+  // Replaces the gradient of the new carry by that of the old carry. The caller adds the term that passes through the
+  // matrix product, which it computes from `d_z`.
   static void backward(const Vector old[2], const Vector kept[4], Vector d_carry[2], Vector d_z[1][4]) {
     const Vector i = kept[0], f = kept[1], g = kept[2], o = kept[3];
     const Vector tanh_c = tanh(f * old[1] + i * g);
@@ -31,7 +33,7 @@ struct Lstm {
 
 struct Gru {
   static constexpr int kGates = 3, kCarries = 1, kKept = 4;
-  static constexpr int kProducts = 2;  // with [x, 1], and with [1, h]
+  static constexpr int kProducts = 2;  // two matrix products, with [x, 1] and with [1, h]
 
   static void forward(const Vector z[2][3], Vector carry[1], Vector kept[4]) {
     const Vector reset = sigmoid(z[0][0] + z[1][0]), update = sigmoid(z[0][1] + z[1][1]);

@@ -1,5 +1,6 @@
-// A convolution as products. The inputs that one output pixel reads, its patch, make a row of the left factor. The
-// patches are gathered for a few pixels at a time, so that they stay in the cache.
+// A convolution as a matrix product (the im2col method). The patch of an output pixel is the set of inputs that it
+// reads, and each patch is one row of the left matrix. Only `kPixels` patches are gathered at a time, so that they stay
+// in the cache.
 
 class Convolution {
  public:
@@ -42,7 +43,7 @@ class Convolution {
     for (Index row = 0; row < patch_; ++row) sum_row(of_groups, row, width_, job_.gradients.weight + row * width_);
   }
 
-  // Neighbouring patches add to the same entries, so here a task takes whole images.
+  // Neighbouring patches add to the same entries of the gradient. Each task takes whole images, to avoid a data race.
   void gradient_of_x(const ForEach& for_each) const {
     const Matrix back = transpose(job_.values.weight, patch_, width_);
     const Index size = job_.axes[0].input * job_.axes[1].input * job_.axes[2].input * job_.in_features;
@@ -64,12 +65,13 @@ class Convolution {
   static constexpr Index kPixels = 96, kPadding = -1;
 
   const ConvJob& job_;
-  const Index width_, patch_;  // the floats of an output pixel, and of its patch
-  const Index outputs_;        // the pixels of an output image
+  const Index width_, patch_;  // the number of floats in an output pixel, and in its patch
+  const Index outputs_;        // the number of pixels in an output image
 
   double work() const { return double(job_.batch) * outputs_ * patch_ * round_up(width_, 2 * kLanes); }
 
-  // Calls visit(pixel, place in its patch, place in x or kPadding, length) for each piece of `count` pixels' patches.
+  // Splits the patches of `count` pixels, starting at the pixel `first`, into pieces that are contiguous in x. For each
+  // piece it calls visit(pixel, offset in the patch, offset in x or kPadding, length).
   template <class Visit>
   void for_each_piece(Index first, Index count, Visit visit) const {
     const ConvAxis deep = job_.axes[0], down = job_.axes[1], across = job_.axes[2];
@@ -105,11 +107,11 @@ class Convolution {
     for_each_piece(first, count, [patches, x = job_.values.x](Index pixel, Index place, Index source, Index length) {
       float* to = patches[pixel] + place;
       if (source != kPadding) return copy(x + source, length, to);
-      for (Index at = 0; at < length; at += kLanes) store(to + at, Vector{});  // what reaches too far is written again
+      for (Index at = 0; at < length; at += kLanes) store(to + at, Vector{});  // the next piece overwrites any excess
     });
   }
 
-  // The opposite of `gather`: it adds the gradient of each patch to that of x.
+  // The transpose of `gather`: it adds the gradient of each patch to that of x.
   void scatter(Index first, Index count, Rows patches) const {
     for_each_piece(first, count,
                    [patches, d_x = job_.gradients.x](Index pixel, Index place, Index source, Index length) {

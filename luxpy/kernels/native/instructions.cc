@@ -16,7 +16,7 @@
 
 namespace luxpy {
 
-namespace baseline {  // SSE2, NEON, or whatever the compiler makes of a vector of four
+namespace baseline {  // SSE2, NEON, or the compiler's own code for vectors of four floats
 constexpr Index kLanes = 4;
 #include "kernels.h"
 }  // namespace baseline

@@ -1,4 +1,4 @@
-// What the binding hands to the kernels: checked sizes, pointers to arrays in row-major order, and threads.
+// The jobs that binding.cc passes to the kernels: checked sizes, pointers to row-major arrays, and a parallel loop.
 #pragma once
 
 #include <algorithm>
@@ -14,16 +14,16 @@ namespace luxpy {
 
 using Index = std::int64_t;
 
-// The most floats that any instruction set has in a vector. It is also one cache line.
+// The largest number of floats in a SIMD vector of any instruction set. That many floats also fill one cache line.
 constexpr Index kWidest = 16;
 
 inline Index round_up(Index size, Index step) { return (size + step - 1) / step * step; }
 
-// Calls task(0) to task(count - 1), perhaps on several threads. `work` is the number of multiply-adds in them all.
+// Calls task(0) to task(count - 1), perhaps on several threads. `work` is their total number of multiply-adds.
 using ForEach = std::function<void(Index count, double work, const std::function<void(Index)>& task)>;
 
 // Each task takes a group of samples. A weight's gradient is summed within each group, and then over the groups in
-// order. The groups follow from the sizes alone, so the number of threads cannot change a result's bits.
+// order. The groups depend only on the array sizes, so the results are bitwise equal for any number of threads.
 struct Groups {
   Index samples, count = 1;
 
@@ -37,7 +37,7 @@ struct Groups {
   Index size(Index group) const { return first(group + 1) - first(group); }
 };
 
-// A recurrent cell on whole sequences. The same struct holds the arrays, or their gradients.
+// The arrays of a recurrent cell over whole sequences. A second instance of this struct holds their gradients.
 struct CellArrays {
   float* x;                      // (batch, steps, features)
   std::array<float*, 2> carry;   // h and, for an LSTM, c: (batch, hidden)
@@ -53,8 +53,8 @@ struct CellJob {
   const bool* mask;  // (batch, steps), or null. A step whose entry is false leaves the carry as it is
   CellArrays values;
   CellArrays
-      gradients;  // only for the backward pass, which reads `y` and `last`, and writes the others. `x` may be null
-  float* kept;    // what the forward pass keeps for the backward pass, or null
+      gradients;  // the backward pass reads `y` and `last`, and writes the others. `x` may be null
+  float* kept;    // the residuals that the forward pass stores for the backward pass, or null
 };
 
 // A convolution along one spatial axis. Output `o` reads the input at o * stride + k * dilation - padding, for each k.
@@ -70,10 +70,10 @@ struct ConvArrays {
 
 struct ConvJob {
   Index batch, in_features, out_features;
-  std::array<ConvAxis, 3> axes;  // with fewer than three, the first ones have length 1
+  std::array<ConvAxis, 3> axes;  // with fewer than three spatial axes, the first entries have length 1
   ConvArrays values;
   ConvArrays
-      gradients;  // only for the backward pass, which reads `y`, and writes those of the others that are not null
+      gradients;  // the backward pass reads `y`, and writes `x` and `weight` unless they are null
 };
 
 // The kernels, compiled for one instruction set.

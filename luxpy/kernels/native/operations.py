@@ -1,8 +1,18 @@
-"""A native kernel as operations of JAX, under which every transform still works.
+"""JAX primitives that run a native kernel, and that still support every JAX transformation.
 
-Three things are native: a call, a call that keeps what its backward pass needs, and that backward pass. Each operation
-also has a formula in plain JAX, and hands over to it for everything else: forward mode, higher derivatives, `vmap`,
-several devices and `export`. `jax.custom_vjp` could not do that, since it rules out forward mode.
+| primitive | what it computes | native |
+|---|---|---|
+| `_call` | the outputs | yes |
+| `_forward` | the outputs, and the residuals that the backward pass needs, which are called `kept` | yes |
+| `_tangents` | the tangents of the outputs, as a linear function of the tangents of the inputs | no |
+| `_backward` | the transpose of `_tangents`, which maps cotangents of the outputs to those of the inputs | yes |
+
+The JVP rule of `_call` binds `_forward` and `_tangents`. For a gradient, JAX transposes `_tangents` into `_backward`,
+so both passes are native. Each primitive also has a formula in plain JAX, which it uses for everything else: forward
+mode, higher derivatives, `vmap`, several devices and `export`. `jax.custom_vjp` would be simpler, but it does not
+support forward mode.
+
+An input is called moving if it is being differentiated, which means that it has a nonzero tangent.
 """
 
 import functools
@@ -18,42 +28,44 @@ from luxpy.kernels.native import library
 
 Arrays: TypeAlias = Sequence[jax.Array]
 Shapes: TypeAlias = list[tuple[int, ...]]
-Moving: TypeAlias = tuple[int, ...]  # the places of the inputs that have a tangent
+Moving: TypeAlias = tuple[int, ...]  # the positions of the moving inputs
 
 
 class Kernel(Protocol):
-    """A function from arrays to arrays, in two forms. It must be hashable, and compare by value."""
+    """A function from arrays to arrays, both in C++ and in JAX. It must be hashable, and compare by value."""
 
     def plain(self, *inputs: jax.Array) -> Arrays:
-        """Return the outputs, by the formula in JAX."""
+        """Return the outputs, computed by the formula in JAX."""
 
     def output_shapes(self, inputs: Sequence[Any]) -> Shapes:
         """Return the shapes of the outputs, which are float32."""
 
     def kept_shapes(self, inputs: Sequence[Any]) -> Shapes:
-        """Return the shapes of what the forward pass keeps. Given zeros for those, `backward` must do without them."""
+        """Return the shapes of the residuals. If `backward` receives zeros for them, it must recompute them."""
 
     def forward(self, inputs: Arrays, *, keeps: bool) -> Arrays:
-        """Return the outputs and, if `keeps`, then the kept arrays."""
+        """Return the outputs, followed by the residuals if `keeps` is true."""
 
     def backward(self, inputs: Arrays, kept: Arrays, cotangents: Arrays, moving: Moving) -> Arrays:
         """Return the gradients of the moving inputs."""
 
 
 def can_be_native(*arrays: jax.Array) -> bool:
-    """Tell whether the kernels are there, and these are float32 arrays of known, non-zero sizes that lie on no mesh."""
+    """Tell whether the kernels are loaded, and the arrays are float32, of known nonzero sizes and on no mesh."""
     types = list(map(jax.typeof, arrays))
-    sizes_fit = all(isinstance(size, int) and 0 < size < 2**31 for typed in types for size in typed.shape)
+    sizes = [size for typed in types for size in typed.shape]
+    sizes_fit = all(isinstance(size, int) and 0 < size < 2**31 for size in sizes)
     meshes = [jax.sharding.get_abstract_mesh(), *(typed.sharding.mesh for typed in types)]
     has_no_mesh = all(mesh.empty for mesh in meshes)
-    return sizes_fit and has_no_mesh and all(typed.dtype == jnp.float32 for typed in types) and library.lanes() > 0
+    are_float32 = all(typed.dtype == jnp.float32 for typed in types)
+    return sizes_fit and has_no_mesh and are_float32 and library.lanes() > 0
 
 
 def call(kernel: Kernel, *inputs: jax.Array) -> Arrays:
-    """Return a kernel's outputs. Other platforms than the CPU get the plain formula, with JAX's own derivatives."""
+    """Return a kernel's outputs. Any platform other than the CPU uses the plain formula and JAX's own derivatives."""
 
     def native(*inputs: jax.Array) -> Arrays:
-        # `checkify` looks for NaN only after operations that it knows. XLA removes this product again.
+        # `checkify` looks for NaN only after primitives that it knows, such as this multiplication. XLA removes it.
         return [1 * output for output in _call.bind(*inputs, kernel=kernel)]
 
     return jax.lax.platform_dependent(*inputs, cpu=native, default=lambda *given: list(kernel.plain(*given)))
@@ -63,28 +75,39 @@ def _only(moving: Moving, f: Callable[..., Arrays], inputs: Arrays) -> tuple[Cal
     """Return `f` as a function of its moving inputs alone, and those inputs."""
 
     def of_moving(*moved: jax.Array) -> Arrays:
-        return list(f(*(dict(enumerate(inputs)) | dict(zip(moving, moved, strict=True))).values()))
+        arguments = list(inputs)
+        for position, value in zip(moving, moved, strict=True):
+            arguments[position] = value
+        return list(f(*arguments))
 
-    return of_moving, [inputs[at] for at in moving]
+    return of_moving, [inputs[position] for position in moving]
 
 
 def _moving(tangents: Sequence[Any]) -> tuple[Moving, list[jax.Array]]:
-    """Return the places of the tangents that are not zero, and those tangents."""
-    found = {at: t for at, t in enumerate(tangents) if not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0}
-    return tuple(found), list(found.values())
+    """Return the positions of the tangents that are not symbolic zeros, and those tangents."""
+    moving = tuple(
+        position
+        for position, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0  # a mask's tangent is float0
+    )
+    return moving, [tangents[position] for position in moving]
 
 
 def _operation(
     name: str, shapes: Callable[..., Shapes], plain: Callable[..., Arrays], native: Callable[..., Arrays] | None
 ) -> Primitive:
-    """Return an operation that runs as `native` on one CPU device, and is `plain` in every other respect."""
+    """Return a primitive that is lowered to `native` on a single CPU device.
+
+    Its other lowerings, its eager evaluation, its JVP rule and its batching rule use `plain`.
+    """
 
     def types(*inputs: Any, **params: Any) -> list[Any]:
         return [jax.core.ShapedArray(shape, jnp.float32) for shape in shapes(*inputs, **params)]
 
     def derivative(primals: Arrays, tangents: Sequence[Any], **params: Any) -> Any:
         moving, tangents = _moving(tangents)
-        return jax.jvp(*_only(moving, functools.partial(plain, **params), primals), tangents)
+        f, moved = _only(moving, functools.partial(plain, **params), primals)
+        return jax.jvp(f, moved, tangents)
 
     def batched(inputs: Arrays, axes: Sequence[int | None], **params: Any) -> tuple[Arrays, list[int]]:
         outputs = jax.vmap(functools.partial(plain, **params), tuple(axes))(*inputs)
@@ -108,30 +131,35 @@ def _operation(
 
 
 def _plain_forward(*inputs: jax.Array, kernel: Kernel) -> Arrays:
-    return [*kernel.plain(*inputs), *(jnp.zeros(shape, jnp.float32) for shape in kernel.kept_shapes(inputs))]
-
-
-# The two linear operations take `count` inputs, then the kept arrays, and then the tangents or cotangents.
+    """Return the formula's outputs, and zeros in place of the residuals."""
+    outputs = kernel.plain(*inputs)
+    no_residuals = [jnp.zeros(shape, jnp.float32) for shape in kernel.kept_shapes(inputs)]
+    return [*outputs, *no_residuals]
 
 
 def _split(arrays: Sequence[Any], kernel: Kernel, count: int) -> tuple[Arrays, Arrays, Sequence[Any]]:
+    """Split the arguments of `_tangents` or `_backward` into `count` inputs, the residuals, and the (co)tangents."""
     end = count + len(kernel.kept_shapes(arrays[:count]))
     return arrays[:count], arrays[count:end], arrays[end:]
 
 
 def _plain_tangents(*arrays: jax.Array, kernel: Kernel, count: int, moving: Moving) -> Arrays:
     inputs, _, tangents = _split(arrays, kernel, count)
-    return jax.jvp(*_only(moving, kernel.plain, inputs), list(tangents))[1]
+    f, moved = _only(moving, kernel.plain, inputs)
+    _, output_tangents = jax.jvp(f, moved, list(tangents))
+    return output_tangents
 
 
 def _plain_backward(*arrays: jax.Array, kernel: Kernel, count: int, moving: Moving) -> Arrays:
     inputs, _, cotangents = _split(arrays, kernel, count)
     f, moved = _only(moving, kernel.plain, inputs)
-    return list(jax.vjp(f, *moved)[1](list(cotangents)))
+    _, pullback = jax.vjp(f, *moved)
+    return list(pullback(list(cotangents)))
 
 
 def _native_backward(*arrays: jax.Array, kernel: Kernel, count: int, moving: Moving) -> Arrays:
-    return kernel.backward(*_split(arrays, kernel, count), moving)
+    inputs, kept, cotangents = _split(arrays, kernel, count)
+    return kernel.backward(inputs, kept, cotangents, moving)
 
 
 _call = _operation(
@@ -161,32 +189,41 @@ _backward = _operation(
 
 
 def _call_derivative(inputs: Arrays, tangents: Sequence[Any], *, kernel: Kernel) -> tuple[Arrays, Arrays]:
-    """For a gradient, JAX runs `_forward` and transposes `_tangents`. Only in forward mode does it run the latter."""
+    """The JVP rule of `_call`. Forward mode evaluates `_tangents`, and reverse mode transposes it."""
     moving, tangents = _moving(tangents)
     results = _forward.bind(*inputs, kernel=kernel)
-    end = len(results) - len(kernel.kept_shapes(inputs))
-    linear = _tangents.bind(*inputs, *results[end:], *tangents, kernel=kernel, count=len(inputs), moving=moving)
-    return results[:end], linear
+    output_count = len(results) - len(kernel.kept_shapes(inputs))
+    outputs, kept = results[:output_count], results[output_count:]
+    output_tangents = _tangents.bind(*inputs, *kept, *tangents, kernel=kernel, count=len(inputs), moving=moving)
+    return outputs, output_tangents
 
 
 def _transposed_by(other: Primitive) -> Callable[..., list[Any]]:
+    """Return a transpose rule that binds `other`. `_tangents` and `_backward` are each other's transposes."""
+
     def transposed(cotangents: Sequence[Any], *arrays: Any, kernel: Kernel, count: int, moving: Moving) -> list[Any]:
         inputs, kept, linear = _split(arrays, kernel, count)
-        given = *inputs, *kept, *map(ad.instantiate_zeros, cotangents)
-        results = zip(other.bind(*given, kernel=kernel, count=count, moving=moving), linear, strict=True)
-        wanted = [result if ad.is_undefined_primal(array) else None for result, array in results]
+        cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+        results = other.bind(*inputs, *kept, *cotangents, kernel=kernel, count=count, moving=moving)
+        pairs = zip(results, linear, strict=True)
+        wanted = [result if ad.is_undefined_primal(array) else None for result, array in pairs]
         return [None] * (len(inputs) + len(kept)) + wanted
 
     return transposed
 
 
 def _call_transposed(cotangents: Sequence[Any], *inputs: Any, kernel: Kernel) -> list[Any]:
-    """A convolution is linear in each input, so `jax.linear_transpose` and JAX's linear solvers may transpose it."""
-    moving = tuple(at for at, given in enumerate(inputs) if ad.is_undefined_primal(given))
+    """The transpose rule of `_call`, which uses the plain formula.
+
+    A convolution is linear in each input, so `jax.linear_transpose` and JAX's linear solvers may transpose it.
+    """
+    moving = tuple(position for position, given in enumerate(inputs) if ad.is_undefined_primal(given))
     f, unknown = _only(moving, kernel.plain, inputs)
     shapes = [jax.ShapeDtypeStruct(given.aval.shape, given.aval.dtype) for given in unknown]
-    results = jax.linear_transpose(f, *shapes)(list(map(ad.instantiate_zeros, cotangents)))
-    return [results[moving.index(at)] if at in moving else None for at in range(len(inputs))]
+    transpose = jax.linear_transpose(f, *shapes)
+    results = transpose([ad.instantiate_zeros(cotangent) for cotangent in cotangents])
+    by_position = dict(zip(moving, results, strict=True))
+    return [by_position.get(position) for position in range(len(inputs))]
 
 
 ad.primitive_transposes[_call] = _call_transposed

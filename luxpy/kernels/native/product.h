@@ -1,6 +1,6 @@
-// Matrices, and the one product that all the kernels share.
+// Matrices, and the matrix product that all the kernels use.
 
-// Rows of floats that something else owns.
+// A view of rows of floats. It does not own their memory.
 struct Rows {
   float* data;
   Index stride;
@@ -12,10 +12,10 @@ struct Rows {
 // Returns the stride for rows of `columns` floats, so that a whole vector can be loaded or stored at any column.
 inline Index stride_for(Index columns) {
   const Index stride = round_up(columns + kLanes - 1, kLanes);
-  return stride % 64 ? stride : stride + kWidest;  // rows that are a power of two apart compete for lines of the cache
+  return stride % 64 ? stride : stride + kWidest;  // rows a power of two apart would map to the same cache sets
 }
 
-// Rows that are at first zero, each with room to spare at its end.
+// A matrix that owns its memory and starts as zeros. Each row is padded, so a vector may extend past its last column.
 class Matrix : public Rows {
  public:
   Matrix(Index rows, Index columns) : Rows{nullptr, stride_for(columns)}, memory_(rows * stride + kWidest) {
@@ -27,7 +27,7 @@ class Matrix : public Rows {
   std::vector<float> memory_;
 };
 
-// The left factor of a product. It is read one number at a time, so it may as well be transposed.
+// The left matrix of a product. It is read one number at a time, so transposing it only swaps its strides.
 struct Factor {
   const float* data;
   Index row_stride, column_stride;
@@ -38,7 +38,8 @@ inline Factor transposed(Rows rows) { return {rows.data, 1, rows.stride}; }
 
 enum class Result { kReplaces, kIsAdded };
 
-// The part of the result that is summed in registers. AVX-512 has 32 of them, and the others at least 16.
+// A tile is the block of the result that is accumulated in vector registers. AVX-512 has 32 registers, and the other
+// instruction sets have at least 16.
 constexpr int kTileRows = 6, kTileVectors = kLanes == 16 ? 4 : 2;
 
 template <int kRows, int kVectors>
@@ -63,7 +64,7 @@ inline void multiply_tile(Factor a, Rows b, Rows c, Index depth, Result result) 
   }
 }
 
-// Goes down a strip of the result, in the tallest tiles that fit.
+// Computes a strip of the result, which is `kVectors` vectors wide, from top to bottom in the tallest tiles that fit.
 template <int kRows, int kVectors>
 inline void multiply_strip(Factor a, Rows b, Rows c, Index rows, Index depth, Result result) {
   for (; rows >= kRows; rows -= kRows) {
@@ -76,7 +77,7 @@ inline void multiply_strip(Factor a, Rows b, Rows c, Index rows, Index depth, Re
   }
 }
 
-// Goes across the result, in the widest strips that fit.
+// Computes the result from left to right, in the widest strips that fit.
 template <int kVectors>
 inline void multiply_strips(Factor a, Rows b, Rows c, Index rows, Index depth, Index vectors, Result result) {
   for (; vectors >= kVectors; vectors -= kVectors) {
@@ -91,7 +92,7 @@ inline void multiply_strips(Factor a, Rows b, Rows c, Index rows, Index depth, I
 
 // Computes c (rows, columns) from a (rows, depth) times b (depth, columns). It rounds `columns` up to whole vectors.
 inline void multiply(Factor a, Rows b, Rows c, Index rows, Index depth, Index columns, Result result) {
-  constexpr Index kMostDepth = 96;  // a strip of b then stays in the first cache, while the tiles go down
+  constexpr Index kMostDepth = 96;  // a strip of b then stays in the L1 cache for all the tiles of a strip
   const Index parts = (depth + kMostDepth - 1) / kMostDepth, vectors = (columns + kLanes - 1) / kLanes;
   const Index part = parts > 1 ? (depth + parts - 1) / parts : depth;
   for (Index k = 0; k < depth; k += part) {

@@ -1,7 +1,8 @@
-// A cell over whole sequences. Each task takes a group of samples through every step, and waits for no other task.
+// An LSTM or a GRU over whole sequences. Each task runs all time steps for one group of samples, so the tasks never
+// wait for each other.
 
-// Where things are in the row that one sample has for one step: [x, 1, h], then c, then the cell's kept values.
-// Each part from h on starts at a whole vector.
+// The memory layout of the row that belongs to one sample at one step: [x, 1, h], then c for an LSTM, then the cell's
+// residuals (`kept`). h and each later part start at a multiple of the vector width.
 template <class Cell>
 struct Layout {
   Index features, hidden, padded, h, size;
@@ -11,7 +12,7 @@ struct Layout {
         hidden(job.hidden),
         padded(round_up(hidden, kLanes)),
         h(round_up(features + 1, kLanes)),
-        size((h + (Cell::kCarries + Cell::kKept) * padded) | kLanes) {}  // an odd number of vectors, for the cache
+        size((h + (Cell::kCarries + Cell::kKept) * padded) | kLanes) {}  // an odd vector count avoids cache conflicts
 
   Index one() const { return h - 1; }
   Index x() const { return one() - features; }
@@ -66,7 +67,7 @@ class Recurrence {
 
   double work() const { return double(job_.batch) * job_.steps * (at_.weights() + 400 * at_.padded); }
 
-  // Returns the index, in an array (batch, steps), of what a sample reads at its `step`-th step.
+  // Returns the flat index into an array (batch, steps) for a sample's `step`-th step, in the order of processing.
   Index place(Index sample, Index step) const {
     return sample * job_.steps + (job_.reverse ? job_.steps - 1 - step : step);
   }
@@ -84,14 +85,14 @@ class Recurrence {
     return made;
   }
 
-  // Returns room for each product's result.
+  // Returns a buffer for each product's result.
   std::vector<Matrix> like_gates(Index rows) const {
     std::vector<Matrix> made;
     for (int product = 0; product < Cell::kProducts; ++product) made.push_back(Matrix(rows, at_.gates()));
     return made;
   }
 
-  // Returns each product's matrix: the weights for x, the bias and the weights for h, as far as it reads them.
+  // Returns each product's matrix, which stacks the weights and biases for the part of [x, 1, h] that it reads.
   std::vector<Matrix> stacked_weights() const {
     std::vector<Matrix> stacked = like_weights();
     for (int source = 0; source < 2; ++source) {
@@ -106,15 +107,15 @@ class Recurrence {
   }
 
   void forward_group(Index group, const std::vector<Matrix>& weights) const {
-    const Layout<Cell> at = at_;  // a copy of its own, which the compiler knows that no store can change
+    const Layout<Cell> at = at_;  // the compiler knows that no store can change a local copy
     const Index first = groups_.first(group), count = groups_.size(group);
     const std::vector<Matrix> z = like_gates(count);
-    // With nothing to keep, two steps' rows take turns.
+    // If no residuals are needed, the steps alternate between two buffers.
     const Matrix spare(job_.kept ? 0 : 2 * count, at.size);
     const Rows all = job_.kept ? kept_rows(group) : spare.from(0, 0);
     const Index slots = job_.kept ? job_.steps + 1 : 2;
 
-    // The kept array can reach the user, as part of a pullback. So its gaps get zeros too, here and in the loop.
+    // The user can see the residuals in a pullback. So their unused entries are set to 0, here and in the loop.
     if (job_.kept) std::fill_n(all[job_.steps * count], count * at.size, 0.0f);
     for (Index row = 0; row < count; ++row) {
       for (int part = 0; part < Cell::kCarries; ++part) {
@@ -170,7 +171,7 @@ class Recurrence {
     const Layout<Cell> at = at_;
     const Index first = groups_.first(group), count = groups_.size(group);
     const Rows all = kept_rows(group);
-    // The gradients of the weights and of x are taken for several steps at once, which makes larger products.
+    // The gradients of the weights and of x are taken for several steps at once, since larger products are faster.
     const Index steps_at_once = std::clamp<Index>(96 / count, 1, job_.steps);
     std::vector<Matrix> sums = like_weights();
     const std::vector<Matrix> d_z = like_gates(steps_at_once * count);
@@ -213,8 +214,8 @@ class Recurrence {
     return sums;
   }
 
-  // A gate's last vector may reach into the next gate's columns. So the columns go downwards, and what was written too
-  // far is overwritten later.
+  // A gate's last vector may extend into the first columns of the next gate. The columns are processed in descending
+  // order, so that those entries are overwritten with the right values afterwards.
   static void backward_row(const Layout<Cell>& at, const float* now, bool is_real, const float* d_y, float* d_carry,
                            float* const d_z_of_row[]) {
     for (Index column = at.padded - kLanes; column >= 0; column -= kLanes) {

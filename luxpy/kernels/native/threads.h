@@ -1,4 +1,4 @@
-// Sharing tasks between the calling thread and XLA's pool.
+// A parallel loop that divides its tasks between the calling thread and XLA's thread pool.
 #pragma once
 
 #include <atomic>
@@ -12,7 +12,7 @@ namespace luxpy {
 // Each thread claims the next task until none is left. The caller does so too, and waits only for tasks that have been
 // claimed. So this cannot deadlock, even if the caller is one of the pool's threads and all the others are busy.
 inline void for_each_on(xla::ffi::ThreadPool& pool, Index count, double work, const std::function<void(Index)>& task) {
-  constexpr double kLeastWorkOfAThread = 1e6;  // in multiply-adds; for less, waking a thread takes too long
+  constexpr double kLeastWorkOfAThread = 1e6;  // in multiply-adds; less work does not repay waking a thread
   struct Progress {
     std::atomic<Index> claimed{0}, finished{0};
     std::atomic<bool> lacks_memory{false};

@@ -1,4 +1,4 @@
-// A vector of `kLanes` floats, with the arithmetic that GCC and Clang give such types, and the activations on it.
+// A SIMD vector of `kLanes` floats, which uses the vector extensions of GCC and Clang, and its activation functions.
 
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
@@ -13,7 +13,7 @@ inline void store(float* to, Vector vector) { __builtin_memcpy(to, &vector, size
 
 inline Vector filled(float value) { return value - Vector{}; }
 
-// Copies exactly `count` floats, at least one, in pieces that may overlap. For short rows that beats a call of memcpy.
+// Copies exactly `count` >= 1 floats, in pieces that may overlap. For short rows this is faster than calling memcpy.
 [[gnu::always_inline]] inline void copy(const float* from, Index count, float* to) {
   if (count >= kLanes) {
     for (Index at = 0; at + kLanes < count; at += kLanes) store(to + at, load(from + at));
@@ -26,7 +26,7 @@ inline Vector filled(float value) { return value - Vector{}; }
   }
 }
 
-// Adds exactly `count` floats to others.
+// Adds exactly `count` floats of `from` to those of `to`.
 inline void add(const float* from, Index count, float* to) {
   Index at = 0;
   for (; at + kLanes <= count; at += kLanes) store(to + at, load(to + at) + load(from + at));
@@ -39,7 +39,7 @@ inline void add(const float* from, Index count, float* to) {
 inline Vector exp_minus_one(Vector x) {
   x = filled(88) < x ? filled(88) : x;
   x = filled(-88) > x ? filled(-88) : x;
-  constexpr float kRounder = 0x1.8p23f + 127;  // the sum with this has n + 127, the exponent of 2^n, in its last bits
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding this leaves n + 127, the exponent of 2^n, in the last bits
   const Vector rounded = x * 1.44269504f + kRounder;
   const Vector n = rounded - kRounder;
   const Vector power = (Vector)((Bits)rounded << 23);
