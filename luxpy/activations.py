@@ -534,7 +534,11 @@ def glu(x: Any, axis: int = -1) -> jax.Array:
         [1.0, 3.0]
     """
     x = as_inexact(x)
-    if x.ndim == 0 or x.shape[axis] % 2:
+    if not -x.ndim <= axis < x.ndim:
+        raise ShapeError(
+            f"glu expects an input that has the axis {axis}, but got shape {x.shape}. Pass the axis of the features."
+        )
+    if x.shape[axis] % 2:
         raise ShapeError(
             f"glu expects an even size on axis {axis}, but got shape {x.shape}. "
             "It splits that axis into two halves, so double the number of features that it receives."

@@ -197,6 +197,14 @@ def test_with_the_new_checkpoint_derivatives_hold_and_only_the_output_is_kept(ac
     assert_close(arrays, [y], 0)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "message"), [((4,), 1, "has the axis 1"), ((), -1, "has the axis -1"), ((3,), 0, "an even size")]
+)
+def test_glu_names_an_axis_that_it_cannot_split(shape, axis, message):
+    with pytest.raises(lux.ShapeError, match=message):
+        lux.glu(np.ones(shape), axis)
+
+
 def test_a_dead_relu_stops_an_infinite_gradient():
     assert jax.grad(lambda x: jnp.sqrt(bias_activation("relu", x, None)))(-1.0) == 0
 
