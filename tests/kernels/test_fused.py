@@ -154,6 +154,12 @@ def test_jet_passes_through(activation):
     assert_close(jet.jet(f, (x,), ((jnp.ones_like(x),),))[1][0], forward(f)(x))
 
 
+@pytest.mark.parametrize("activation", [lux.gelu, lux.swish])
+def test_on_a_grid_jet_passes_through_a_users_function(activation):
+    x, f = jnp.asarray(normal(1, 2, 5, 3)), functools.partial(bias_activation, lambda x: activation(x), bias=None)
+    assert_close(jet.jet(f, (x,), ((jnp.ones_like(x),),))[1][0], forward(f)(x))
+
+
 def test_a_stack_keeps_one_array_a_layer():
     model = lux.MLP((2, 3, 4, 5), lux.tanh, final_activation=lux.relu)
     params, state = lux.setup(0, model)
@@ -189,6 +195,14 @@ def test_with_the_new_checkpoint_derivatives_hold_and_only_the_output_is_kept(ac
         jax.config.update("jax_remat3", before)
     assert_close(got, want, 1e-9)
     assert_close(arrays, [y], 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "message"), [((4,), 1, "has the axis 1"), ((), -1, "has the axis -1"), ((3,), 0, "an even size")]
+)
+def test_glu_names_an_axis_that_it_cannot_split(shape, axis, message):
+    with pytest.raises(lux.ShapeError, match=message):
+        lux.glu(np.ones(shape), axis)
 
 
 def test_a_dead_relu_stops_an_infinite_gradient():
