@@ -1,4 +1,17 @@
-"""`fit`: the training loop's arguments, checked and put together."""
+"""`fit`, the training loop. This file checks the arguments and puts the parts together.
+
+The files of this package share these terms:
+
+- A *run* is a `TrainState`.
+- The *form* of a pytree is its structure with the shape and dtype of each leaf. Each form is traced separately.
+- A *source* wraps the `data` argument on the host (sources.py, streams.py, iterables.py).
+- A *chunk* is the data that a source gives for the steps between two checks of the results by the host.
+- A *feed* is a pytree on the device from which a compiled loop picks one batch for each step (feeds.py).
+- A *part* is a range of batches in one feed. A chunk consists of parts.
+- A step is *healthy* if the loss, the params and the model's state stay finite.
+
+trainer.py has the loop on the host, loop.py compiles and starts the loops on the device, and advance.py defines them.
+"""
 
 import re
 from collections.abc import Iterable
@@ -51,54 +64,73 @@ def fit(
     mesh: Any = None,
     progress: bool | None = None,
 ) -> tuple[TrainState, History]:
-    """Train, and return the new run and its history.
+    """Train a model, and return the new train state and the history of the training.
 
-    It makes the steps that a `for` loop over `train_step` would, but many of them in each compiled call. The objective,
-    the model, the optimizer and a data function are traced at each call, so a change in what they close over is seen.
-    Nothing is compiled unless the traced program is new. The run that is passed in stays valid.
+    Each step makes the update that `train_step` makes on the same batch with the same `seed`, up to rounding errors.
+    `fit` is faster than a loop over `train_step`, because each compiled call makes many steps. It also stops with an
+    error if the training diverges.
+
+    Each call of `fit` traces the objective, the model, the optimizer and a data function again. So it uses the current
+    values of the variables that they close over. It compiles only if the traced program is new.
 
     Args:
-        run: The train state to go on from.
-        objective: A `Loss`, or a function `objective(model, params, state, batch) -> (loss, state, aux)`. With a
-            further parameter `key`, it gets a fresh random key at each step.
-        data: One batch (a tuple, dict or array); a `DataLoader`, list or other iterable of batches; or a function
-            `data(key, step) -> batch`, which is compiled into the step. With a further parameter `run`, that
-            function gets the run too.
-        epochs: How many passes over the data to make. Give this or `steps`.
-        steps: How many steps to make.
-        seed: With `run.step`, decides the keys that a data function and an objective get.
-        validation: Held-out data, in any form that `data` takes. It is evaluated in test mode, with
-            `run.eval_params`. The objective's loss and scalar aux on it go into `history.validation`.
-        metrics: Functions `f(prediction, target)` by name, to measure on the validation data.
+        run: The `TrainState` to start from. It is not changed, and its arrays stay valid.
+        objective: A `Loss`, which needs batches `(x, target)`, or a function
+            `objective(model, params, state, batch) -> (loss, state, aux)`. `aux` is a dict of further values to record.
+            If the function has a fifth parameter named `key`, with no default, it gets a new random key at each step.
+        data: One batch (a tuple, dict or array), which every step uses; a `DataLoader`; a list or another iterable of
+            batches; or a function `data(key, step) -> batch`, which is compiled into the step. If the function has a
+            third parameter named `run`, with no default, it also gets the current train state.
+        epochs: The number of passes over the data. Pass either `epochs` or `steps`. A data function needs `steps`.
+        steps: The number of steps to make in this call.
+        seed: An integer or a JAX key. The keys for the objective and a data function depend only on `seed` and
+            `run.step`. A `DataLoader` has its own seed.
+        validation: Held-out data, of any kind that `data` takes. The model is evaluated on it in test mode, with
+            `run.eval_params`. The loss and each scalar in the aux are stored in `history.validation`.
+        metrics: A dict of functions `f(prediction, target)` to evaluate on the validation data, whose batches must
+            then be `(x, target)`. The results are stored in `history.validation` under the same names.
         evaluate: A function `evaluate(run)` that returns a dict of numbers for `history.validation`. It is not
             compiled, so it may use NumPy. It works with or without `validation`.
-        evaluate_every: The steps between evaluations, at which the callbacks run too. By default one epoch, or 100
-            for one batch, a function or an iterator. There is always one at the end.
-        patience: Stop after this many evaluations in a row without a new best value of `monitor`. The best run is
-            then returned in place of the last, whichever argument ends the training.
-        monitor: The entry of `history.validation` that `patience` follows. Lower is better. With a minus in front, as
-            in `"-accuracy"`, higher is better.
-        callbacks: Functions `callback(run, history)`. One that returns True stops the training. One that returns a
-            `TrainState` replaces the run, apart from its `step`.
-        checkpoint: A file to save the run and the history to: as the training goes, at its end, on Ctrl-C and on
-            an error other than a divergence.
-        checkpoint_every: The steps between saves. By default, about a minute's worth.
-        resume: If the checkpoint exists, go on from it to the same end. Without this, that raises.
-        mesh: A `jax.sharding.Mesh` to split each batch over.
-        progress: Whether to show a bar. By default, on a terminal and in a notebook.
+        evaluate_every: The number of steps between evaluations. An evaluation runs the validation, then `evaluate`,
+            then the callbacks. The default is one epoch, or 100 steps for one batch, a data function, or an iterator
+            with `steps`. There is also an evaluation after the last step, but none before the first step.
+        patience: Stop after this many evaluations in a row without a new best value of `monitor`. With `patience`,
+            `fit` returns the train state of the best evaluation, even if another argument ends the training. That is
+            the state from before the callbacks of that evaluation. If the monitored value was always NaN, `fit` returns
+            the last train state. A callback that replaces the model or the optimizer discards the best state so far.
+        monitor: The name of the entry in `history.validation` that `patience` follows. Lower is better. With a minus
+            sign in front, as in `"-accuracy"`, higher is better.
+        callbacks: A function `callback(run, history)`, or a list of such functions, to call at each evaluation. A
+            callback can return None to continue, True to stop the training, or a `TrainState` to replace the current
+            train state. It cannot change `run.step`.
+        checkpoint: The path of a file for the train state and the history. `fit` saves it during the training, at the
+            end, after Ctrl-C, and after any error other than a divergence.
+        checkpoint_every: The number of steps between saves. By default `fit` saves about once a minute, or less often
+            if saving would take more than 5% of the time.
+        resume: Whether to continue from `checkpoint` if that file exists. `epochs` and `steps` still count from the
+            `run` that you pass. If `resume` is False, an existing file is an error.
+        mesh: A `jax.sharding.Mesh`. Each batch is split among its devices.
+        progress: Whether to show a progress bar. By default the bar is shown in a terminal and in a notebook.
+
+    Returns:
+        A pair `(run, history)`: the last `TrainState`, or the best with `patience`, and the `History` of all steps.
 
     Raises:
-        DivergenceError: The loss, the updated params or the model's state are no longer finite. It holds the run from
-            before that step. Any error that ends the training has `.run`, `.best`, `.history` and `.batches`.
-        CheckpointError: The checkpoint exists without `resume`, does not fit the run, or cannot be written.
+        DivergenceError: The loss, the updated params or the model's state are not finite. The error's `.run` is the
+            train state from before that step. Any error during the training, Ctrl-C included, has the attributes
+            `.run`, `.best`, `.history` and `.batches`.
+        CheckpointError: The checkpoint exists but `resume` is False, it does not match `run`, or it cannot be written.
 
     Examples:
         >>> model = lux.Dense(1, 1)
         >>> run = lux.TrainState.create(model, *lux.setup(0, model), optax.sgd(0.1))
-        >>> x = jnp.linspace(-1, 1, 32)[:, None]
-        >>> run, history = lux.fit(run, lux.MSELoss(), lux.DataLoader((x, 3 * x), 8, shuffle=True), epochs=50)
-        >>> round(float(run.params["weight"][0, 0]), 3), history.stop_reason
-        (3.0, 'epochs')
+        >>> x = np.linspace(-1, 1, 32)[:, None]
+        >>> loader = lux.DataLoader((x, 3 * x), batch_size=8, shuffle=True)
+        >>> run, history = lux.fit(run, lux.MSELoss(), loader, epochs=50)
+        >>> round(run.params["weight"].item(), 3)
+        3.0
+        >>> history.loss.shape, history.stop_reason
+        ((200,), 'epochs')
     """
     check_run(run)
     forget_unused_iterators()
@@ -106,14 +138,19 @@ def fit(
     if evaluate is None:
         monitored = None if monitor == "loss" else monitor
         _check_needs("validation", validation, instead="evaluate", patience=patience, monitor=monitored)
-    _check_needs(
-        "checkpoint", checkpoint, checkpoint_every=checkpoint_every, resume=check_flag("resume", resume) or None
-    )
-    objective, key, callbacks = as_objective(objective), as_key(seed), _check_callbacks(callbacks)
+    resumes = check_flag("resume", resume)
+    _check_needs("checkpoint", checkpoint, checkpoint_every=checkpoint_every, resume=resumes or None)
+    objective = as_objective(objective)
+    key = as_key(seed)
+    callbacks = _check_callbacks(callbacks)
     placement = Placement.of(run, mesh)
+
     with placement.active():
-        standing, history = Standing(ready_to_train(run, placement)), History(int(run.step))
-        source = _source(data, key, standing.run, placement, epochs is not None, checkpoint is not None)
+        standing = Standing(ready_to_train(run, placement))
+        history = History(int(run.step))
+        source = _source(
+            data, key, standing.run, placement, counts_epochs=epochs is not None, is_saved=checkpoint is not None
+        )
         held_out = None if validation is None else Validation(validation, objective, metrics, key, placement)
         evaluation = None
         if held_out is not None or evaluate is not None:
@@ -128,12 +165,15 @@ def fit(
             patience=patience,
             checkpoint_every=checkpoint_every,
         )
+
         file = None
+        saved = None
         if checkpoint is not None:
             file = Checkpoint(checkpoint, _settings(run, data, key, patience, monitor), placement)
-        if file and (saved := file.open(standing.run, resume=resume)):
+            saved = file.open(standing.run, resume=resume)
+        if saved is not None:
             standing, history = saved
-            if patience is None:  # or a best run from earlier, never updated, would be returned
+            if patience is None:  # otherwise `fit` would return a saved best run that nothing updates
                 standing = standing.without_best()
             schedule = schedule.resumed(history)
             try:
@@ -142,30 +182,48 @@ def fit(
                 attach(error, run=standing.run, best=standing.best, history=history, batches=[])
                 raise
         history._may_repeat_steps = resume
+
         loop = Loop(objective, key, placement)
         trainer = Trainer(standing, history, loop, source, placement, schedule, evaluation, callbacks, file)
-        with Progress(progress if placement.leads() else False, lambda: _total(schedule, source), history) as bar:
+        shows_bar = progress if placement.leads() else False
+        with Progress(shows_bar, lambda: _total(schedule, source), history) as bar:
             trained = trainer.train(bar)
     return placement.hand_back(trained, run), history
 
 
 def _check_needs(name: str, value: Any, *, instead: str | None = None, **dependants: Any) -> None:
+    """Raise if the argument `name` is None although an argument that depends on it was passed.
+
+    `instead` names another argument that would serve as well. It is used only in the message.
+    """
+    if value is not None:
+        return
+    needed = f"`{name}`" if instead is None else f"`{name}` or `{instead}`"
     for dependant, given in dependants.items():
-        if value is None and given is not None:
-            needed = f"`{name}`" if instead is None else f"`{name}` or `{instead}`"
+        if given is not None:
             raise ArgumentError(f"expects {needed} together with `{dependant}`, but got none. Pass {needed}.")
 
 
 def _settings(run: TrainState, data: Any, key: jax.Array, patience: Any, monitor: str) -> dict[str, str]:
-    settings = {"model": re.sub(r" at 0x\w+", "", repr(run.model)), "seed": str(jax.random.key_data(key))}
-    settings["use of patience"] = str(patience is not None)
-    settings["monitor"] = "loss" if patience is None else monitor
-    return settings | ({"choice of batches": data._lux_settings()} if hasattr(data, "_lux_settings") else {})
+    """Describe the arguments that should stay the same when a training resumes.
+
+    The names are stored in the checkpoint, and appear in the warning about a change.
+    """
+    settings = {
+        "model": re.sub(r" at 0x\w+", "", repr(run.model)),  # a function's address differs between processes
+        "seed": str(jax.random.key_data(key)),
+        "use of patience": str(patience is not None),
+        "monitor": "loss" if patience is None else monitor,
+    }
+    if hasattr(data, "_lux_settings"):
+        settings["choice of batches"] = data._lux_settings()
+    return settings
 
 
 def _source(
     data: Any, key: jax.Array, run: TrainState, placement: Placement, counts_epochs: bool, is_saved: bool
 ) -> Source:
+    """Return the source for this kind of `data` argument."""
     match kind_of(data, "data"):
         case Kind.ONE_BATCH:
             return FromBatch(data, placement)
@@ -180,32 +238,35 @@ def _source(
 
 
 def _catch_up(source: Source, schedule: Schedule, history: History) -> None:
-    """Bring the data to where the saved history ends."""
-    if history.stop_reason != "callbacks":  # the other reasons are found again, if they still hold
+    """Advance the data to the last step of a resumed history. Raise if that step is after the requested end."""
+    if history.stop_reason != "callbacks":  # the trainer finds the other reasons again, if they still hold
         history.stop_reason = None
     if not schedule.is_passed(history):
         source.catch_up(history, schedule.given_step)
     if schedule.is_passed(history):
         raise CheckpointError(
             f"expects a checkpoint from before the end that `{schedule.limit}` sets, but it is at step "
-            f"{history._last_step}. Ask for at least as much training, or pass a new path."
+            f"{history._last_step}. Pass a larger `{schedule.limit}`, or a new path for `checkpoint`."
         )
 
 
 def _total(schedule: Schedule, source: Source) -> int | None:
-    """Return the number of steps for the progress bar to expect."""
+    """Return the total number of steps for the progress bar, or None if it is unknown."""
     if schedule.steps != NEVER:
         return schedule.steps
-    epoch = source.expected_epoch()
-    return None if epoch is None else epoch * schedule.epochs
+    steps_per_epoch = source.expected_epoch()
+    return None if steps_per_epoch is None else steps_per_epoch * schedule.epochs
 
 
 def _check_callbacks(callbacks: Any) -> list[Callback]:
-    given = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
+    """Return the `callbacks` argument as a list of functions."""
+    if callbacks is None:
+        return []
+    given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for callback in given:
         if not callable(callback):
             raise StructureError(
                 f"expects `callbacks` to be functions of (run, history), but got {describe(callback)}. "
-                "Pass a list of them."
+                "Pass a function `callback(run, history)`, or a list of such functions."
             )
     return given

@@ -1,6 +1,8 @@
-"""How far each iterator has been read by a training with a checkpoint.
+"""How far a training with a checkpoint has read each iterator.
 
-A resumed training passes over the batches that it has had. An iterator that it was reading before is past them already.
+A resumed training skips the batches that it has already trained on. That is right for a new iterator. But in the same
+process, the user may pass the iterator that was being read before, which is already past those batches. A *bookmark*
+remembers the position of each iterator, so that no batch is skipped twice.
 """
 
 import dataclasses
@@ -11,29 +13,30 @@ from typing import Any
 
 @dataclasses.dataclass
 class Bookmark:
-    """The step of the run that an iterator's next batch is for, or None if no batch was read yet."""
+    """The position of an iterator: the `run.step` that its next batch is for, or None if no batch has been read."""
 
     step: int | None = None
 
 
-_bookmarks: dict[int, Bookmark] = {}
-_held: dict[int, Any] = {}  # the iterators that take no weak reference, so that no other object gets their id
+_bookmarks: dict[int, Bookmark] = {}  # by the id of the iterator
+# Iterators that do not support weak references are kept alive here, so that no other object gets their id.
+_held: dict[int, Any] = {}
 
 
 def bookmark_of(iterator: Any) -> Bookmark:
-    """Return an iterator's bookmark."""
+    """Return an iterator's bookmark, which is created at the first call."""
     key = id(iterator)
     if key not in _bookmarks:
         _bookmarks[key] = Bookmark()
         try:
             weakref.finalize(iterator, _bookmarks.pop, key)
-        except TypeError:  # those of Python's own containers and of itertools
+        except TypeError:  # the iterators of built-in containers and of itertools have no weak references
             _held[key] = iterator
     return _bookmarks[key]
 
 
 def forget_unused_iterators() -> None:
-    """Let go of the iterators, and so of their data, that only this module still holds."""
+    """Release the iterators that only this module refers to, so that their data can be freed."""
     for key in list(_held):
-        if sys.getrefcount(_held[key]) <= 2:  # the entry, and the argument of this very call
+        if sys.getrefcount(_held[key]) <= 2:  # one reference is the dict's, and one is the argument's
             del _bookmarks[key], _held[key]

@@ -1,4 +1,4 @@
-"""Finding the step at which training stopped being finite, and why."""
+"""Finding the step at which a training diverged, and the likely cause."""
 
 import contextlib
 from typing import Any
@@ -18,48 +18,65 @@ from luxpy.training.step import TrainState, objective_at
 
 
 def healthy_steps(loop: Loop, run: TrainState, chunk: Chunk, steps: int) -> int:
-    """Return how many steps of a chunk come before the first bad one, which is among the first `steps`.
+    """Return the number of healthy steps at the start of a chunk, given that one of the first `steps` is not healthy.
 
-    The loop keeps no copy of the run from step to step, so that it stays fast. It is replayed instead.
+    The compiled loop keeps no copy of earlier runs, since that would slow it down. So this function repeats the steps
+    from `run`, and finds the number by bisection.
     """
-    good, bad = 0, steps
+    good, bad = 0, steps  # `good` steps are known to be healthy, and `bad` steps are known to include a failure
     while bad - good > 1:
-        middle = bad - 1 if bad == steps and good == 0 else (good + bad) // 2  # most often it is the last
-        good, bad = (middle, bad) if loop.start(run, chunk, middle).results().is_healthy else (good, middle)
+        # The loop usually stops at the step that fails, so the first guess is that only the last step failed.
+        is_first_guess = good == 0 and bad == steps
+        guess = bad - 1 if is_first_guess else (good + bad) // 2
+        if loop.start(run, chunk, guess).results().is_healthy:
+            good = guess
+        else:
+            bad = guess
     return good
 
 
 def explain(
     before: TrainState, after: TrainState, loss: float, loop: Loop, chunk: Chunk, index: int
 ) -> DivergenceError:
-    """Return the error for the step from `before` to `after`, which is step `index` of the chunk."""
+    """Return the error for the failed step from `before` to `after`, which is step `index` of the chunk."""
     advice = (
-        f"Lower the learning rate or clip the gradients; lux.debug(model) finds a layer that makes NaN. {FAILED_SOLVE}"
+        "Lower the learning rate or clip the gradients. To find a layer that produces NaN, use lux.debug(model). "
+        f"{FAILED_SOLVE}"
     )
-    old, new = _floats(before.state), _floats(after.state)
+    old_state = _floats(before.state)
+    new_state = _floats(after.state)
     if not np.isfinite(loss):
-        what = f"the loss is {loss}"
+        symptom = f"the loss is {loss}"
     elif not all_finite(after.params):
-        what = "the updated params are not finite"
+        symptom = "the updated params are not finite"
     else:
-        names = [name for name in new if not stays_finite(old[name], new[name])]
-        what = f"the model's state is no longer finite at {names}"
+        names = [name for name in new_state if not stays_finite(old_state[name], new_state[name])]
+        symptom = f"the model's state is no longer finite at {names}"
         advice = "Scale the inputs down, or keep the state in a wider dtype, such as float32."
-    with contextlib.suppress(Exception):  # a second opinion must not hide the first
+
+    # Look for a more specific cause. An error during this search must not hide the divergence.
+    with contextlib.suppress(Exception):
         batch = chunk.batch(index, before)
         arrays = _floats(jax.tree.map(jnp.asarray, batch))
-        if places := [name for name, array in arrays.items() if not jnp.isfinite(array).all()]:
-            advice = f"The batch holds NaN or infinity at {places}. If that is not padding, clean the data."
-        try:  # run eagerly, a value out of range raises rather than turning into NaN
+        bad_arrays = [name for name, array in arrays.items() if not jnp.isfinite(array).all()]
+        if bad_arrays:
+            advice = (
+                f"The batch holds NaN or infinity at {bad_arrays}. Unless those values are padding, clean the data."
+            )
+        try:  # without jit, a label or index that is out of range raises an error and does not become NaN
             objective_at(before, loop.objective, batch, loop.seed, before.params)
         except LuxError as cause:
             advice = f"The cause: {cause}"
+
     error = DivergenceError(
-        f"Training diverged at step {before.step}: {what}. {advice} This error's `.run` is from before that step."
+        f"Training diverged at step {before.step}: {symptom}. {advice} "
+        "This error's `.run` is the train state from before that step."
     )
-    error.step, error.params = int(before.step), before.params
+    error.step = int(before.step)
+    error.params = before.params
     return error
 
 
 def _floats(tree: Tree) -> dict[str, Any]:
+    """Return the real and complex floating-point leaves of a pytree, by their paths."""
     return {name: leaf for name, leaf in named_leaves(tree).items() if jnp.issubdtype(leaf.dtype, jnp.inexact)}

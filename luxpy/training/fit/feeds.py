@@ -1,6 +1,7 @@
-"""The data of one compiled call of `fit`, and how each of its steps picks a batch from it, on the device.
+"""Feeds: the data for one compiled call of `fit`, and how each step picks its batch from that data on the device.
 
-A feed is a pytree of arrays, with nothing of the user's in its structure. So a batch is picked as a list of leaves.
+A feed holds the leaves of the user's batches in a flat list, so its pytree structure contains none of the user's
+objects. For the same reason, `pick` returns a batch as a list of leaves.
 """
 
 import dataclasses
@@ -11,11 +12,11 @@ import jax
 from luxpy.backend.programs import Program
 from luxpy.training import seeds
 
-MAX_STEPS = 2048
+MAX_STEPS = 2048  # the largest number of steps in one compiled call
 
 
 class Feed:
-    """A pytree from which up to `capacity` steps take their batches. The batches may come in several forms."""
+    """A pytree that supplies the batches for up to `capacity` steps. The forms of its batches are numbered from 0."""
 
     @property
     def capacity(self) -> int:
@@ -60,24 +61,32 @@ class Stacked(Feed):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Drawn(Feed):
-    """A traced function `draw(key, step)` or `draw(key, step, run)` that makes each step's batch."""
+    """A traced data function `draw(key, step, run)`, which makes the batch within each step."""
 
     draw: Program
     key: jax.Array
     takes_run: bool = dataclasses.field(metadata={"static": True})
 
     def pick(self, form: int, index: Any, run: list[Any]) -> list[Any]:
-        step = run[-1]  # a train state's last leaf
-        return jax.tree.leaves(self.draw(seeds.for_data(self.key, step), step, run if self.takes_run else None))
+        step = run[-1]  # `step` is the last leaf of a train state
+        key = seeds.for_data(self.key, step)
+        batch = self.draw(key, step, run if self.takes_run else None)
+        return jax.tree.leaves(batch)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Table(Feed):
-    """Samples, and the rows of them that each step takes.
+    """Arrays of samples, and the indices of the samples that each step takes.
 
-    A step that `is_short` takes only its first `short_size` rows, which is the second form. A leaf that `is_shared` is
-    taken whole.
+    Form 0 is a full batch. Form 1 is the smaller last batch of an epoch.
+
+    Attributes:
+        leaves: The arrays. Unless an array is `Shared`, it has one row for each sample.
+        rows: The indices of each step's samples, `(capacity, batch_size)`.
+        is_short: Whether each step has the smaller batch, `(capacity,)`.
+        is_shared: For each leaf, whether every batch gets the whole array.
+        short_size: The size of the smaller batch, which uses only that many of its step's indices.
     """
 
     leaves: list[Any]

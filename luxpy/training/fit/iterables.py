@@ -1,7 +1,10 @@
-"""Training on batches that come from Python: a list, a generator, or another library's loader.
+"""Training on batches that come from Python: a list, a generator, or another library's data loader.
 
-It is read as by `for epoch in ...: for batch in data: ...`. So it is opened once an epoch and read to its end, and its
-`len` decides nothing. Batches are read ahead, but never past the end of an epoch, an evaluation or the last step.
+The data is read as in `for epoch in ...: for batch in data: ...`. So `iter(data)` is called once for each epoch, which
+is also called a *pass*. Each pass is read to its end, and `len(data)` is used only for the progress bar.
+
+Batches are read ahead of their steps, but never past an evaluation or the last step. Only a plain list is read ahead
+past the end of an epoch.
 """
 
 import collections
@@ -26,68 +29,91 @@ from luxpy.training.fit.sources import STREAMED_BYTES_A_CALL, Chunk, Part, Sourc
 from luxpy.training.history import History
 from luxpy.training.placement import Placement
 
-_END = object()
-# The device is idle during the first read after an evaluation or an epoch, so a slow loader starts with small chunks.
-# Each chunk has a fixed cost too, so later ones may take a share of the time since then.
+_END = object()  # marks the end of a pass
+
+# The time spent reading one chunk is limited. The device is idle during the first read after an evaluation or an epoch,
+# so that read is short. But each chunk also has a fixed cost, so later reads grow: they may take a share of the time
+# since the device was last idle, up to a maximum.
 _SECONDS_A_READ = 0.01
 _MOST_SECONDS_A_READ = 0.1
 _SHARE_A_READ = 1 / 6
 
 
 class _Stack:
-    """The batches of one form in a chunk. Its height depends on the form alone, so one loop serves any number."""
+    """The batches of one form in a chunk.
+
+    They are stacked into arrays with `height` rows. The height depends only on the form and not on the number of
+    batches, so that each form needs only one compiled loop.
+    """
 
     def __init__(self, form: Form) -> None:
-        self.form, self.batch_bytes = form, form.nbytes
+        self.form = form
+        self.batch_bytes = form.nbytes
         self.height = streamed_capacity(self.batch_bytes)
         self.batches: list[list[Any]] = []
 
     def feed(self) -> Stacked:
-        """Return the batches as one feed, on the host."""
-        return Stacked([_stack(leaves, self.height) for leaves in zip(*self.batches, strict=True)], self.height)
+        """Return the batches as one feed. NumPy arrays stay on the host."""
+        leaves_across_batches = zip(*self.batches, strict=True)
+        return Stacked([_stack(leaves, self.height) for leaves in leaves_across_batches], self.height)
 
 
 class FromIterable(Source):
-    """Batches from Python. Those of one form are stacked, and sent to the device together."""
+    """The source for an iterable. Batches of the same form are stacked and sent to the device together.
+
+    `counts_epochs` tells whether `fit` got `epochs` and not `steps`, and `is_saved` whether it got a checkpoint.
+    """
 
     def __init__(self, data: Any, placement: Placement, *, counts_epochs: bool, is_saved: bool) -> None:
-        self._data, self._placement = data, placement
+        self._data = data
+        self._placement = placement
+        self._counts_epochs = counts_epochs
         self.has_epochs = counts_epochs or not isinstance(data, Iterator)
-        self._pass: Iterator[Tree] | None = None
-        self._has_read, self._pass_has_read = False, False
+        self._pass: Iterator[Tree] | None = None  # the open pass, or None between two passes
+        self._has_read = False  # whether any pass has given a batch
+        self._pass_has_read = False  # whether the open pass has given a batch
+        # The first step and the batches of the last two chunks, for the attribute `batches` of an error.
         self._recent: collections.deque[tuple[int, list[Tree]]] = collections.deque(maxlen=2)
-        self._counts_epochs, self._last_idle = counts_epochs, time.perf_counter()
-        self._is_list = type(data) is list  # opening it has no effects, so its epochs may run into each other
+        self._last_idle = time.perf_counter()
+        self._is_list = type(data) is list  # `iter` of a list has no side effects, so a chunk may span several epochs
         self._bookmark = bookmark_of(data) if is_saved and isinstance(data, Iterator) else Bookmark()
 
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
         chunk = Chunk()
         self._recent.append((step, chunk.batches))
         stacks: dict[Form, _Stack] = {}
-        order: list[_Stack] = []
-        most, bytes_left, is_full = min(most, MAX_STEPS), 2 * STREAMED_BYTES_A_CALL, False
+        order: list[_Stack] = []  # the stack of each batch, in the order of the steps
+        most = min(most, MAX_STEPS)
         most_epochs = most_epochs if self._is_list else 1
+        bytes_left = 2 * STREAMED_BYTES_A_CALL
+        # Several hosts must all read the same number of batches, so their clocks cannot decide it.
         deadline = self._deadline() if self._placement.is_one_host() else math.inf
         try:
-            while len(order) < most and len(chunk.epoch_ends) < most_epochs and not is_full:
-                if (batch := self._next(step + len(order))) is _END:
+            while len(order) < most and len(chunk.epoch_ends) < most_epochs:
+                batch = self._next(step + len(order))
+                if batch is _END:
                     chunk.epoch_ends.append(len(order))
                     continue
                 chunk.batches.append(batch)
                 leaves, form = flatten(batch)
-                stack = stacks.get(form) or stacks.setdefault(form, _Stack(form))
+                stack = stacks.get(form)
+                if stack is None:
+                    stack = stacks[form] = _Stack(form)
                 stack.batches.append(leaves)
                 order.append(stack)
                 bytes_left -= stack.batch_bytes
-                is_full = bytes_left <= 0 or len(stack.batches) == stack.height or time.perf_counter() > deadline
-        except BaseException as error:  # the steps before it are made first
+                if bytes_left <= 0 or len(stack.batches) == stack.height or time.perf_counter() > deadline:
+                    break
+        except BaseException as error:  # the trainer raises it after the steps on the batches that were read
             chunk.error = error
         chunk.parts = self._parts(order)
         return chunk
 
     def _deadline(self) -> float:
+        """Return the time at which to stop reading batches for this chunk."""
         now = time.perf_counter()
-        return now + max(_SECONDS_A_READ, min(_SHARE_A_READ * (now - self._last_idle), _MOST_SECONDS_A_READ))
+        seconds = min(_SHARE_A_READ * (now - self._last_idle), _MOST_SECONDS_A_READ)
+        return now + max(_SECONDS_A_READ, seconds)
 
     def note_idle_device(self) -> None:
         self._last_idle = time.perf_counter()
@@ -98,8 +124,10 @@ class FromIterable(Source):
     def _next(self, step: int) -> Tree:
         """Return the batch for `step`, or `_END` once at the end of each pass."""
         if self._pass is None:
-            self._pass, self._pass_has_read = read(self._data), False
-        if (batch := next(self._pass, _END)) is not _END:
+            self._pass = read(self._data)
+            self._pass_has_read = False
+        batch = next(self._pass, _END)
+        if batch is not _END:
             self._has_read = self._pass_has_read = True
             self._bookmark.step = step + 1
         elif self._pass_has_read:
@@ -107,39 +135,44 @@ class FromIterable(Source):
         elif self._has_read or isinstance(self._data, Iterator):
             raise ArgumentError(
                 f"expects data for all the `epochs` or `steps` asked for, but it ran out after {step} steps of the "
-                "run. An iterator can be read only once: pass a list or a DataLoader."
+                "run. An iterator can be read only once. To train for several epochs, pass a list or a DataLoader."
             )
         else:
             raise no_batches("data")
         return batch
 
     def _parts(self, order: list[_Stack]) -> list[Part]:
-        """Return one part for each run of neighbours with one form."""
-        parts, used = [], dict.fromkeys(order, 0)
+        """Send the stacks to the device, and return one part for each group of consecutive batches of the same form."""
+        used = dict.fromkeys(order, 0)
         feeds = {stack: self._placement.put(stack.feed()) for stack in used}
-        for stack, neighbours in itertools.groupby(order):
+        parts = []
+        for stack, group in itertools.groupby(order):
             start = used[stack]
-            used[stack] += len(list(neighbours))
+            used[stack] += len(list(group))
             parts.append(Part(feeds[stack], (stack.form,), start, used[stack]))
         return parts
 
     def catch_up(self, history: History, given_step: int) -> None:
         saved_step = history._last_step
-        # A new call opens the data anew. Only a training by steps goes on within the epoch of a list or a sized loader.
-        opens_anew = self._counts_epochs or not isinstance(self._data, Sized)
-        if opens_anew and given_step == saved_step > history._epoch_start(given_step):
+        # If the run passed in is the saved run, this call starts a new pass, as any new call of `fit` does. The
+        # exception is a training by `steps` on data with a length, which continues in the middle of the saved pass.
+        starts_new_pass = self._counts_epochs or not isinstance(self._data, Sized)
+        if starts_new_pass and given_step == saved_step and given_step > history._epoch_start(given_step):
             history._add_epoch_ends([given_step])
+
         step = self._step_of_next_batch(history, given_step, saved_step)
         if step > saved_step:
             warn(
                 f"fit resumes at step {saved_step}, but this iterator was already read up to step {step}, so the "
-                "batches between are left out. Pass a new iterator, which starts where the first one did."
+                "batches in between are skipped. Pass a new iterator that starts from the same batch as the original."
             )
         if self._bookmark.step is not None and step > max(given_step, history._epoch_start(step)):
-            # It is in the middle of its pass, and opening it again might reset it.
-            rest = map(next, itertools.repeat(self._data))
-            self._pass, self._pass_has_read = read(rest), True
-        # The passes are made again, and not only counted, since a loader may shuffle itself each time it is opened.
+            # The iterator is in the middle of a pass. Call only `next` on it, since `iter` might reset it.
+            remaining = map(next, itertools.repeat(self._data))
+            self._pass = read(remaining)
+            self._pass_has_read = True
+
+        # The earlier passes are read again, and not only counted, since a loader may reshuffle at each `iter`.
         history._forget_epoch_ends_after(step)
         while step < saved_step:
             if self._next(step) is _END:
@@ -151,7 +184,7 @@ class FromIterable(Source):
         """Return the step that the data's next batch belongs to, before anything is read in this call."""
         if isinstance(self._data, Iterator):
             return given_step if self._bookmark.step is None else self._bookmark.step
-        # A list is the same in every pass, so its earlier passes need not be made again.
+        # A sequence gives the same batches in every pass, so its completed passes need not be read again.
         return history._epoch_start(saved_step if isinstance(self._data, Sequence) else given_step)
 
     def expected_epoch(self) -> int | None:
@@ -160,14 +193,21 @@ class FromIterable(Source):
         return None
 
     def unused(self, step: int) -> Sequence[Tree]:
-        return [batch for first, batches in self._recent for batch in batches[max(0, step - first) :]]
+        unused = []
+        for first_step, batches in self._recent:
+            trained_on = max(0, step - first_step)
+            unused.extend(batches[trained_on:])
+        return unused
 
 
 def _stack(leaves: tuple[Any, ...], height: int) -> Any:
+    """Stack arrays of one shape into an array with `height` rows. No step reads the extra rows."""
     if isinstance(leaves[0], jax.Array):
-        return _stack_on_device(leaves + leaves[-1:] * (height - len(leaves)))
+        filler = leaves[-1:] * (height - len(leaves))
+        return _stack_on_device(leaves + filler)
     like = jax.typeof(leaves[0])
-    stack = aligned_zeros((height, *like.shape), like.dtype)  # it is not copied, so its empty rows cost nothing
+    # On a CPU, JAX uses aligned memory without copying it, so the unused rows cost nothing.
+    stack = aligned_zeros((height, *like.shape), like.dtype)
     stack[: len(leaves)] = leaves
     return stack
 

@@ -1,4 +1,4 @@
-"""The compiled calls of `fit`: compiling them, starting them, and reading their results."""
+"""Compiling the device's loops, starting them, and reading their results."""
 
 import functools
 import itertools
@@ -19,17 +19,19 @@ from luxpy.training.fit.sources import Chunk, Part
 from luxpy.training.placement import Placement
 from luxpy.training.step import TrainState
 
+# The losses and the aux of consecutive steps whose aux has the same names and shapes.
 Piece: TypeAlias = tuple[np.ndarray, dict[str, np.ndarray | None]]
 
 
 class Attempt(NamedTuple):
-    """Steps that the device has been told to make, and may still be making.
+    """Steps that have been dispatched to the device, and may still be running.
 
     Attributes:
-        run: The run after them.
+        run: The run after these steps.
         parts: The parts that were started.
-        records: The record of each of their feeds, by its id.
-        params_are_finite: Tells that of `run`. An update only adds to the params, so they never become finite again.
+        records: The record of each feed in those parts, by the id of the feed.
+        params_are_finite: A function that tells whether the params of `run` are finite. An update only adds to the
+            params, so params that were not finite after an earlier step are not finite in `run` either.
     """
 
     run: TrainState
@@ -38,36 +40,43 @@ class Attempt(NamedTuple):
     params_are_finite: Callable[[], Any]
 
     def results(self) -> "Results":
-        """Wait for the steps, and return what they measured, up to the first that was not healthy."""
+        """Wait for the steps. Return their results, up to and including the first step that is recorded as failed."""
         records = jax.tree.map(np.asarray, self.records)
-        aux_shapes = {feed: jax.tree.map(lambda rows: rows.shape[1:], record.aux) for feed, record in records.items()}
-        failures = {feed: np.flatnonzero(record.has_failed(slice(None))) for feed, record in records.items()}
-        slices, is_healthy = [], bool(self.params_are_finite())
+        aux_shapes = {}
+        failed_rows = {}
+        for feed_id, record in records.items():
+            aux_shapes[feed_id] = jax.tree.map(lambda rows: rows.shape[1:], record.aux)
+            failed_rows[feed_id] = np.flatnonzero(record.has_failed(slice(None)))
+
+        is_healthy = bool(self.params_are_finite())
+        slices = []  # for each part, the id of its feed and the rows that it has filled
         for part in self.parts:
-            failed = failures[id(part.feed)]
-            has_failed = len(failed) > 0 and failed[0] < part.stop
-            slices.append((id(part.feed), slice(part.start, failed[0] + 1 if has_failed else part.stop)))
-            if has_failed:
+            feed_id = id(part.feed)
+            failed = failed_rows[feed_id]
+            if len(failed) > 0 and failed[0] < part.stop:
+                slices.append((feed_id, slice(part.start, failed[0] + 1)))
                 is_healthy = False
                 break
+            slices.append((feed_id, slice(part.start, part.stop)))
 
         pieces = []
-        for _, alike in itertools.groupby(slices, lambda entry: aux_shapes[entry[0]]):
-            pieces.append(_joined([(records[feed], rows) for feed, rows in alike]))
+        for _, group in itertools.groupby(slices, lambda entry: aux_shapes[entry[0]]):
+            pieces.append(_joined([(records[feed_id], rows) for feed_id, rows in group]))
         return Results(pieces, is_healthy)
 
 
 def _joined(slices: list[tuple[Record, slice]]) -> Piece:
-    """Return the given rows of some records, whose aux has one form, one after another."""
-    aux = {
-        name: None if first is None else np.concatenate([record.aux[name][rows] for record, rows in slices])
-        for name, first in slices[0][0].aux.items()
-    }
-    return np.concatenate([record.loss[rows] for record, rows in slices]), aux
+    """Concatenate the given rows of several records, whose aux has the same names and shapes."""
+    first_record, _ = slices[0]
+    aux: dict[str, np.ndarray | None] = {}
+    for name, stored in first_record.aux.items():
+        aux[name] = None if stored is None else np.concatenate([record.aux[name][rows] for record, rows in slices])
+    loss = np.concatenate([record.loss[rows] for record, rows in slices])
+    return loss, aux
 
 
 class Results(NamedTuple):
-    """The losses and the aux, in pieces with one form of aux, and whether all steps were healthy."""
+    """The losses and the aux of some steps, and whether all of those steps were healthy."""
 
     pieces: list[Piece]
     is_healthy: bool
@@ -81,15 +90,14 @@ class Results(NamedTuple):
         pieces = []
         for loss, aux in self.pieces:
             if steps > 0:
-                pieces.append(
-                    (loss[:steps], {name: rows if rows is None else rows[:steps] for name, rows in aux.items()})
-                )
+                first_aux = {name: None if rows is None else rows[:steps] for name, rows in aux.items()}
+                pieces.append((loss[:steps], first_aux))
             steps -= len(loss)
         return pieces
 
 
 class _AnyLength:
-    """One compiled loop, which is told where to stop. It makes a part's steps in one call."""
+    """Makes all the steps of a part in one compiled call, which takes the number of steps as an argument."""
 
     def __init__(self, run: list[Any], steps: list[Program], part: Part, placement: Placement) -> None:
         self.empty = placement.put(empty_record(steps, part.feed.capacity))
@@ -98,11 +106,16 @@ class _AnyLength:
         self._advance = executable(advance, *arguments, tuned=placement.is_one_cpu())
 
     def __call__(self, run: list[Any], feed: list[Any], record: Record, part: Part) -> tuple[list[Any], Record]:
-        return self._advance(run, [*self._constants, *feed, *jax.tree.leaves(record), np.int32(part.stop)])
+        arguments = [*self._constants, *feed, *jax.tree.leaves(record), np.int32(part.stop)]
+        return self._advance(run, arguments)
 
 
 class _InBlocks:
-    """For a GPU: a loop of one step for each form of batch and, with `has_blocks`, a longer one for the first form."""
+    """Makes the steps of a part with loops of a fixed length, for a GPU.
+
+    Each form of batch has a loop of one step. With `has_blocks`, the first form also has a loop of several steps,
+    called a block.
+    """
 
     def __init__(
         self, run: list[Any], steps: list[Program], part: Part, placement: Placement, *, has_blocks: bool
@@ -114,10 +127,10 @@ class _InBlocks:
             arguments = run, steps[form], part.feed, self.empty, Static(form), Static(length), placement
             return executable(advance_by, *arguments)
 
-        self._loops = [
-            FixedLengths(functools.partial(compile_loop, form), block_length(step) if has_blocks and form == 0 else 1)
-            for form, step in enumerate(steps)
-        ]
+        self._loops = []
+        for form, step in enumerate(steps):
+            length = block_length(step) if has_blocks and form == 0 else 1
+            self._loops.append(FixedLengths(functools.partial(compile_loop, form), length))
 
     def __call__(self, run: list[Any], feed: list[Any], record: Record, part: Part) -> tuple[list[Any], Record]:
         for form, steps in part.stretches():
@@ -133,9 +146,14 @@ class Loop:
     """The compiled loops of one call of `fit`. The step is traced once for each form of run and batch."""
 
     def __init__(self, objective: Any, seed: jax.Array, placement: Placement) -> None:
-        self.objective, self.seed, self._placement = objective, seed, placement
+        self.objective = objective
+        self.seed = seed
+        self._placement = placement
+        # The traced step, by the forms of the run and of the batch.
         self._steps: dict[tuple[Form, Form], Program] = {}
+        # The functions that copy a run and that check its params, by the form of the run.
         self._helpers: dict[Form, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+        # The compiled loop, by the form of the run, the forms of the batches and the capacity of the feed.
         self._calls: dict[Any, _Call] = {}
 
     def start(self, run: TrainState, chunk: Chunk, steps: int) -> Attempt:
@@ -144,9 +162,10 @@ class Loop:
         return dispatch()
 
     def prepare(self, run: TrainState, chunk: Chunk, steps: int) -> tuple[Callable[[], Attempt], Exception | None]:
-        """Trace and compile what `start` needs, and return a function that only calls compiled code.
+        """Compile the first `steps` steps of a chunk. Return a function that starts them, and an error or None.
 
-        If a batch cannot be traced, its error is returned too, and the function makes the steps before it.
+        The function only calls compiled code, so it can run on another thread. If tracing fails for some batch, that
+        error is returned, and the function makes only the steps before that batch.
         """
         leaves, form = flatten(run)
         if form not in self._helpers:
@@ -155,10 +174,13 @@ class Loop:
                 _finite_check(jax.tree.leaves(run.params), self._placement),
             )
         copy, all_finite = self._helpers[form]
-        leaves = copy([], leaves)  # from here on each call reuses the memory of the one before
-        parts, error = [], None
-        ready: dict[int, tuple[_Call, list[Any]]] = {}
-        for part in chunk.first_parts(steps):  # where shapes alternate, this runs at every step
+        # Each compiled call overwrites the buffers of the run that it gets, so the first call gets a copy.
+        leaves = copy([], leaves)
+
+        parts = []
+        error = None
+        ready: dict[int, tuple[_Call, list[Any]]] = {}  # the compiled loop and the leaves of each feed, by its id
+        for part in chunk.first_parts(steps):  # this must be cheap: if shapes alternate, every step is a part
             if id(part.feed) not in ready:
                 try:
                     ready[id(part.feed)] = self._call(run, form, part), jax.tree.leaves(part.feed)
@@ -168,52 +190,62 @@ class Loop:
             parts.append(part)
 
         def dispatch(leaves: list[Any]) -> Attempt:
-            records = {feed: call.empty for feed, (call, _) in ready.items()}
+            records = {feed_id: call.empty for feed_id, (call, _) in ready.items()}
             for part in parts:
-                feed = id(part.feed)
-                call, arrays = ready[feed]
-                leaves, records[feed] = call(leaves, arrays, records[feed], part)
+                feed_id = id(part.feed)
+                call, feed_leaves = ready[feed_id]
+                leaves, records[feed_id] = call(leaves, feed_leaves, records[feed_id], part)
             after = form.structure.unflatten(leaves)
-            return Attempt(after, parts, records, functools.partial(all_finite, jax.tree.leaves(after.params)))
+            params_are_finite = functools.partial(all_finite, jax.tree.leaves(after.params))
+            return Attempt(after, parts, records, params_are_finite)
 
         return functools.partial(dispatch, leaves), error
 
     def is_outdated(self, run: TrainState) -> bool:
-        """Tell whether the step would now trace to another program than the one that was trained with."""
+        """Tell whether tracing the step again gives a different program. Only the first form of batch is checked."""
         _, form = flatten(run)
-        first = [(batch, step) for (of_run, batch), step in self._steps.items() if of_run == form][:1]
-        return any(differs(step, self._trace(run, batch)) for batch, step in first)
+        for (run_form, batch_form), step in self._steps.items():
+            if run_form == form:
+                return differs(step, self._trace(run, batch_form))
+        return False
 
     def _call(self, run: TrainState, form: Form, part: Part) -> _Call:
+        """Return the compiled loop for a part. `form` is the form of `run`."""
         key = form, part.forms, part.feed.capacity
-        if key not in self._calls:
-            for batch in part.forms:
-                if (form, batch) not in self._steps:
-                    self._steps[form, batch] = self._trace(run, batch)
-            steps = [placed(self._steps[form, batch], self._placement) for batch in part.forms]
-            arguments = jax.tree.leaves(run), steps, part, self._placement
-            if self._placement.is_gpu():
-                # Blocks cost a second compilation, which the rarer shapes of an iterable would not repay. On a mesh
-                # XLA rearranges a longer loop around its transfers, so its bits might differ from a single step's.
-                is_usual = part.forms[0] == next(iter(self._steps))[1]
-                has_blocks = is_usual and part.feed.capacity >= BLOCK and self._placement.mesh is None
-                self._calls[key] = _InBlocks(*arguments, has_blocks=has_blocks)
-            else:
-                self._calls[key] = _AnyLength(*arguments)
+        if key in self._calls:
+            return self._calls[key]
+
+        for batch_form in part.forms:
+            if (form, batch_form) not in self._steps:
+                self._steps[form, batch_form] = self._trace(run, batch_form)
+        steps = [placed(self._steps[form, batch_form], self._placement) for batch_form in part.forms]
+        arguments = jax.tree.leaves(run), steps, part, self._placement
+        if self._placement.is_gpu():
+            # Blocks need a second compilation, which is worth its time only for the usual form of batch. That is taken
+            # to be the first form seen. A mesh gets no blocks: XLA reorders a longer loop around the transfers between
+            # devices, so a block might round differently from single steps.
+            _, first_batch_form = next(iter(self._steps))
+            is_usual = part.forms[0] == first_batch_form
+            has_blocks = is_usual and part.feed.capacity >= BLOCK and self._placement.mesh is None
+            self._calls[key] = _InBlocks(*arguments, has_blocks=has_blocks)
+        else:
+            self._calls[key] = _AnyLength(*arguments)
         return self._calls[key]
 
     def _trace(self, run: TrainState, batch: Form) -> Program:
+        """Trace one step for a form of batch."""
         step = functools.partial(checked_step, self.objective, self._placement, seed=self.seed)
         return snapshot(step, run, batch.example())
 
 
 def _copy(_: list[Any], leaves: list[Any], placement: Placement) -> list[Any]:
+    """Copy the leaves of a run. `executable` donates the first argument, so that argument is an empty list."""
     return placement.pin([jnp.copy(leaf) for leaf in leaves])
 
 
 def _finite_check(params: list[Any], placement: Placement) -> Callable[[list[Any]], Any]:
-    """Return the function that tells whether params like these are all finite."""
-    if placement.is_one_cpu():  # NumPy reads them where they lie, so nothing has to be compiled
+    """Return a function that tells whether params of these shapes and dtypes are all finite."""
+    if placement.is_one_cpu():  # NumPy reads the arrays without a copy, so nothing has to be compiled
         return lambda leaves: all(np.isfinite(leaf).all() for leaf in leaves)
     return functools.partial(executable(_all_finite, [], params, placement), [])
 

@@ -1,8 +1,9 @@
-"""Calling compiled code on a second thread, while this one makes the next data ready.
+"""Calling compiled code on a second thread, while the user's thread reads the next batches.
 
-A call can block until the device has finished: on a GPU if the step holds an adaptive loop or the device's queue is
-full, and on a CPU without asynchronous dispatch. The data is what stays on the user's thread, because a database cursor
-or a setting of JAX belongs to one thread.
+A compiled call can block until the device has finished. On a GPU it does so if the step contains a loop of unknown
+length, or if the device's queue is full. On a CPU it does so if asynchronous dispatch is off.
+
+The data is read on the user's thread, because a database cursor or a setting of JAX belongs to one thread.
 """
 
 import concurrent.futures
@@ -16,26 +17,26 @@ from luxpy.training.compiling import is_debugging
 A = TypeVar("A")
 B = TypeVar("B")
 
-# A loader in pure Python holds the interpreter's lock, and would keep the other thread from starting its calls.
+# A loader in pure Python holds the global interpreter lock. This wait lets the second thread start its calls first.
 _HEAD_START_SECONDS = 5e-4
 
 
 class Overlap:
-    """A thread for one call of `fit`, which is started at its first use. Without `is_allowed` there is none."""
+    """The second thread of one call of `fit`. It starts at its first use, and only if `is_allowed`."""
 
     def __init__(self, *, is_allowed: bool) -> None:
-        # The modes for debugging trace as they run, which needs this thread's settings.
+        # In JAX's debugging modes a call also traces, which needs the settings of the user's thread.
         self._is_allowed = is_allowed and not is_debugging()
         self._pool = concurrent.futures.ThreadPoolExecutor(1, "luxpy-steps")
 
     def __call__(self, dispatch: Callable[[], A], meanwhile: Callable[[], B]) -> tuple[A, B]:
-        """Return the results of `dispatch`, which only calls compiled code, and of `meanwhile`."""
+        """Run `dispatch` on the second thread and `meanwhile` on this thread, and return both results."""
         if not self._is_allowed:
             return dispatch(), meanwhile()
         has_x64 = jax.enable_x64.value
 
         def on_other_thread() -> A:
-            with jax.enable_x64(has_x64):  # for the results of a step's callbacks into Python
+            with jax.enable_x64(has_x64):  # it decides the dtypes that a `jax.pure_callback` in the step returns
                 return dispatch()
 
         dispatched = self._pool.submit(on_other_thread)

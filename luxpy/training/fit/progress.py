@@ -8,22 +8,26 @@ from luxpy.training.history import History
 
 
 class Progress:
-    """A bar that shows the steps made and the latest figures."""
+    """A tqdm bar that shows the number of steps, the latest loss and the latest validation values."""
 
     def __init__(self, shown: bool | None, total: Callable[[], int | None], history: History) -> None:
         if shown is None:
-            shown = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        self._history, self._bar = history, None
+            in_notebook = "ipykernel" in sys.modules
+            shown = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+        self._history = history
+        self._bar = None
         if shown:
-            from tqdm import tqdm  # here, to keep `import luxpy` quick
+            from tqdm import tqdm  # imported here, so that `import luxpy` stays fast
 
             self._bar = tqdm(total=total(), initial=len(history.loss), unit="step", dynamic_ncols=True)
 
     def refresh(self) -> None:
-        """Catch up with the history."""
+        """Update the bar from the history."""
         if self._bar is None:
             return
-        series = {"loss": self._history.loss} | {f"val {name}": v for name, v in self._history.validation.items()}
+        series = {"loss": self._history.loss}
+        for name, values in self._history.validation.items():
+            series[f"val {name}"] = values
         figures = [f"{name} {values[-1]:.4g}" for name, values in series.items() if len(values) and values.ndim == 1]
         self._bar.set_postfix_str(", ".join(figures), refresh=False)
         self._bar.update(len(self._history.loss) - self._bar.n)

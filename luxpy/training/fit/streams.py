@@ -1,4 +1,4 @@
-"""Training on data that stays on the host or in its files, and goes to the device a few batches at a time."""
+"""Sources for a `DataLoader` with arrays in files, and for a data function whose samples the host must read."""
 
 import functools
 from collections.abc import Callable
@@ -22,31 +22,42 @@ _INDICES_DRAWN_AT_ONCE = 2**20
 
 
 class _Window:
-    """The results of `make(step, count)` for some steps in a row, which are handed out a few steps at a time.
+    """A buffer that holds the arrays for a range of steps, and hands them out a few steps at a time.
 
-    Each array that is not `Shared` has `rows` rows for each step.
+    `make(step, count)` returns the arrays for `count` steps beginning at `step`. Each array that is not `Shared` has
+    `rows` rows for each step.
     """
 
     def __init__(self, make: Callable[[int, int], Tree], rows: int = 1) -> None:
-        self._make, self._rows = make, rows
-        self._steps, self._arrays = range(0), None
+        self._make = make
+        self._rows = rows
+        self._steps = range(0)
+        self._arrays: Tree = None
 
     def take(self, step: int, most: int, ahead: int) -> tuple[int, Tree]:
-        """Return a number of steps up to `most`, and their arrays. A new window has at least `ahead` steps."""
+        """Return a number of steps up to `most`, and the arrays for that many steps beginning at `step`.
+
+        If `step` is not in the buffer, the buffer is refilled with at least `ahead` steps.
+        """
         if step not in self._steps:
-            self._steps, self._arrays = range(0), None  # the old arrays are freed first
+            self._steps = range(0)
+            self._arrays = None  # free the old arrays before making the new arrays
             count = max(most, ahead)
-            self._arrays, self._steps = self._make(step, count), range(step, step + count)
-        steps, first = min(most, self._steps.stop - step), step - self._steps.start
+            self._arrays = self._make(step, count)
+            self._steps = range(step, step + count)
+        steps = min(most, self._steps.stop - step)
         if steps == len(self._steps):
             return steps, self._arrays
-        # A view would keep the whole window alive for as long as the device works on it.
-        rows = slice(first * self._rows, (first + steps) * self._rows)
-        return steps, map_samples(lambda array: _with_length(array[rows], steps * self._rows, copy=True), self._arrays)
+
+        # The rows are copied, since a view would keep the whole buffer in memory while the device works on it.
+        first_row = (step - self._steps.start) * self._rows
+        length = steps * self._rows
+        rows = slice(first_row, first_row + length)
+        return steps, map_samples(lambda array: _with_length(array[rows], length, copy=True), self._arrays)
 
 
 def _with_length(array: Any, length: int, *, copy: bool = False) -> Any:
-    """Return an array with zeros after its last row, since the compiled loop takes one shape."""
+    """Extend an array to `length` rows, since the compiled loop takes one shape. No step reads the extra rows."""
     if len(array) == length and not copy:
         return array
     if isinstance(array, jax.Array):
@@ -57,9 +68,9 @@ def _with_length(array: Any, length: int, *, copy: bool = False) -> Any:
 
 
 class FromFiles(FromLoader):
-    """A DataLoader with arrays in files."""
+    """The source for a `DataLoader` that has arrays in files."""
 
-    _bytes_a_call = PIECE_BYTES  # each read of a file has a fixed cost
+    _bytes_a_call = PIECE_BYTES  # larger than for arrays in memory, since each read of a file has a fixed cost
 
     def __init__(self, loader: DataLoader, placement: Placement) -> None:
         super().__init__(loader, placement)
@@ -67,11 +78,15 @@ class FromFiles(FromLoader):
         self._window = _Window(lambda step, count: loader._read(arrays, loader._rows(step, count)), loader.batch_size)
 
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
-        loader, length = self._loader, self._capacity * self._loader.batch_size
-        ahead = min(loader._batches_ahead(loader._shuffle), len(loader) - step % len(loader))
+        loader = self._loader
+        left_in_epoch = len(loader) - step % len(loader)
+        ahead = min(loader._batches_ahead(loader._shuffle), left_in_epoch)
         steps, arrays = self._window.take(step, min(most, self._capacity), ahead)
+        # The samples were read in the order of the steps, so the indices simply count up.
+        length = self._capacity * loader.batch_size
         rows = np.arange(length, dtype=np.int32).reshape(self._capacity, -1)
-        return self._chunk(map_samples(lambda array: _with_length(array, length), arrays), rows, step, steps)
+        arrays = map_samples(lambda array: _with_length(array, length), arrays)
+        return self._chunk(arrays, rows, step, steps)
 
 
 def loader_source(loader: DataLoader, placement: Placement) -> Source:
@@ -81,16 +96,19 @@ def loader_source(loader: DataLoader, placement: Placement) -> Source:
 
 @runtime_checkable
 class Streamable(Protocol):
-    """A data function that can work in two parts: JAX draws indices, and the host then reads their samples."""
+    """A data function, such as `OperatorBatches`, that can run in two stages.
+
+    First JAX draws random indices. Then the host reads the samples at those indices.
+    """
 
     def _lux_streamed(self) -> Tree | None:
-        """Return the arrays with a row for each sample, or None if the function is to be compiled into the step."""
+        """Return the arrays with a row for each sample, or None if the function should be compiled into the step."""
 
     def _lux_draw(self) -> Callable[[jax.Array], list[jax.Array]]:
-        """Return the function from a key to one batch's indices, of which the first are its rows. It is hashable."""
+        """Return a hashable function from a key to one batch's arrays of indices. The first array selects the rows."""
 
     def _lux_read(self, indices: list[np.ndarray]) -> Tree:
-        """Return the batches for the indices of several draws. Indices and batches are stacked on a first axis."""
+        """Return the batches for several draws. The indices and the batches are stacked on a new first axis."""
 
     def _lux_batch(self) -> Tree:
         """Return the shapes and dtypes of a batch."""
@@ -102,19 +120,25 @@ def is_streamed(data: Any) -> bool:
 
 
 class FromDraws(Source):
-    """A `Streamable`. Each step gets the batch that it would get if the function were compiled into it."""
+    """The source for a `Streamable`. Each step gets the same batch as if the function were compiled into the step."""
 
     def __init__(self, data: Streamable, key: jax.Array, placement: Placement) -> None:
-        self._placement, self._key, self._draw = placement, key, data._lux_draw()
+        self._data = data
+        self._key = key
+        self._placement = placement
+        self._draw = data._lux_draw()
         _, self._form = flatten(data._lux_batch())
         self._capacity = streamed_capacity(self._form.nbytes)
-        sizes = [indices.size for indices in jax.eval_shape(self._draw, key)]
-        arrays = sample_arrays(data._lux_streamed())
-        self._ahead = min(MAX_STEPS, rows_to_read_ahead(arrays, shuffled=True) // sizes[0])
-        # A draw waits for the steps that the device is making, so it is made for many steps at once.
-        self._drawn_at_once = max(self._capacity, self._ahead, min(MAX_STEPS, _INDICES_DRAWN_AT_ONCE // sum(sizes)))
-        self._indices, self._batches = _Window(self._draw_from), _Window(self._read)
-        self._data = data
+
+        index_counts = [indices.size for indices in jax.eval_shape(self._draw, key)]
+        rows_per_batch = index_counts[0]
+        rows_ahead = rows_to_read_ahead(sample_arrays(data._lux_streamed()), shuffled=True)
+        self._ahead = min(MAX_STEPS, rows_ahead // rows_per_batch)
+        # Drawing indices waits for the steps that the device is making, so it is done for many steps at once.
+        steps_that_fit = min(MAX_STEPS, _INDICES_DRAWN_AT_ONCE // sum(index_counts))
+        self._drawn_at_once = max(self._capacity, self._ahead, steps_that_fit)
+        self._indices = _Window(self._draw_from)
+        self._batches = _Window(self._read)
 
     def reads_ahead(self) -> bool:
         return True
@@ -125,7 +149,9 @@ class FromDraws(Source):
         return Chunk([Part(self._placement.put(feed), (self._form,), 0, steps)])
 
     def _read(self, step: int, count: int) -> Tree:
-        parts, end = [], step + count
+        """Read the batches for `count` steps beginning at `step`."""
+        parts = []
+        end = step + count
         while step < end:
             steps, indices = self._indices.take(step, end - step, self._drawn_at_once)
             parts.append(indices)
@@ -133,11 +159,12 @@ class FromDraws(Source):
         return self._data._lux_read([np.concatenate(column) for column in zip(*parts, strict=True)])
 
     def _draw_from(self, step: int, count: int) -> list[np.ndarray]:
-        with jax.set_mesh(None):  # every host draws for itself
+        """Draw the indices for `count` steps beginning at `step`."""
+        with jax.set_mesh(None):  # each host draws all the indices on its own
             return jax.device_get(_draws(self._draw, self._key, np.arange(step, step + count, dtype=np.int32)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _draws(draw: Any, key: jax.Array, steps: jax.Array) -> list[jax.Array]:
-    # Under `vmap`, some generators would give other numbers than they give to a single step.
+    # `vmap` is avoided, since some random generators give different numbers under it than for a single key.
     return jax.lax.map(lambda step: draw(seeds.for_data(key, step)), steps)

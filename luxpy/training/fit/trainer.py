@@ -1,4 +1,4 @@
-"""The host's side of a call of `fit`: it starts each compiled call, records it, evaluates and saves."""
+"""The loop of `fit` on the host. It starts each compiled call, records the results, evaluates and saves."""
 
 import dataclasses
 import time
@@ -24,7 +24,7 @@ from luxpy.training.step import TrainState
 
 @dataclasses.dataclass
 class Trainer:
-    """A call of `fit` under way."""
+    """One call of `fit`, from the first step to the last."""
 
     standing: Standing
     history: History
@@ -37,16 +37,18 @@ class Trainer:
     checkpoint: Checkpoint | None
 
     def __post_init__(self) -> None:
-        self._steps_a_call = 1
-        # Hosts must start their shared work in one order, and a user's loader may start some too.
+        self._steps_a_call = 1  # adjusted to the measured speed after each chunk
+        # Several hosts must start their collective operations in the same order. A user's loader may start such
+        # operations too, so with several hosts there is no second thread.
         self._overlap = Overlap(is_allowed=self.placement.is_one_host())
-        self._following: Chunk | None = None
-        self._steps_before = len(self.history.loss)
-        self._evaluations, self._checked_at = 0, 0  # with callbacks
+        self._following: Chunk | None = None  # the chunk that was read ahead
+        self._steps_before = len(self.history.loss)  # the steps that came from a checkpoint
+        self._evaluations = 0  # how often the callbacks have run
+        self._checked_at = 0  # the value of `_evaluations` when the step was last traced again
         self._settle(self.standing)
 
     def train(self, bar: Progress) -> TrainState:
-        """Train to the end, and return the last run or the best."""
+        """Train to the end. Return the best run if `patience` has kept any, and otherwise the last run."""
         try:
             if self.evaluation:
                 self.evaluation.check(self.standing.run)
@@ -63,7 +65,7 @@ class Trainer:
             self._warn_if_nothing_was_learned()
             if self._evaluations > 1:
                 self._warn_if_outdated()
-        except BaseException as error:  # also from a callback, a metric, the data or the disk
+        except BaseException as error:  # this includes Ctrl-C, and errors from the user's code or from the disk
             self._hand_over(error)
             raise
         finally:
@@ -71,30 +73,41 @@ class Trainer:
         return self.standing.best or self.standing.run
 
     def _settle(self, standing: Standing) -> None:
-        """Note a state in which run and history agree. Ctrl-C may come between any two lines, and saves the last."""
+        """Take a snapshot at a moment when the run and the history agree.
+
+        Ctrl-C can interrupt any line, so only the latest snapshot is ever saved or attached to an error.
+        """
         self.standing = standing
         self._settled = standing, self.history._to_tree()
 
     def _make_steps(self) -> None:
-        schedule, history = self.schedule, self.history
-        epochs_left = schedule.epochs_left(history)
-        if self._following is None:
+        """Train on one chunk, and add the results to the history."""
+        schedule = self.schedule
+        steps_before = len(self.history.loss)
+        epochs_left_before = schedule.epochs_left(self.history)
+        chunk = self._following
+        if chunk is None:
             self.source.note_idle_device()
-        chunk = self._following or self._take(len(history.loss), epochs_left)
+            chunk = self._take(steps_before, epochs_left_before)
+
         began = time.perf_counter()
         dispatch, tracing_error = self.loop.prepare(self.standing.run, chunk, chunk.steps)
         error = tracing_error or chunk.error
-        steps, epochs_left = len(history.loss) + chunk.steps, epochs_left - len(chunk.epoch_ends)
+        steps_after = steps_before + chunk.steps
+        epochs_left_after = epochs_left_before - len(chunk.epoch_ends)
         is_due = (
-            steps % schedule.evaluate_every == 0
+            steps_after % schedule.evaluate_every == 0
             or (bool(chunk.epoch_ends) and schedule.evaluates_epochs)
-            or steps >= schedule.steps
-            or epochs_left == 0
+            or steps_after >= schedule.steps
+            or epochs_left_after == 0
         )
+        # Nothing is read ahead past an evaluation, since a callback may change the data or stop the training.
         if is_due or error or not self.source.reads_ahead():
-            attempt, self._following = dispatch(), None
+            attempt = dispatch()
+            self._following = None
         else:
-            attempt, self._following = self._overlap(dispatch, lambda: self._take(steps, epochs_left))
+            attempt, self._following = self._overlap(dispatch, lambda: self._take(steps_after, epochs_left_after))
+
         results = attempt.results()
         if chunk.steps and not results.is_healthy:
             raise self._diverged(chunk, results)
@@ -102,41 +115,44 @@ class Trainer:
         if error:
             raise error
         if chunk.steps:
-            seconds = time.perf_counter() - began
-            self._steps_a_call = min(self.placement.from_every_host(steps_for_next_call(chunk.steps, seconds)))
+            proposed = steps_for_next_call(chunk.steps, time.perf_counter() - began)
+            self._steps_a_call = min(self.placement.from_every_host(proposed))
 
     def _take(self, steps: int, epochs_left: int) -> Chunk:
+        """Take the chunk that follows the first `steps` steps of the history."""
         most = min(self._steps_a_call, self.schedule.until_next_event(steps))
         most_epochs = 1 if self.schedule.evaluates_epochs else epochs_left
         try:
             return self.source.take(self.history.first_step + steps, most, most_epochs)
-        except BaseException as error:  # it is raised when its turn comes, after the steps that are under way
+        except BaseException as error:  # `_make_steps` raises it later, after recording the steps that are running
             return Chunk(error=error)
 
     def _record(self, run: TrainState, chunk: Chunk, results: Results, steps: int, *, is_due: bool) -> None:
-        """Add the first `steps` steps of a chunk to the history. They lead to `run`."""
-        self.history._add_epoch_ends([self.history._last_step + end for end in chunk.epoch_ends if end <= steps])
+        """Add the first `steps` steps of a chunk to the history. `run` is the run after those steps."""
+        first_step = self.history._last_step
+        self.history._add_epoch_ends([first_step + end for end in chunk.epoch_ends if end <= steps])
         for loss, aux in results.first(steps):
             self.history._add_steps(loss, aux)
         is_evaluated = self.standing.is_evaluated and steps == 0
-        self._settle(
-            self.standing._replace(run=run, evaluation_due=is_due and not is_evaluated, is_evaluated=is_evaluated)
-        )
+        evaluation_due = is_due and not is_evaluated
+        self._settle(self.standing._replace(run=run, evaluation_due=evaluation_due, is_evaluated=is_evaluated))
 
     def _diverged(self, chunk: Chunk, results: Results) -> DivergenceError:
-        """Keep the steps before the first bad one, and return the error."""
+        """Record the healthy steps at the start of a chunk, and return the error for the step that failed."""
         steps = divergence.healthy_steps(self.loop, self.standing.run, chunk, results.steps)
-        before, after = (self.loop.start(self.standing.run, chunk, count).run for count in (steps, steps + 1))
+        before = self.loop.start(self.standing.run, chunk, steps).run
+        after = self.loop.start(self.standing.run, chunk, steps + 1).run
         self._record(before, chunk, results, steps, is_due=False)
-        loss = float(results.first(steps + 1)[-1][0][-1])
-        return divergence.explain(before, after, loss, self.loop, chunk, steps)
+        losses, _ = results.first(steps + 1)[-1]
+        return divergence.explain(before, after, float(losses[-1]), self.loop, chunk, steps)
 
     def _conclude(self) -> None:
-        """Evaluate if that is due, and decide whether to stop."""
+        """Run the evaluation and the callbacks if they are due, and decide whether to stop."""
         standing, history = self.standing, self.history
         if standing.evaluation_due:
-            # After an error in a callback, a resumed training has this validation already.
-            if self.evaluation and history._last_step not in history.validation_steps[-1:]:
+            # A training that resumes after an error in a callback has already measured this step.
+            is_measured = history._last_step in history.validation_steps[-1:]
+            if self.evaluation and not is_measured:
                 standing = self._evaluated(standing, self.evaluation)
                 self._settle(standing)
             if self.callbacks:
@@ -150,20 +166,24 @@ class Trainer:
         self._settle(standing)
 
     def _evaluated(self, standing: Standing, evaluation: Evaluation) -> Standing:
+        """Measure the run, add the values to the history, and update the best run."""
         values = evaluation(standing.run)
         self.history._add_evaluations([self.history._last_step], {name: [value] for name, value in values.items()})
         if self.schedule.patience == NEVER:
             return standing
         score = evaluation.score(values)
-        if self.placement.from_every_host(score < standing.best_loss)[0]:  # `evaluate` may differ between hosts
+        # The first host decides, since `evaluate` may give different values on different hosts.
+        is_best = self.placement.from_every_host(score < standing.best_loss)[0]
+        if is_best:
             return standing._replace(best=standing.run, best_loss=score, stale=0)
         return standing._replace(stale=standing.stale + 1)
 
     def _after_callbacks(self, standing: Standing) -> Standing:
-        """Call every callback. Go on with the run that they return, or with what they wrote into the one they got."""
-        run, stops = standing.run, False
+        """Call every callback, and return the standing with the run that they returned or changed in place."""
+        run = standing.run
+        stops = False
         for callback in self.callbacks:
-            # A callback gets new dicts to write in, so that the settled run and the best one stay as they are.
+            # Each callback gets new dicts, so that writing into them changes neither the snapshot nor the best run.
             run = jax.tree.map(lambda leaf: leaf, run)
             result = callback(run, self.history)
             if isinstance(result, TrainState):
@@ -173,7 +193,7 @@ class Trainer:
         if any(self.placement.from_every_host(stops)):
             self.history.stop_reason = "callbacks"
         if (run.model, run.optimizer) != (standing.run.model, standing.run.optimizer):
-            if standing.best is not None:  # a checkpoint can hold only runs of one kind
+            if standing.best is not None:  # in a checkpoint, the best and the last run must have the same structure
                 warn("A callback has replaced the model or the optimizer, so `patience` starts again from this step.")
             standing = standing.without_best()._replace(rebuilt_at=self.history._last_step)
         run = ready_to_train(run, self.placement)
@@ -181,11 +201,11 @@ class Trainer:
         return standing._replace(run=run)
 
     def _in_place_of(self, old: TrainState, new: TrainState) -> TrainState:
-        """Return a callback's run with the old one's step, by which the history, the data and the keys all go."""
+        """Return a callback's run with the old `step`, since the history, the data and the keys all depend on it."""
         if self.placement.mesh is not None and _shapes(new) != _shapes(old):
             raise StructureError(
-                "expects a callback's run to have arrays of the same shapes as before when it trains on a mesh, but "
-                "got others. Stop the training, and call fit again with the new run."
+                "expects a callback to keep the shapes of the run's arrays when training on a mesh, but got a run "
+                "with other shapes. Stop the training, and call fit again with the new run."
             )
         return new.replace(step=old.step)
 
@@ -199,36 +219,40 @@ class Trainer:
             self.checkpoint.write(*self._settled)
 
     def _warn_if_nothing_was_learned(self) -> None:
+        """Warn if no step had a finite loss. An optimizer that skips such steps causes no divergence."""
         losses = self.history.loss[self._steps_before :]
         if len(losses) and not np.isfinite(losses).any():
-            warn("The loss was not finite at any step, and the optimizer skips such steps. Look in the data for NaN.")
+            warn("The loss was not finite at any step, and the optimizer skips such steps. Check the data for NaN.")
 
     def _warn_if_outdated(self) -> None:
-        """Trace again, to see if the callbacks have changed the program. That takes too long to do after each."""
+        """Trace the step again, and warn if a callback has changed a value that it closes over.
+
+        Tracing is slow, so `train` calls this method only after the first evaluation and at the end.
+        """
         if self._checked_at == self._evaluations:
             return
         self._checked_at = self._evaluations
         if self.loop.is_outdated(self.standing.run) or self.source.is_outdated():
             warn(
-                "What the objective, model, optimizer or data function closes over has changed during this call of "
-                "fit, perhaps by a callback. Steps that were already traced keep the old value. Pass such a value in "
-                "the batch or the state, or call fit once for each value."
+                "A value that the objective, model, optimizer or data function closes over has changed during this "
+                "call of fit, perhaps in a callback. Steps that were already traced still use the old value. Pass "
+                "the value in the batch or the state, or call fit once for each value."
             )
 
     def _hand_over(self, error: BaseException) -> None:
-        """Put the work done so far on an error that ends the training, and save it."""
+        """Attach the work so far to an error that ends the training, and save the checkpoint."""
         standing, tree = self._settled
         history = History._from_tree(tree)
         batches = self.source.unused(history._last_step)
         attach(error, run=standing.run, best=standing.best, history=history, batches=batches)
+        # A run from just before a divergence is rarely worth resuming, so a divergence keeps the older checkpoint.
         if len(history.loss) and not isinstance(error, DivergenceError):
             error.add_note(f"This error's `.run` and `.history` hold the training up to step {history._last_step}.")
-            # The steps just before a divergence are seldom worth going on from, so that leaves the file as it was.
             if self.checkpoint:
                 try:
                     self.checkpoint.write(standing, tree, alone=True)
                 except CheckpointError as failure:
-                    error.add_note(f"They were not saved: {failure}")
+                    error.add_note(f"The checkpoint could not be saved: {failure}")
 
 
 def _shapes(run: TrainState) -> list[tuple[int, ...]]:

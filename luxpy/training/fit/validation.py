@@ -1,4 +1,8 @@
-"""Measuring a run on held-out data, with the numbers that one big batch would give."""
+"""Measuring a run on held-out data.
+
+The aim is that data in several batches gives the same values as one large batch. For a `Loss` and for metrics,
+metrics.py joins the predictions. For a user's objective, weighting.py combines the values of the batches.
+"""
 
 import contextlib
 import functools
@@ -33,69 +37,88 @@ Metrics = Mapping[str, Callable[[Any, Any], Any]]
 class Validation:
     """Measures the loss, the metrics and the objective's scalar aux, in test mode and with the run's `eval_params`.
 
-    The batches are read one at a time, and the model's state is carried from each to the next. Their predictions and
-    targets are kept, so that a metric or a `Loss` sees them all at once.
+    The batches are read one at a time, and the model's state is carried from each batch to the next. The predictions
+    and targets are kept, so that a metric sees all of them at once. An objective that is a `Loss` is treated as the
+    metric `"loss"`.
     """
 
     def __init__(
         self, data: Any, objective: Any, metrics: Metrics | None, key: jax.Array, placement: Placement
     ) -> None:
-        self._metrics, self._placement = _check_metrics(metrics), placement
-        self._is_loss, self._is_random = isinstance(objective, Loss), takes_key(objective)
+        self._metrics = _check_metrics(metrics)
+        self._placement = placement
+        self._is_loss = isinstance(objective, Loss)
+        self._is_random = takes_key(objective)
         if self._is_loss:
             self._metrics = {"loss": objective, **self._metrics}
         self._open = _opener(data, key, placement)
-        # Opening a user's loader may have effects, so that waits for the first evaluation.
+        # Calling `iter` on a user's loader may have side effects, so `check` must not read from such a loader.
         self._can_look_ahead = kind_of(data, "validation") != Kind.ITERABLE or isinstance(data, list | Iterator)
         self._evaluations = 0
         self._sample_axis: int | None = None
-        is_loss, has_metrics, metric_names = self._is_loss, bool(self._metrics), set(self._metrics)
+
+        # `on_batch` uses these and not `self`, which would make a reference cycle that keeps the data in memory.
+        is_loss = self._is_loss
+        metric_names = set(self._metrics)
         make_key = functools.partial(seeds.for_validation_objective, key)
 
         def on_batch(run: TrainState, batch: Tree) -> tuple[dict[str, Any], Any, list[Any]]:
-            """Return the objective's numbers, the prediction, and those leaves of the state that have changed."""
-            numbers, prediction, batch = {}, None, placement.split(batch)
-            if has_metrics:
-                prediction, state = run.model(split_batch(unshare(batch))[0], run.params, run.state)
+            """Return the objective's scalars by name, the prediction, and the leaves of the new state.
+
+            A leaf that the model has passed through is None.
+            """
+            batch = placement.split(batch)
+            numbers = {}
+            prediction = None
+            if metric_names:
+                x, _ = split_batch(unshare(batch))
+                prediction, state = run.model(x, run.params, run.state)
             if not is_loss:
                 loss, (state, aux) = evaluate(objective, run.model, run.params, run.state, batch, make_key)
                 numbers = {name: value for name, value in _real_scalars(aux).items() if name not in metric_names}
                 numbers["loss"] = loss
             pairs = zip(jax.tree.leaves(state), jax.tree.leaves(run.state), strict=True)
-            return placement.gather((numbers, prediction, [None if new is old else new for new, old in pairs]))
+            changes = [None if new is old else new for new, old in pairs]
+            return placement.gather((numbers, prediction, changes))
 
         self._on_batch = Compiled(on_batch, placement)
 
     def check(self, run: TrainState) -> list[str] | None:
-        """Trace the first batch, so that data which does not fit fails before the training rather than after it.
+        """Trace the first batch, so that unsuitable data raises an error before the training starts.
 
-        Return the names that an evaluation will give, if they can be known yet.
+        Return the names that an evaluation will give, or None if they are not known yet.
         """
         if not self._can_look_ahead:
             return list(self._metrics) if self._is_loss else None
-        if (first := next(self._open(run), no_batches)) is no_batches:
+        missing = object()
+        first = next(self._open(run), missing)
+        if first is missing:
             raise no_batches("validation")
-        numbers, prediction, _ = self._on_batch.program(_to_test(run), self._placement.as_argument(first)).code.outputs
+        program = self._on_batch.program(_to_test(run), self._placement.as_argument(first))
+        numbers, prediction, _ = program.code.outputs
         if self._is_loss:
-            target = unshare(split_batch(first)[1])
-            trace(lambda *pair: check_scalar(self._metrics["loss"](*pair)), prediction, target)
+            _, target = split_batch(first)
+            trace(lambda *pair: check_scalar(self._metrics["loss"](*pair)), prediction, unshare(target))
         return [*numbers, *self._metrics]
 
     def __call__(self, given: TrainState) -> tuple[dict[str, Any], dict[str, float]]:
-        """Return the loss with the metrics, and the aux."""
-        first = run = _to_test(given)
+        """Return two dicts: the loss together with the metrics, and the objective's scalar aux."""
+        initial = _to_test(given)
+        run = initial  # `run` stays this very object for as long as no batch changes the model's state
 
         def numbers_of_joined(batch: Tree) -> dict[str, Any]:
-            """Return the objective's numbers for batches that were joined, if they can be compared with the parts'.
+            """Return the objective's scalars for joined batches, or an empty dict if they are not available.
 
-            They cannot be for a model that carries a state.
+            Once a batch has changed the model's state, they cannot be compared with those of the separate batches.
             """
-            with contextlib.suppress(Exception):  # an objective need not accept a larger batch
-                if run is first:
-                    return self._on_batch(first, self._placement.as_argument(batch))[0]
+            with contextlib.suppress(Exception):  # the objective may reject a larger batch
+                if run is initial:
+                    numbers, _, _ = self._on_batch(initial, self._placement.as_argument(batch))
+                    return numbers
             return {}
 
-        totals, pairs = None, []
+        totals = None  # for a user's objective
+        pairs = []  # `(prediction, target)` of each batch, for the metrics
         for batch in self._open(given):
             numbers, prediction, changes = self._on_batch(run, self._placement.as_argument(batch))
             run = _with_changes(run, changes)
@@ -104,34 +127,45 @@ class Validation:
             elif not self._is_loss:
                 totals = Totals(numbers_of_joined, numbers, batch, NOISE if self._is_random else ROUNDING)
             if self._metrics:
-                pairs.append(jax.tree.map(_on_host, (prediction, split_batch(batch)[1])))
-                if self._sample_axis is None and len(pairs) == 2:
+                _, target = split_batch(batch)
+                pairs.append(jax.tree.map(_on_host, (prediction, target)))
+                if self._sample_axis is None and len(pairs) == 2:  # a single batch needs no joining
                     self._sample_axis = self._find_sample_axis(run, batch, prediction)
         if not (totals or pairs):
             raise _empty_again() if self._evaluations else no_batches("validation")
         self._evaluations += 1
-        aux = totals.by_name() if totals else {}
-        values = {"loss": aux.pop("loss")} if totals else {}
+
+        values = {}
+        aux = {}
+        if totals:
+            aux = totals.by_name()
+            values["loss"] = aux.pop("loss")
         with tracing_afresh():
-            return values | measured(self._metrics, pairs, self._placement, self._sample_axis or 0), aux
+            metric_values = measured(self._metrics, pairs, self._placement, self._sample_axis or 0)
+        return values | metric_values, aux
 
     def _find_sample_axis(self, run: TrainState, batch: Tree, prediction: Tree) -> int:
-        """Return the axis of the prediction that has the samples. An ensemble's has the members before them.
+        """Return the axis of the prediction that has the samples. For an ensemble it comes after the axis of members.
 
-        Where the shapes leave a doubt, the model is traced with twice the samples, to see which axis grows.
+        If a later axis has the batch's size, the model is traced with twice the samples to see which axis grows.
         """
-        size, shapes = batch_size(batch), [np.shape(leaf) for leaf in jax.tree.leaves(prediction)]
+        size = batch_size(batch)
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(prediction)]
         if not all(size in shape[1:] for shape in shapes):
             return 0
-        with contextlib.suppress(Exception):  # a model need not accept a larger batch
-            twice = self._placement.as_argument(joined(jax.device_get([batch, batch])))
-            grown = jax.tree.leaves(self._on_batch.program(run, twice).code.outputs[1])
-            changed = [np.not_equal(shape, leaf.shape) for shape, leaf in zip(shapes, grown, strict=True)]
-            return min(int(np.argmax(axes)) for axes in changed)
+        with contextlib.suppress(Exception):  # the model may reject a larger batch
+            doubled = self._placement.as_argument(joined(jax.device_get([batch, batch])))
+            _, doubled_prediction, _ = self._on_batch.program(run, doubled).code.outputs
+            first_grown_axes = []
+            for shape, leaf in zip(shapes, jax.tree.leaves(doubled_prediction), strict=True):
+                has_grown = np.not_equal(shape, leaf.shape)
+                first_grown_axes.append(int(np.argmax(has_grown)))
+            return min(first_grown_axes)
         return 0
 
 
 def _real_scalars(aux: Tree) -> dict[str, Any]:
+    """Return the entries of an aux that are real scalars, by name."""
     scalars = {name: jnp.asarray(leaf) for name, leaf in named_aux(aux).items() if np.ndim(leaf) == 0}
     return {name: leaf for name, leaf in scalars.items() if not (is_key(leaf) or jnp.iscomplexobj(leaf))}
 
@@ -139,17 +173,21 @@ def _real_scalars(aux: Tree) -> dict[str, Any]:
 def _empty_again() -> ArgumentError:
     return ArgumentError(
         "expects `validation` to give its batches at every evaluation, but it is empty the second time. "
-        "Pass a list of them, or `iter(validation)`, whose batches are kept."
+        "Pass a list of batches, or pass `iter(validation)`: fit keeps the batches of an iterator."
     )
 
 
 def _opener(data: Any, key: jax.Array, placement: Placement) -> Callable[[TrainState], Iterator[Tree]]:
-    """Return the function that starts a pass over the data, for a run."""
+    """Return a function that takes a run and starts a pass over the validation data.
+
+    Batches that are made only once are kept, on the device if there is room.
+    """
     match kind_of(data, "validation"):
         case Kind.ONE_BATCH:
             kept = [as_batch(data)]
-        case Kind.FUNCTION:  # its key and step are the same at each evaluation
-            key, step = seeds.for_validation_data(key), jnp.zeros((), jnp.int32)
+        case Kind.FUNCTION:  # it gives one batch, from the same key and step at every evaluation
+            key = seeds.for_validation_data(key)
+            step = jnp.zeros((), jnp.int32)
             if takes_run(data):
                 draw = Compiled(drawing(data, placement), placement)
                 return lambda run: iter([draw(*placement.put((key, step)), run)])
@@ -169,16 +207,22 @@ def _opener(data: Any, key: jax.Array, placement: Placement) -> Callable[[TrainS
 
 
 def _on_host(leaf: Any) -> Any:
-    """Return an array in NumPy. A plain number stays as it is, since a loss takes only that as the target of all."""
-    return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_key(leaf) and not leaf.weak_type else leaf
+    """Convert a JAX array to NumPy, unless it is a key or weakly typed.
+
+    A weakly typed array comes from a Python number. A loss broadcasts such a target, but would reject a NumPy array.
+    """
+    if isinstance(leaf, jax.Array) and not is_key(leaf) and not leaf.weak_type:
+        return np.asarray(leaf)
+    return leaf
 
 
 def _to_test(run: TrainState) -> TrainState:
+    """Return the run as validation uses it: with its `eval_params`, in test mode, and without the optimizer's state."""
     return run.replace(params=run.eval_params, state=testmode(run.state), opt_state=None)
 
 
 def _with_changes(run: TrainState, changes: list[Any]) -> TrainState:
-    """Return the run with its new state, or the very same run if no number in it has changed."""
+    """Return the run with the changed leaves of its state, or the same object if no value in the state has changed."""
     pairs = list(zip(jax.tree.leaves(run.state), changes, strict=True))
     if all(new is None or np.array_equal(numbers_of(old), numbers_of(new)) for old, new in pairs):
         return run
@@ -187,13 +231,15 @@ def _with_changes(run: TrainState, changes: list[Any]) -> TrainState:
 
 
 def _check_metrics(metrics: Any) -> Metrics:
-    metrics = {} if metrics is None else metrics
-    is_function = (
-        [callable(f) and not isinstance(f, type) for f in metrics.values()] if isinstance(metrics, Mapping) else [False]
+    """Require a dict of functions. None stands for an empty dict."""
+    if metrics is None:
+        return {}
+    has_functions = isinstance(metrics, Mapping) and all(
+        callable(metric) and not isinstance(metric, type) for metric in metrics.values()
     )
-    if not all(is_function) or "loss" in metrics:
+    if not has_functions or "loss" in metrics:
         raise StructureError(
-            f"expects `metrics` to be a dict of functions f(prediction, target), none named 'loss', but got "
-            f"{describe(metrics)}. Write it as {{'error': lux.RelativeL2Loss()}}."
+            "expects `metrics` to be a dict of functions f(prediction, target), without the name 'loss', but got "
+            f"{describe(metrics)}. Pass a dict such as {{'error': lux.RelativeL2Loss()}}."
         )
     return metrics

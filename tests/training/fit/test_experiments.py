@@ -213,7 +213,7 @@ def test_a_callback_may_change_the_optimizer_but_a_file_cannot_bring_it_back(tmp
 
     run, history = train(RUN, 4)
     assert_close((run.params, run.step, history.aux["gap"]), (2.2, 4, np.zeros(4)), 1e-4)
-    with pytest.raises(lux.CheckpointError, match="a callback replaced one at step 2"):
+    with pytest.raises(lux.CheckpointError, match="a callback replaced the model or the optimizer at step 2"):
         train(RUN, 6)
     like = {"run": lux.TrainState.create(None, 0.0, {}, adam), "best": ..., "standing": ..., "history": ...}
     assert_close(train(lux.load(tmp_path / "job", like=like)["run"], 2)[0].params, 4.2, 1e-4)
