@@ -1,4 +1,4 @@
-"""Reading what a callback of `fit` or `minimize` returns."""
+"""Interpreting the value that a callback of `fit`, `minimize` or `least_squares` returns."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -13,12 +13,16 @@ Callback: TypeAlias = Callable[[TrainState, History], Any]
 
 
 def asks_to_stop(callback: Any, result: Any) -> bool:
-    """Tell whether a callback's result is true. One that is no bool, as from `log.write(...)`, may be a slip."""
+    """Tell whether a callback's result is true, which stops the training.
+
+    Warn if it is true but not a bool, since a lambda that calls `log.write(...)` returns a number by accident.
+    """
     if not result:
         return False
-    if getattr(result, "dtype", type(result)) != bool:  # noqa: E721
+    is_bool = getattr(result, "dtype", type(result)) == bool  # noqa: E721
+    if not is_bool:
         warn(
             f"The callback {show(callback)} returned {describe(result)}, which counts as true, so the training stops. "
-            "Return None to go on, or True to stop without this warning."
+            "Return None to continue, or True to stop without this warning."
         )
     return True

@@ -1,8 +1,7 @@
-"""A callback that writes a training's figures to a CSV file."""
+"""`CSVLog`, a callback that writes the losses and metrics of a training to a CSV file."""
 
 import csv
 import io
-import itertools
 from typing import Any, TypeAlias
 
 import jax
@@ -18,70 +17,93 @@ _FIRST_COLUMNS = ["step", "loss"]
 
 
 class CSVLog:
-    """A callback for `fit` that writes one row of a CSV file at each evaluation.
+    """A callback for `fit` that adds one row to a CSV file at each evaluation.
 
-    The columns are `step`, the last step's `loss`, `aux_<name>` for its aux, and `val_<name>` for each entry of
-    `history.validation`. Thanks to those prefixes, a spreadsheet never takes a name for a formula or a date. An array
-    has a column for each number, such as `aux_member_loss[3]`.
+    The columns are:
 
-    A resumed training repeats no row: it replaces those that were written after its checkpoint. Any other training
-    adds its rows below those that are there. Of several hosts that train together, only the first writes.
+    - `step`: the value of `run.step` at the evaluation.
+    - `loss`: the training loss of the last step. It is not an average.
+    - `aux_<name>`: each entry of `history.aux` at the last step.
+    - `val_<name>`: each entry of `history.validation`.
+
+    An array gets a column for each element, such as `aux_member_loss[3]`. An array of more than 256 elements is left
+    out with a warning. If several hosts train together, only the first host writes.
+
+    New rows go below the rows that the file already has. With `resume=True`, the rows that the interrupted training
+    wrote after its checkpoint are replaced, so that no step appears twice. `CSVLog` recognizes the rows of that
+    training by an exactly equal loss in the first of them. If that loss differs, the old rows stay and steps may
+    appear twice. If a different training wrote the last rows and had the same loss there, its rows are replaced.
 
     Args:
-        path: The file. Missing folders are made.
+        path: The file, which must be new, empty, or written by a `CSVLog`. Missing folders are created.
 
     Examples:
         >>> import pathlib, tempfile
-        >>> model, x = lux.Dense(1, 1), jnp.ones((4, 1))
+        >>> model, x = lux.Dense(1, 1), np.ones((4, 1))
         >>> run = lux.TrainState.create(model, *lux.setup(0, model), optax.sgd(0.1))
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     path = pathlib.Path(folder, "log.csv")
-        ...     _ = lux.fit(run, lux.MSELoss(), (x, x), steps=200, validation=(x, x), callbacks=lux.CSVLog(path))
+        ...     log = lux.CSVLog(path)
+        ...     run, history = lux.fit(run, lux.MSELoss(), (x, x), steps=200, validation=(x, x), callbacks=log)
         ...     header, *rows = path.read_text().splitlines()
-        >>> header, len(rows)
-        ('step,loss,val_loss', 2)
+        >>> header
+        'step,loss,val_loss'
+        >>> [row.split(",")[0] for row in rows]
+        ['100', '200']
     """
 
     @naming("CSVLog")
     def __init__(self, path: FilePath) -> None:
         self._path = check_path(path)
-        self._history: History | None = None  # that of the call of `fit` which wrote the last row
-        self._columns, _ = self._read()  # so that a wrong file is refused before the training
+        self._history: History | None = None  # identifies the call of `fit` that wrote the last row
+        self._columns, _ = self._read()  # a wrong file raises an error here, before the training
 
     @naming("CSVLog")
     def __call__(self, run: TrainState, history: History) -> None:
-        if not getattr(run.step, "is_fully_addressable", True) and jax.process_index() != 0:
+        """Write the row for the last step of `history`. `fit` calls this method at each evaluation."""
+        has_several_hosts = not getattr(run.step, "is_fully_addressable", True)
+        if has_several_hosts and jax.process_index() != 0:
             return
         row = _last_row(history)
-        if history is self._history and row.keys() <= set(self._columns) and self._path.exists():
+        can_append = history is self._history and row.keys() <= set(self._columns) and self._path.exists()
+        if can_append:
             with self._path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self._columns).writerow(row)
             return
+
+        # The first row of a training, or a row with a new column, rewrites the whole file.
         columns, rows = self._read()
-        rows = _without_repeats(rows, history) if history._may_repeat_steps else rows
-        self._write(list(dict.fromkeys([*columns, *row])), [*rows, row])
+        if history._may_repeat_steps:
+            rows = _without_repeats(rows, history)
+        new_columns = list(dict.fromkeys([*columns, *row]))
+        self._write(new_columns, [*rows, row])
         self._history = history
 
     def _read(self) -> tuple[list[str], list[_Row]]:
         """Return the file's columns and rows. A last row that was cut off while it was written is left out."""
         if self._path.is_dir():
-            raise ArgumentError(f"expects a file, but {str(self._path)!r} is a folder. Add a name such as log.csv.")
+            raise ArgumentError(
+                f"expects a file, but {str(self._path)!r} is a folder. Add a file name such as log.csv to the path."
+            )
         text = self._path.read_bytes().decode("utf-8-sig", "replace") if self._path.exists() else ""
         if not text:
             return [], []
-        reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
+        complete_lines = text[: text.rfind("\n") + 1]
+        reader = csv.DictReader(io.StringIO(complete_lines, newline=""))
         try:
             columns, rows = list(reader.fieldnames or ()), list(reader)
         except csv.Error:
             columns, rows = [], []
+        # DictReader stores the cells that have no column under the key None.
         if columns[:2] != _FIRST_COLUMNS or not all(row["step"].isdecimal() and None not in row for row in rows):
             raise ArgumentError(
-                f"expects a new file or one that it wrote, but {str(self._path)!r} holds something else. "
-                "Choose another path."
+                f"expects a new file or a file that a CSVLog wrote, but {str(self._path)!r} holds something else. "
+                "Pass another path."
             )
         return columns, rows
 
     def _write(self, columns: list[str], rows: list[_Row]) -> None:
+        """Replace the whole file atomically."""
         text = io.StringIO(newline="")
         writer = csv.DictWriter(text, columns)
         writer.writeheader()
@@ -95,34 +117,45 @@ class CSVLog:
 
 
 def _last_row(history: History) -> _Row:
-    series = {"loss": history.loss} | {f"aux_{name}": values for name, values in history.aux.items()}
+    """Return the cells for the last step of a history, by column."""
+    series = {"loss": history.loss}
+    for name, values in history.aux.items():
+        series[f"aux_{name}"] = values
     if history._last_step in history.validation_steps[-1:]:
-        series |= {f"val_{name}": values for name, values in history.validation.items()}
+        for name, values in history.validation.items():
+            series[f"val_{name}"] = values
+
     row = {"step": str(history._last_step)}
     for name, values in series.items():
         if values[-1].size > MAX_AUX_SIZE:
-            warn(f"CSVLog leaves out {name!r}, which has more than {MAX_AUX_SIZE} numbers. The history has it.")
+            warn(f"CSVLog leaves out {name!r}, which has more than {MAX_AUX_SIZE} elements. Read it from the history.")
             continue
         for index, number in np.ndenumerate(values[-1]):
-            row[f"{name}{list(index) or ''}"] = _text(number)
+            column = f"{name}{list(index)}" if index else name
+            row[column] = _text(number)
     return row
 
 
 def _text(number: Any) -> str:
-    """Write a number so that `float` reads the very same one."""
+    """Format a number so that `float` reads back exactly the same value. A bool becomes 0 or 1."""
     return repr(int(number) if number.dtype == bool else number.item())
 
 
 def _without_repeats(rows: list[_Row], history: History) -> list[_Row]:
-    """Drop the rows that this training wrote before it was resumed, from its present step on.
+    """Remove the rows that this training wrote before it was resumed, from its current step on.
 
-    The last rows of the file are this training's if the first of them has the loss that the history has at that step.
+    The file may hold several trainings, and a new training begins wherever the step does not increase. The last of them
+    counts as this training if its first row within the history's steps has exactly the history's loss at that step.
     """
     steps = [int(row["step"]) for row in rows]
-    restarts = [index for index, (a, b) in enumerate(itertools.pairwise(steps), 1) if b <= a]
-    latest = [index for index in range(max(restarts, default=0), len(rows)) if steps[index] > history.first_step]
-    if not latest or steps[latest[0]] > history._last_step:
+    last_restart = 0
+    for index in range(1, len(steps)):
+        if steps[index] <= steps[index - 1]:
+            last_restart = index
+    first = next((index for index in range(last_restart, len(rows)) if steps[index] > history.first_step), None)
+    if first is None or steps[first] > history._last_step:
         return rows
-    if rows[latest[0]]["loss"] != _text(history.loss[steps[latest[0]] - history.first_step - 1]):
+    own_loss = history.loss[steps[first] - history.first_step - 1]
+    if rows[first]["loss"] != _text(own_loss):
         return rows
-    return [row for index, row in enumerate(rows) if index < latest[0] or steps[index] < history._last_step]
+    return [row for index, row in enumerate(rows) if index < first or steps[index] < history._last_step]

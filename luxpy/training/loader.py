@@ -1,4 +1,4 @@
-"""Cutting arrays into batches."""
+"""`DataLoader`, which divides arrays into mini-batches."""
 
 import operator
 from collections.abc import Iterator, Mapping
@@ -15,30 +15,43 @@ from luxpy.core.stored import as_stored_tree, in_memory, rows_to_read_ahead, sto
 from luxpy.core.trees import Tree, describe, dotted
 
 _INDICES_SHUFFLED_AT_ONCE = 2**15
-_MANY_SAMPLES = 2**20
+_MANY_SAMPLES = 2**20  # above this number of samples, a shuffled order is stored in 32 bits to save memory
 
 
 class DataLoader:
-    """Cuts arrays along their first axis into batches of the same structure.
+    """Divides arrays into mini-batches along their first axis. Each batch has the same structure as `arrays`.
 
-    Iterated by hand, it gives one epoch, and the next one on the next pass. `fit` takes the same batches in the same
-    order, but picks them by `run.step` alone, and cuts them on the device.
+    A `for` loop over the loader gives one epoch, and the next loop gives the next epoch. `len(loader)` is the number of
+    batches in an epoch.
+
+    `fit` uses the same sequence of batches, but selects each batch by `run.step`. So a run at step 0 starts with the
+    first epoch, even if you have already looped over the loader, and a later call of `fit` continues the sequence.
 
     Args:
-        arrays: An array, or a tuple or dict of them, nested in any way. Each batch gets a `Shared` one whole.
-            An array in a file (HDF5, Zarr, a memory map, or anything with `shape`, `dtype` and `__getitem__`) is read
-            as its batches are needed, so the file must stay open.
-        batch_size: By default all the samples.
-        shuffle: Draw a new order for each epoch.
-        drop_last: Leave out a last batch that is smaller than the others.
-        seed: Decides the orders.
-        stream: For `fit`: True keeps the data on the host and sends it ahead a few batches at a time, and False puts
-            it all on the device. By default it is streamed if it is too large, or in files. False reads files now.
+        arrays: An array, or nested tuples and dicts of arrays, such as `(x, target)`. All must have the same length on
+            their first axis, except that every batch gets the whole of an array that is marked with `Shared`. An array
+            in a file (HDF5, Zarr, a memory map, or any object with `shape`, `dtype` and `__getitem__`) is read as its
+            batches are needed, so the file must stay open.
+        batch_size: The number of samples in a batch. By default one batch holds all the samples.
+        shuffle: Whether to draw a new random order of the samples for each epoch. Validation in `fit` never shuffles.
+        drop_last: Whether to leave out the last batch of an epoch if it has fewer than `batch_size` samples.
+        seed: A non-negative integer that determines the random orders. The `seed` of `fit` does not affect them.
+        stream: Where `fit` keeps the data. True leaves it on the host, and sends a few batches at a time to the device.
+            False puts all of it on the device, and reads arrays in files into memory when the loader is created. By
+            default the data is streamed if it is in files, or if it needs more than a third of the device's free
+            memory (1 GiB on a CPU).
+
+    Attributes:
+        batch_size: The number of samples in a full batch, which is at most the total number of samples.
 
     Examples:
-        >>> loader = lux.DataLoader((np.ones((10, 3)), np.ones(10)), batch_size=4)
-        >>> [x.shape for x, target in loader]
-        [(4, 3), (4, 3), (2, 3)]
+        >>> x, target = np.ones((10, 3)), np.arange(10)
+        >>> loader = lux.DataLoader((x, target), batch_size=4)
+        >>> for x_batch, target_batch in loader:
+        ...     print(x_batch.shape, target_batch.tolist())
+        (4, 3) [0, 1, 2, 3]
+        (4, 3) [4, 5, 6, 7]
+        (2, 3) [8, 9]
     """
 
     @naming("DataLoader")
@@ -55,7 +68,7 @@ class DataLoader:
         if isinstance(arrays, list) and arrays and not is_number_list(arrays):
             raise StructureError(
                 f"expects a tuple of arrays, but got {describe(arrays)}, which could be several arrays or the "
-                "samples of one. Write (x, target), or stack the samples with np.stack."
+                "samples of a single array. Pass a tuple such as (x, target), or stack the samples with np.stack."
             )
         arrays = as_stored_tree(_as_tree(arrays))
         self._arrays = jax.tree.map(_stacked, arrays, is_leaf=lambda node: isinstance(node, list))
@@ -64,9 +77,10 @@ class DataLoader:
         if check_flag("drop_last", drop_last) and size > self._samples:
             raise ArgumentError(
                 f"expects at least one whole batch with `drop_last`, but got {self._samples} samples for a "
-                f"`batch_size` of {size}. Lower it."
+                f"`batch_size` of {size}. Pass a smaller `batch_size`."
             )
         self.batch_size = min(size, self._samples)
+        # The size of the smaller last batch of an epoch, or 0 if there is no such batch.
         self._short_size = 0 if drop_last else self._samples % self.batch_size
         self._shuffle = check_flag("shuffle", shuffle)
         self._seed = check_size("seed", seed, least=0)
@@ -75,11 +89,13 @@ class DataLoader:
             self._arrays = in_memory(self._arrays)
         elif stored_in(self._arrays):
             self._stream = True
-        self._passes = 0
+        self._passes = 0  # the number of `for` loops so far
+        # The number of the latest group of epochs, and the order of the samples in each of its epochs.
         self._orders: tuple[int, np.ndarray] | None = None
 
     def __len__(self) -> int:
-        return self._samples // self.batch_size + bool(self._short_size)
+        full_batches = self._samples // self.batch_size
+        return full_batches + 1 if self._short_size else full_batches
 
     def __iter__(self) -> Iterator[Any]:
         self._passes += 1
@@ -89,36 +105,42 @@ class DataLoader:
         return f"DataLoader({self._samples} samples, {len(self)} batches of up to {self.batch_size})"
 
     def _lux_settings(self) -> str:
-        """Return all that decides which samples a step gets."""
+        """Describe everything that determines the samples of each step, so that a checkpoint can detect a change."""
         return str([self._samples, self.batch_size, len(self), self._seed if self._shuffle else None])
 
     def _epoch(self, epoch: int | None) -> Iterator[Tree]:
-        """Yield an epoch's batches, or for None the batches in the data's own order."""
+        """Yield the batches of an epoch. If `epoch` is None, the samples are not shuffled."""
         if stored_in(self._arrays):
             yield from self._epoch_from_files(epoch)
             return
-        for start in range(0, len(self) * self.batch_size, self.batch_size):
+        for index in range(len(self)):
+            start = index * self.batch_size
             rows: Any = slice(start, start + self.batch_size)
             if self._shuffle and epoch is not None:
-                rows = self._rows(epoch * len(self) + start // self.batch_size, 1)[0, : self._samples - start]
+                step = epoch * len(self) + index
+                samples_left = self._samples - start
+                rows = self._rows(step, 1)[0, :samples_left]
             yield map_samples(lambda array, rows=rows: array[rows], self._arrays)  # type: ignore[misc]
 
     def _epoch_from_files(self, epoch: int | None) -> Iterator[Tree]:
-        size, together = self.batch_size, self._batches_ahead(self._shuffle and epoch is not None)
-        for first in range(0, len(self), together):
-            start, count = first * size, min(together, len(self) - first)
-            rows = (
-                np.arange(start, start + count * size)
-                if epoch is None
-                else self._rows(epoch * len(self) + first, count)
-            )
-            window = self._read(self._arrays, rows.ravel()[: self._samples - start])
+        """Yield the batches of an epoch, and read several batches from the files at a time."""
+        size = self.batch_size
+        batches_per_read = self._batches_ahead(self._shuffle and epoch is not None)
+        for first_batch in range(0, len(self), batches_per_read):
+            count = min(batches_per_read, len(self) - first_batch)
+            start = first_batch * size
+            if epoch is None:
+                rows = np.arange(start, start + count * size)
+            else:
+                rows = self._rows(epoch * len(self) + first_batch, count).ravel()
+            samples_left = self._samples - start
+            window = self._read(self._arrays, rows[:samples_left])
             for offset in range(0, count * size, size):
-                # A batch is copied, or it would keep all the others alive.
                 batch = map_samples(operator.itemgetter(slice(offset, offset + size)), window)
-                batch = map_samples(operator.methodcaller("copy"), batch) if count > 1 else batch
+                if count > 1:  # a view would keep the whole window in memory for as long as the user holds the batch
+                    batch = map_samples(operator.methodcaller("copy"), batch)
                 yield batch
-            del window
+            del window  # free it before reading the next window
 
     def _batches_ahead(self, shuffled: bool) -> int:
         """Return how many batches to read from the files together."""
@@ -126,70 +148,81 @@ class DataLoader:
 
     @naming("DataLoader")
     def _read(self, arrays: Tree, rows: np.ndarray) -> Tree:
-        """Return some rows of this loader's arrays, one after another."""
+        """Read the samples with the indices `rows`, in that order, from this loader's arrays."""
         return map_samples(lambda array: take(array, rows.ravel(), batch_size=self.batch_size), arrays)
 
     def _rows(self, step: int, count: int) -> np.ndarray:
-        """Return the rows of `count` batches from `step` on. A short batch is filled up by repeating its last row."""
+        """Return the indices of the samples for `count` steps beginning at `step`, as an array `(count, batch_size)`.
+
+        A smaller last batch is filled up by repeating its last index.
+        """
         epochs, batches = np.divmod(np.arange(step, step + count), len(self))
-        places = np.minimum(batches[:, None] * self.batch_size + np.arange(self.batch_size), self._samples - 1)
+        positions = batches[:, None] * self.batch_size + np.arange(self.batch_size)
+        positions = np.minimum(positions, self._samples - 1)
         if not self._shuffle:
-            return places
-        # Short epochs are shuffled many at a time, as starting a generator for each would take longer than the steps.
-        together = max(1, _INDICES_SHUFFLED_AT_ONCE // self._samples)
-        groups, within = np.divmod(epochs, together)
+            return positions
+
+        # Short epochs are shuffled in groups, since creating a generator for each epoch costs more than its steps.
+        epochs_per_group = max(1, _INDICES_SHUFFLED_AT_ONCE // self._samples)
+        groups, epochs_in_group = np.divmod(epochs, epochs_per_group)
         for group in range(groups[0], groups[-1] + 1):
             if self._orders is None or self._orders[0] != group:
-                self._orders = None  # the old order is freed first
-                self._orders = group, _shuffled(self._samples, together, [self._seed, group])
-            chosen = groups == group
-            places[chosen] = self._orders[1][within[chosen, None], places[chosen]]
-        return places
+                self._orders = None  # free the old orders before drawing the new orders
+                self._orders = group, _shuffled(self._samples, epochs_per_group, [self._seed, group])
+            in_group = groups == group
+            # No local name holds the orders, since that would keep them in memory during the next draw.
+            positions[in_group] = self._orders[1][epochs_in_group[in_group, None], positions[in_group]]
+        return positions
 
 
 def _shuffled(samples: int, epochs: int, seed: list[int]) -> np.ndarray:
-    """Return an order for each of some epochs. It does not depend on the dtype, which is narrow if memory matters."""
+    """Return a random permutation for each epoch, as an array `(epochs, samples)`. The dtype does not affect it."""
     dtype = np.uint32 if _MANY_SAMPLES < samples < 2**32 else np.int64
     orders = np.arange(samples, dtype=dtype)[None]
-    orders = orders.repeat(epochs, axis=0) if epochs > 1 else orders
+    if epochs > 1:
+        orders = orders.repeat(epochs, axis=0)
     return np.random.default_rng(seed).permuted(orders, axis=1, out=orders)
 
 
 def as_batch(data: Any) -> Tree:
-    """Return one batch as a tree of arrays."""
+    """Return one batch as a pytree of arrays."""
     return as_host_tree(_as_tree(data))
 
 
 def _as_tree(data: Any) -> Tree:
-    """JAX cannot see into a mapping such as an open .npz or HDF5 file."""
+    """Convert a mapping that is not a pytree, such as an open .npz or HDF5 file, to a dict."""
     return dict(data) if isinstance(data, Mapping) and not is_pytree(data) else data
 
 
 def is_pytree(value: Any) -> bool:
-    """Tell whether JAX can see into a value."""
+    """Tell whether a value is a container that JAX can flatten, and not a leaf."""
     return jax.tree_util.is_tree_node(type(value))
 
 
 def _stacked(node: Any) -> Any:
+    """Convert a list of samples to one array, and return any other node unchanged."""
     return as_host_array(in_memory(node)) if isinstance(node, list) else node
 
 
 def _sample_count(arrays: Tree) -> int:
-    nodes = jax.tree.leaves_with_path(arrays, is_leaf=is_shared)
-    shapes: dict[str, tuple[int, ...]] = {
-        dotted(path): getattr(node, "shape", ()) for path, node in nodes if not is_shared(node)
-    }
-    if strange := [node for _, node in nodes if hasattr(node, "keys")]:
-        raise StructureError(
-            f"expects arrays, but got {describe(strange[0])}. Pass the arrays in it, as in `(group['x'], group['y'])`."
-        )
+    """Return the number of samples. Raise unless all arrays that are not `Shared` have that length."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for path, node in jax.tree.leaves_with_path(arrays, is_leaf=is_shared):
+        if hasattr(node, "keys"):  # for example a group in an HDF5 file
+            raise StructureError(
+                f"expects arrays, but got {describe(node)}. Pass the arrays in it, as in `(group['x'], group['y'])`."
+            )
+        if not is_shared(node):
+            shapes[dotted(path)] = getattr(node, "shape", ())
+
     lengths = {shape[:1] for shape in shapes.values()}
     if len(lengths) != 1 or () in lengths:
         found = ", ".join(f"{shape} at [{name}]" if name else str(shape) for name, shape in shapes.items())
         raise ShapeError(
-            f"expects arrays with one length on their first axis, but got {found or 'none'}. Put the samples first "
-            "in each, and mark what every batch needs whole, such as query points, with lux.Shared."
+            f"expects arrays of the same length on their first axis, but got {found or 'none'}. Put the samples on "
+            "the first axis of each array. If every batch needs all of an array, such as query points, wrap that array "
+            "in lux.Shared."
         )
     if lengths == {(0,)}:
-        raise ShapeError("expects at least one sample, but got arrays of length 0. Check how they were cut.")
+        raise ShapeError("expects at least one sample, but got arrays of length 0. Check how the arrays were sliced.")
     return next(iter(shapes.values()))[0]

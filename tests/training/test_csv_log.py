@@ -77,7 +77,7 @@ def test_a_file_with_other_contents_is_left_alone(tmp_path):
     path = tmp_path / "data.csv"
     for content in b"x,y\n1,2\n", b"no line end", np.arange(99).tobytes():
         path.write_bytes(content)
-        with pytest.raises(lux.ArgumentError, match="CSVLog expects a new file or one that it wrote"):
+        with pytest.raises(lux.ArgumentError, match="CSVLog expects a new file or a file that a CSVLog wrote"):
             lux.CSVLog(path)
         assert path.read_bytes() == content
     with pytest.raises(lux.ArgumentError, match="is a folder"):
