@@ -1,4 +1,4 @@
-"""Trees of arrays in one safetensors file. docs/checkpoints.md gives the format."""
+"""Saving and loading a pytree of arrays as one safetensors file. docs/checkpoints.md specifies the format."""
 
 from luxpy.checkpoint.files import load, load_metadata, save
 

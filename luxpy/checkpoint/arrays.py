@@ -1,4 +1,9 @@
-"""Arrays and random keys: their nodes in a checkpoint's tree, their tensors, and their way back to a device."""
+"""Saving and restoring the leaves of a checkpoint that are arrays or random keys.
+
+Each such leaf is stored in two parts. Its "node" is a JSON object in the header, with its dtype, shape and kind. Its
+"tensor" is the block of bytes in the safetensors file. A "place" is the path of keys from the root of the pytree to a
+leaf.
+"""
 
 import contextlib
 from typing import Any, TypeAlias
@@ -18,14 +23,15 @@ Place: TypeAlias = tuple[str | int, ...]
 
 ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
 
-# Each dtype's code in safetensors. Files hold these names, so an entry may be added but never changed.
+# The safetensors code under which each dtype is stored. Existing files depend on this table, so entries may be added
+# but never changed. The small dtypes that have no code of their own are stored as U8, with one byte per element.
 _CODES = {
     "bool": "BOOL",
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     "bfloat16": "BF16",
     "complex64": "C64",
-    "complex128": "F64",  # with a last axis of 2
+    "complex128": "F64",  # The real and imaginary parts are on an extra last axis.
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
     **{f"{kind}{bits}": "U8" for kind in ("int", "uint") for bits in (1, 2, 4)},
@@ -35,99 +41,134 @@ _CODES = {
 
 
 class _WouldNarrow(CheckpointError, DTypeError):
-    pass
+    """A file holds a 64-bit JAX array, which would lose precision because x64 is off."""
 
 
 def at(place: Place) -> str:
-    """Name a place in a tree, for a message."""
+    """Format a place in a pytree for an error message."""
     return f"`{dotted(place)}`" if place else "the root"
 
 
 def array_node(leaf: Any, place: Place) -> Node:
-    """Describe an array, or a `ShapeDtypeStruct`, without reading it."""
+    """Return the node for an array, a random key or a `ShapeDtypeStruct`, without reading its values."""
     if is_key(leaf):
-        found: list[Any] = []
-
-        def inspect(key: jax.Array) -> None:
-            found.extend([jax.random.key_impl(key), jax.random.key_data(key).shape])
-
-        jax.eval_shape(inspect, jax.ShapeDtypeStruct((), leaf.dtype))
-        if not isinstance(found[0], str):
-            raise CheckpointError(
-                f"expects keys of one of JAX's own generators, but got {leaf.dtype} at {at(place)}. "
-                "Save its jax.random.key_data."
-            )
-        return {"type": "key", "impl": found[0], "shape": list(leaf.shape), "key_shape": list(found[1])}
-    if leaf.dtype.name not in _CODES or isinstance(leaf, np.ma.MaskedArray):
-        got = "a masked array" if isinstance(leaf, np.ma.MaskedArray) else f"dtype {leaf.dtype}"
+        return _key_node(leaf, place)
+    is_masked = isinstance(leaf, np.ma.MaskedArray)
+    if is_masked or leaf.dtype.name not in _CODES:
+        found = "a masked array" if is_masked else f"dtype {leaf.dtype}"
         raise CheckpointError(
-            f"expects plain arrays of numbers, but got {got} at {at(place)}. Convert it, or make it a list."
+            f"expects plain arrays of numbers, but got {found} at {at(place)}. "
+            "Convert it to a plain numeric array or to a list."
         )
-    if isinstance(leaf, np.ndarray | np.generic):
-        kind = "numpy" if isinstance(leaf, np.ndarray) else "numpy scalar"
+    if isinstance(leaf, np.ndarray):
+        kind = "numpy"
+    elif isinstance(leaf, np.generic):
+        kind = "numpy scalar"
     else:
         kind = "jax weak" if leaf.weak_type else "jax"
     return {"type": "array", "dtype": leaf.dtype.name, "shape": list(leaf.shape), "kind": kind}
 
 
+def _key_node(leaf: Any, place: Place) -> Node:
+    """Return the node for an array of random keys, or for a `ShapeDtypeStruct` with the dtype of a key."""
+    found: list[Any] = []
+
+    def inspect(key: jax.Array) -> None:
+        found.extend([jax.random.key_impl(key), jax.random.key_data(key).shape])
+
+    # `key_impl` needs a key and not only its dtype. `eval_shape` provides a tracer that serves as one.
+    jax.eval_shape(inspect, jax.ShapeDtypeStruct((), leaf.dtype))
+    impl, key_shape = found
+    if not isinstance(impl, str):
+        raise CheckpointError(
+            f"expects random keys from one of JAX's built-in generators, but got {leaf.dtype} at {at(place)}. "
+            "Save `jax.random.key_data(key)` instead."
+        )
+    return {"type": "key", "impl": impl, "shape": list(leaf.shape), "key_shape": list(key_shape)}
+
+
 def tensor_of(node: Node) -> Tensor | None:
-    """Return the tensor that holds an array or a key, or None if the node is no valid one."""
+    """Return the tensor that stores the node of an array or a key. Return None if the node is not valid."""
     match node:
         case {"type": "key", "impl": str(), "shape": [*shape], "key_shape": [*words]} if is_shape(shape + words):
             return Tensor("U32", (*shape, *words))
         case {"type": "array", "dtype": str(dtype), "shape": [*shape], "kind": kind} if dtype in _CODES:
-            stored = shape + [2] * (dtype == "complex128")
-            if is_shape(stored) and (kind in ("jax", "jax weak", "numpy") or (kind, shape) == ("numpy scalar", [])):
-                return Tensor(_CODES[dtype], tuple(stored))
+            stored_shape = [*shape, 2] if dtype == "complex128" else shape
+            is_valid_kind = kind in ("jax", "jax weak", "numpy") or (kind == "numpy scalar" and shape == [])
+            if is_shape(stored_shape) and is_valid_kind:
+                return Tensor(_CODES[dtype], tuple(stored_shape))
     return None
 
 
 def check_readable(leaf: Any, place: Place) -> None:
-    """Raise unless this process can read all of an array's numbers now."""
+    """Raise unless this process can read all the values of an array."""
     if isinstance(leaf, jax.core.Tracer):
-        got, fix = "a traced value", "Save outside jax.jit and other transforms."
+        found = "a traced value"
+        fix = "Call lux.save outside jax.jit and other JAX transforms."
     elif isinstance(leaf, jax.ShapeDtypeStruct):
-        got, fix = "only a shape", "Save the arrays themselves."
+        found = "only a shape"
+        fix = "Pass the array itself instead of a jax.ShapeDtypeStruct."
     elif isinstance(leaf, jax.Array) and leaf.is_deleted():
-        got, fix = "a deleted array", "It was donated to a call: save what that call returned."
+        found = "a deleted array"
+        fix = "If the array was donated to a call, save the result of that call instead."
     elif isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-        got, fix = "one that is spread over several hosts", "Gather it first, or save with Orbax."
+        found = "an array that is sharded over several hosts"
+        fix = "Gather the array first, or save with Orbax."
     else:
         return
-    raise CheckpointError(f"expects arrays that it can read, but got {got} at {at(place)}. {fix}")
+    raise CheckpointError(f"expects arrays whose values it can read, but got {found} at {at(place)}. {fix}")
 
 
 def to_host(leaf: Any) -> np.ndarray:
-    """Return an array's numbers, or a key's, in this machine's byte order."""
+    """Return an array, or the data of a random key, as a NumPy array in native byte order."""
     array = numbers_of(leaf)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def restore(node: Node, data: np.ndarray, like: Any, place: Place) -> Any:
-    """Make an array or a key from its bytes. It goes where `like` is, or else it is of the kind that was saved."""
+    """Rebuild an array or a random key from its node and its bytes.
+
+    If the template's leaf `like` is a NumPy array or has a sharding, that decides where the result is placed. Otherwise
+    the result is a NumPy array or a JAX array, whichever was saved.
+    """
     if node["type"] == "key":
-        words = data.view(np.uint32).reshape(node["shape"] + node["key_shape"])
+        key_data = data.view(np.uint32).reshape(node["shape"] + node["key_shape"])
         try:
-            return _placed(jax.random.wrap_key_data(jnp.asarray(words), impl=node["impl"]), like)
+            key = jax.random.wrap_key_data(jnp.asarray(key_data), impl=node["impl"])
+            return _placed(key, like)
         except (TypeError, ValueError) as error:
-            raise CheckpointError(f"expects a key that this JAX can make at {at(place)}, but: {error}") from error
+            raise CheckpointError(
+                f"expects random keys that the installed JAX supports, but cannot rebuild the key at {at(place)}: "
+                f"{error}"
+            ) from error
+
     if not hasattr(jnp, node["dtype"]):
-        raise CheckpointError(f"expects dtypes that this JAX has, but got {node['dtype']} at {at(place)}. Upgrade it.")
-    array = data.view(getattr(jnp, node["dtype"]).dtype).reshape(node["shape"])
+        raise CheckpointError(
+            f"expects dtypes that the installed JAX supports, but got {node['dtype']} at {at(place)}. Upgrade JAX."
+        )
+    dtype = getattr(jnp, node["dtype"]).dtype
+    array = data.view(dtype).reshape(node["shape"])
     if isinstance(like, np.ndarray | np.generic):
         return array[()] if isinstance(like, np.generic) else array
     if node["kind"].startswith("numpy") and getattr(like, "sharding", None) is None:
         return array[()] if node["kind"] == "numpy scalar" else array
+
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         raise _WouldNarrow(
-            f"expects dtypes that JAX can hold, but {at(place)} is {array.dtype} and x64 is off. To keep it, "
-            f"{ENABLE_X64}. To narrow it, load inside `with jax.enable_x64():` and cast, as with lux.f32."
+            f"expects dtypes that JAX can hold, but {at(place)} is {array.dtype} and x64 is off. To keep the dtype, "
+            f"{ENABLE_X64}. To get 32 bits, load inside `with jax.enable_x64():` and then cast, as with lux.f32."
         )
-    return _placed(_weakly_typed(array) if node["kind"] == "jax weak" else array, like)
+    if node["kind"] == "jax weak":
+        array = _weakly_typed(array)
+    return _placed(array, like)
 
 
 def _weakly_typed(array: np.ndarray) -> Any:
-    """JAX has no public cast to a weak type, but an array made from a Python number keeps its own when written to."""
+    """Return a weakly typed JAX array with these values, or `array` itself if its dtype has no weak form.
+
+    JAX has no public cast to a weak type. But an array that is filled with a Python number is weakly typed, and it
+    stays so when other values are written into it.
+    """
     for number in (0, 0.0, 0j):
         for x64 in (False, True):
             with jax.enable_x64(x64):
@@ -137,11 +178,16 @@ def _weakly_typed(array: np.ndarray) -> Any:
 
 
 def _placed(array: Any, like: Any) -> jax.Array:
-    sharding, where = getattr(like, "sharding", None), contextlib.nullcontext()
+    """Return `array` as a JAX array on the devices of `like`, or on the default device if `like` has none."""
+    sharding = getattr(like, "sharding", None)
+    device_context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     if isinstance(like, jax.Array) and not like.committed and like.sharding.num_devices == 1:
-        # An array that is free to move must stay so, or jit would compile again and refuse to mix it with others.
-        sharding, where = None, jax.default_device(*like.sharding.device_set)
-    elif isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):  # from jax.eval_shape
+        # The result must be uncommitted too. A committed array would make `jit` compile again, and could not be
+        # combined with arrays on other devices.
+        sharding = None
+        device_context = jax.default_device(*like.sharding.device_set)
+    elif isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        # A template from `jax.eval_shape` names no devices, so its partitioning is applied to the current mesh.
         sharding = None if jax.sharding.get_abstract_mesh().empty else like.sharding.spec
-    with where:
+    with device_context:
         return jax.device_put(array, sharding).block_until_ready()

@@ -1,7 +1,8 @@
-"""Writing a file all at once or not at all.
+"""Atomic writing: a file is replaced completely or not at all.
 
-The bytes go to a partial file in the same folder, which is synced and then renamed. Its writer holds a lock on it,
-and the system drops a lock when its process dies. So a later write can tell litter from work in progress.
+The bytes are written to a temporary "partial" file in the same folder, which is synced to disk and then renamed. The
+writer holds a lock on the partial file, and the operating system releases that lock if the process dies. A later write
+can therefore tell an abandoned partial file, which it deletes, from a file that is still being written.
 """
 
 import contextlib
@@ -25,38 +26,46 @@ if sys.platform != "win32":
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
+# The name of a partial file has a hash of the host's name, and a random part.
 _PARTIAL = re.compile(r"\.luxpy-([0-9a-f]{8})-[0-9a-f]{16}\.partial")
 _STALE_SECONDS = 600
 
 
 def check_path(path: Any) -> pathlib.Path:
-    """Require the path of a local file, and expand `~` in it."""
-    text = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else None
-    if text is None:
-        raise ArgumentError(f"expects a str or Path for `path`, but got {describe(path)}. Check the arguments' order.")
+    """Return `path` as a `Path` with `~` expanded. Raise unless it can name a local file."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise ArgumentError(
+            f"expects a str or Path for `path`, but got {describe(path)}. Check the order of the arguments."
+        )
+    text = os.fsdecode(path)
     if "://" in text or "\0" in text or not os.path.basename(text):
-        raise ArgumentError(f"expects the path of a local file, but got {text!r}. Name a file, not a folder or a URL.")
+        raise ArgumentError(
+            f"expects the path of a local file, but got {text!r}. Pass a file's path, not a folder or a URL."
+        )
     return pathlib.Path(os.path.expanduser(text))
 
 
 @contextlib.contextmanager
 def replacing(path: pathlib.Path) -> Iterator[BinaryIO]:
-    """Give a file that takes the place of `path` if the block ends well. Until then `path` stays as it was.
+    """Yield an open file that replaces `path` when the `with` block ends without an error.
 
-    Missing folders are made, a symlink is followed, and the new file has the old one's permissions.
+    Until then, `path` is unchanged. Missing folders are created, a symlink is followed, and the new file gets the
+    permissions of the old file.
     """
     target = pathlib.Path(os.path.realpath(path))
     old = _status(target)
     new_folders = [folder for folder in target.parents if not folder.exists()]
     target.parent.mkdir(parents=True, exist_ok=True)
     _sweep(target.parent)
-    with _partial_file(target.parent, 0o666 if old is None else 0o600) as file:
+    # The old file may be private, so its replacement is private until it gets the old permissions.
+    mode = 0o666 if old is None else 0o600
+    with _partial_file(target.parent, mode) as file:
         yield file
         file.flush()
         if old is not None:
             _copy_permissions(old, file.name)
         os.fsync(file.fileno())
-        if sys.platform == "win32":  # an open file cannot be renamed there
+        if sys.platform == "win32":  # Windows cannot rename an open file.
             file.close()
         os.replace(file.name, target)
     for entry in (target, *new_folders):
@@ -64,33 +73,44 @@ def replacing(path: pathlib.Path) -> Iterator[BinaryIO]:
 
 
 def _status(target: pathlib.Path) -> os.stat_result | None:
-    """Return the status of the file to replace, if any. A rename would also replace what `open` refuses to write."""
+    """Return the status of the file that will be replaced, or None if there is none.
+
+    Raise for a read-only file and for anything that is not a regular file, because a rename could replace these too.
+    """
     try:
         status = target.stat()
     except FileNotFoundError:
         return None
     if not stat.S_ISREG(status.st_mode):
-        raise OSError(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL, "It is not a regular file")
+        code = errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL
+        raise OSError(code, "It is not a regular file")
     if not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "It is read-only")
     return status
 
 
 def _copy_permissions(old: os.stat_result, name: str) -> None:
+    """Give the file `name` the group, owner and mode of the old file, as far as the system allows."""
     if sys.platform != "win32":
-        for owner in ((-1, old.st_gid), (old.st_uid, -1)):
-            with contextlib.suppress(OSError):  # only root may give a file away
-                os.chown(name, *owner)
-    with contextlib.suppress(OSError):  # some file systems have no permissions
+        # These are separate calls because only root may change the owner, while a user may often change the group.
+        with contextlib.suppress(OSError):
+            os.chown(name, -1, old.st_gid)
+        with contextlib.suppress(OSError):
+            os.chown(name, old.st_uid, -1)
+    with contextlib.suppress(OSError):  # Some file systems have no permissions.
         os.chmod(name, stat.S_IMODE(old.st_mode))
 
 
 def _host() -> str:
+    """Return a hash of this machine's name, as 8 hexadecimal digits."""
     return f"{zlib.crc32(os.fsencode(platform.node())):08x}"
 
 
 def _lock(file: BinaryIO) -> bool | None:
-    """Try to lock a file until it is closed. Return whether that worked, or None where there are no locks."""
+    """Try to lock a file until it is closed.
+
+    Return True on success, False if another writer holds the lock, and None if the system has no file locks.
+    """
     if sys.platform == "win32":
         return None
     try:
@@ -102,11 +122,13 @@ def _lock(file: BinaryIO) -> bool | None:
 
 @contextlib.contextmanager
 def _partial_file(folder: pathlib.Path, mode: int) -> Iterator[BinaryIO]:
+    """Yield a new, locked partial file in `folder`. Afterwards, delete it unless it has been renamed."""
     while True:
         name = str(folder / f".luxpy-{_host()}-{os.urandom(8).hex()}.partial")
         try:
             with open(name, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                if _lock(file) is not False and os.path.exists(name):  # else a sweep came before the lock
+                # Another process's `_sweep` may lock or delete the file before this lock. Then try a new name.
+                if _lock(file) is not False and os.path.exists(name):
                     yield file
                     return
         finally:
@@ -115,22 +137,24 @@ def _partial_file(folder: pathlib.Path, mode: int) -> Iterator[BinaryIO]:
 
 
 def _sweep(folder: pathlib.Path) -> None:
-    """Delete the partial files of writers that died."""
+    """Delete the partial files in `folder` whose writers have died."""
     with contextlib.suppress(PermissionError):
         for match in filter(None, map(_PARTIAL.fullmatch, os.listdir(folder))):
             partial = folder / match[0]
             with contextlib.suppress(OSError), open(partial, "r+b") as file:
                 locked = _lock(file)
-                # On a cluster's file system another host's lock may not show, so its files must also have gone quiet.
-                stale = time.time() - partial.stat().st_mtime > _STALE_SECONDS
-                if (locked and match[1] == _host()) or (locked is not False and stale):
-                    if locked is None:
+                # On a network file system, another host's lock may be invisible. So a file from another host is deleted
+                # only if it is also stale, as is any file on a system without locks.
+                is_from_this_host = match[1] == _host()
+                is_stale = time.time() - partial.stat().st_mtime > _STALE_SECONDS
+                if (locked and is_from_this_host) or (locked is not False and is_stale):
+                    if locked is None:  # Windows cannot delete an open file.
                         file.close()
                     partial.unlink()
 
 
 def _sync(folder: pathlib.Path) -> None:
-    """Make a folder's entries survive a power cut, where the system can."""
+    """Flush a folder's entries to disk, so that they survive a power cut. Do nothing if the system cannot."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:

@@ -1,4 +1,7 @@
-"""Every way in which a checkpoint's tree differs from a template."""
+"""Comparing the pytree in a checkpoint with a template, and listing every difference.
+
+The template is the argument `like` of `load`. Both pytrees are compared as the nodes that `structure` defines.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,31 +21,43 @@ _NUMBERS: dict[str, Any] = {
 
 
 def check_match(saved: Node, like: Node) -> None:
-    """Raise unless a file's tree matches a template."""
-    if not (faults := list(differences(saved, like))):
+    """Raise unless the pytree in a file matches the template."""
+    faults = list(differences(saved, like))
+    if not faults:
         return
+
+    # A common mistake is a template for just one entry of the saved dict, such as the run in a checkpoint of `fit`.
     entries = children_of(saved) if saved["type"] == "dict" else {}
-    if matches := [key for key, entry in entries.items() if not any(differences(entry, like))]:
-        match = matches[0]
-        template = ", ".join(f"{key!r}: {'like' if key == match else '...'}" for key in entries)
-        raise CheckpointError(
-            f"expects the whole file to match `like`, but only its entry {match!r} does. Pass {{{template}}}."
-        )
+    for key, entry in entries.items():
+        if not any(differences(entry, like)):
+            items = [f"{name!r}: like" if name == key else f"{name!r}: ..." for name in entries]
+            template = "{" + ", ".join(items) + "}"
+            raise CheckpointError(
+                f"expects the whole file to match `like`, but only its entry {key!r} does. "
+                f"Pass {template} as the template."
+            )
+
+    noun = "difference" if len(faults) == 1 else "differences"
+    listing = "".join(f"\n  {fault}" for fault in faults)
     raise CheckpointError(
-        f"expects the file to match `like`, but found {len(faults)} difference{'s' * (len(faults) > 1)}:"
-        + "".join(f"\n  {fault}" for fault in faults)
-        + "\nBuild `like` as the saved tree was built, or leave it out to get the file's own tree."
+        f"expects the file to match `like`, but found {len(faults)} {noun}:{listing}\n"
+        "Build `like` in the same way as the pytree that was saved, or omit `like` to load the file as it is."
     )
 
 
 def differences(saved: Node, like: Node, place: Place = ()) -> Iterator[str]:
-    """Yield one line for each path that is missing from the file, extra in it, or of another shape or type."""
+    """Yield one line for each path that is missing from the file, is extra in it, or differs in shape or type."""
     if like["type"] == "anything" or _stands_for(saved, like) or _stands_for(like, saved):
         return
     contrast = f"{at(place)}: the file has {_text(saved)}, and `like` has {_text(like)}"
-    if {saved["type"], like["type"]} != {"dict", "object"} and _kind(saved) != _kind(like):
-        yield f"wrong type{' and shape' * (_shapes_differ(saved, like))} at {contrast}"
-        if not ("children" in saved and "children" in like and ("keys" in saved) == ("keys" in like)):
+    is_dict_and_object = {saved["type"], like["type"]} == {"dict", "object"}  # These match if their fields do.
+    if _kind(saved) != _kind(like) and not is_dict_and_object:
+        what = "type and shape" if _shapes_differ(saved, like) else "type"
+        yield f"wrong {what} at {contrast}"
+        # Two containers of different types, such as a list and a tuple, may still have children to compare.
+        are_containers = "children" in saved and "children" in like
+        are_indexed_alike = ("keys" in saved) == ("keys" in like)
+        if not (are_containers and are_indexed_alike):
             return
     elif _shapes_differ(saved, like):
         yield f"wrong shape at {contrast}"
@@ -63,16 +78,19 @@ def differences(saved: Node, like: Node, place: Place = ()) -> Iterator[str]:
 
 
 def _kind(node: Node) -> tuple[str, str | None]:
-    detail = {"array": "dtype", "key": "impl", "object": "name"}.get(node["type"])
-    return node["type"], node[detail] if detail else None
+    """Return a node's type, and the detail that must also match: a dtype, a key's generator or a class's name."""
+    field = {"array": "dtype", "key": "impl", "object": "name"}.get(node["type"])
+    detail = node[field] if field else None
+    return node["type"], detail
 
 
 def _shapes_differ(a: Node, b: Node) -> bool:
+    """Return whether both nodes have a shape, and the shapes differ."""
     return all(node["type"] in ("array", "key", "slot") for node in (a, b)) and a["shape"] != b["shape"]
 
 
 def _stands_for(array: Node, number: Node) -> bool:
-    """Tell whether an array is what `jax.jit` or `jax.eval_shape` makes of a Python number."""
+    """Return whether `array` is the scalar array into which `jax.jit` turns the Python number `number`."""
     if array["type"] != "array" or number["type"] not in _NUMBERS or array["shape"]:
         return False
     is_weak = array["kind"] == "jax weak" or array["dtype"] == "bool"
@@ -80,6 +98,7 @@ def _stands_for(array: Node, number: Node) -> bool:
 
 
 def _slots(node: Node, place: Place = ()) -> list[Place]:
+    """Return the places of the leaves of a `ParamVector`'s layout, in the order in which they fill the vector."""
     places = [place] if node["type"] == "slot" else []
     for key, child in children_of(node).items():
         places += _slots(child, (*place, key))
@@ -87,7 +106,7 @@ def _slots(node: Node, place: Place = ()) -> list[Place]:
 
 
 def _ends(fault: str, node: Node, place: Place) -> Iterator[str]:
-    """Yield a line for each leaf or empty node at or below a node."""
+    """Yield a line that reports `fault` for each leaf or empty container at or below a node."""
     if not node.get("children"):
         yield f"{fault}: {at(place)}, {_text(node)}"
     for key, child in children_of(node).items():
@@ -95,7 +114,10 @@ def _ends(fault: str, node: Node, place: Place) -> Iterator[str]:
 
 
 def _text(node: Node) -> str:
+    """Describe a node for an error message, as in "float32 array of shape (2, 3)"."""
     kind, detail = _kind(node)
-    if kind in ("array", "key", "slot"):
-        return f"{'numbers' if kind == 'slot' else f'{detail} {kind}'} of shape {tuple(node['shape'])}"
+    if kind == "slot":
+        return f"numbers of shape {tuple(node['shape'])}"
+    if kind in ("array", "key"):
+        return f"{detail} {kind} of shape {tuple(node['shape'])}"
     return detail or kind

@@ -1,4 +1,4 @@
-"""`save`, `load` and `load_metadata`."""
+"""The public functions for checkpoints: `save`, `load` and `load_metadata`."""
 
 import contextlib
 import pathlib
@@ -21,71 +21,99 @@ from luxpy.core.errors import CheckpointError, LuxError, naming
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, describe
 
-_TREE, _METADATA = "luxpy.tree", "luxpy.metadata"
+# Keys in the header's `__metadata__`.
+_TREE = "luxpy.tree"
+_METADATA = "luxpy.metadata"
 
 
 class _NotFound(CheckpointError, FileNotFoundError):
-    pass
+    """The checkpoint does not exist."""
 
 
 class _NotAllowed(CheckpointError, PermissionError):
-    pass
+    """The process has no permission to read or write the checkpoint."""
 
 
 def save(path: FilePath, tree: Tree, *, metadata: Any = None) -> None:
-    """Write a tree to one safetensors file, with checksums.
+    """Save a pytree to one safetensors file, with checksums.
 
-    The write is atomic and synced: whatever stops it, `path` holds the old file or the new one.
+    The write is atomic. If it is interrupted, `path` holds either the complete old file or the complete new file.
 
     Args:
-        path: The file. Missing folders are made.
-        tree: Params, state, a train state, or any pytree of arrays, random keys, numbers and strings.
-        metadata: Any JSON value, for `load_metadata`. NumPy's and JAX's numbers become Python's, and tuples lists.
+        path: The file to write. An existing file is replaced, and missing folders are created.
+        tree: What to save: params, state, a `TrainState`, or any pytree of arrays, random keys, numbers and strings.
+            The keys of dicts must be strings or integers. Static parts, such as a train state's model, are not saved.
+        metadata: Any JSON value, which `load_metadata` returns. NumPy and JAX scalars are converted to Python numbers,
+            and tuples are converted to lists.
 
     Raises:
-        CheckpointError: If the tree or the metadata holds something else, or the file cannot be written.
+        CheckpointError: The pytree or the metadata holds a value that cannot be saved, or the file cannot be written.
 
     Examples:
         >>> import tempfile
         >>> params, state = lux.setup(0, lux.Dense(2, 3))
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     lux.save(f"{folder}/dense.safetensors", (params, state), metadata={"epoch": 7})
+        ...     lux.save(f"{folder}/dense.safetensors", (params, state))
         ...     params, state = lux.load(f"{folder}/dense.safetensors")
-        ...     lux.load_metadata(f"{folder}/dense.safetensors"), params["weight"].shape
-        ({'epoch': 7}, (2, 3))
+        >>> params["weight"].shape
+        (2, 3)
     """
     with _using("save", path, "write") as target:
         if isinstance(tree, Layer):
-            raise CheckpointError("expects arrays, but got a layer, which holds none. Save its params and state.")
+            raise CheckpointError(
+                "expects a pytree of arrays, but got a layer, which holds no arrays. Save its params and state."
+            )
         node, tensors, arrays = take_apart(tree)
         values = {_TREE: node, _METADATA: _json_value(metadata, ("metadata",))}
         try:
             texts = {name: to_json(value) for name, value in values.items()}
         except ValueError as error:
             digits = sys.get_int_max_str_digits()
-            raise CheckpointError(f"expects integers of at most {digits} digits. Make longer ones strings.") from error
+            raise CheckpointError(
+                f"expects integers of at most {digits} digits, but got a longer integer. Save it as a string."
+            ) from error
         with replacing(target) as file:
             container.write(file, texts, tensors, lambda name: to_host(arrays[name]))
 
 
 def load(path: FilePath, like: Tree = None) -> Tree:
-    """Return the tree that `save` wrote, with the same structure, dtypes and bits. No code in the file is run.
+    """Load a pytree that `save` wrote. The arrays have exactly the saved dtypes and values.
+
+    Loading runs no code from the file. Therefore a custom pytree class, such as `TrainState` or an optax state, is
+    returned as a dict of its fields, unless you pass a template as `like`.
 
     Args:
-        path: The file.
-        like: A template, needed only for pytree classes such as `TrainState` and optax's states. Without it they
-            come back as dicts of their fields. Its leaves are arrays or `jax.ShapeDtypeStruct`s, and each loaded
-            array goes where its counterpart is, with the same sharding. Numbers, strings and modes come from the
-            file. `...` in it stands for whatever the file has there.
+        path: The file to read.
+        like: An optional template: a pytree with the structure, shapes and dtypes of the saved pytree. The result takes
+            its pytree classes from the template. The template's leaves may be arrays or `jax.ShapeDtypeStruct`s. Each
+            loaded array is placed on the devices of the corresponding leaf, with the same sharding. Numbers, strings
+            and modes are always read from the file. Write `...` for a subtree that should be loaded without a check.
+
+    Returns:
+        The saved pytree.
 
     Raises:
-        CheckpointError: If the file is missing (then it is also a `FileNotFoundError`), damaged, foreign or of a
-            newer format; if it differs from `like`, with every path that does; or if it has 64-bit JAX arrays
-            while x64 is off.
+        CheckpointError: The file is missing, is damaged, was not written by `save`, or has a newer format version. For
+            a missing file, the error is also a `FileNotFoundError`. It is also raised if the file does not match
+            `like`, with a list of the differences, and if the file holds 64-bit JAX arrays while x64 is off.
+
+    Examples:
+        >>> import tempfile
+        >>> model = lux.Dense(2, 3)
+        >>> run = lux.TrainState.create(model, *lux.setup(0, model), optax.sgd(0.1))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     lux.save(f"{folder}/run.safetensors", run)
+        ...     fields = lux.load(f"{folder}/run.safetensors")
+        ...     restored = lux.load(f"{folder}/run.safetensors", like=run)
+        >>> list(fields)
+        ['params', 'state', 'opt_state', 'step']
+        >>> restored
+        TrainState(Dense, 9 parameters, step=0)
     """
     with _using("load", path, "read") as source:
         with _opened(source) as file:
             header = container.read_header(file)
+            # Each level of the pytree takes two brackets: one for its node, and one for the list of its children.
             node = from_json(header.texts.get(_TREE), 2 * MAX_DEPTH + 2, "tree")
             check_outline(node, header.tensors)
             if like is not None:
@@ -96,10 +124,27 @@ def load(path: FilePath, like: Tree = None) -> Tree:
 
 
 def load_metadata(path: FilePath) -> Any:
-    """Return the `metadata` that was given to `save`, or None. It checks the header and size, and reads no array.
+    """Load only the metadata of a checkpoint.
+
+    The function checks the file's header and size. It reads no arrays, so it is fast even for a large file, but it does
+    not detect corrupted array data.
+
+    Args:
+        path: The file to read.
+
+    Returns:
+        The `metadata` that was passed to `save`, or `None` if there was none.
 
     Raises:
-        CheckpointError: If the file is missing, truncated, foreign or of a newer format, or its header was altered.
+        CheckpointError: The file is missing, is truncated, has a damaged header, was not written by `save`, or has a
+            newer format version.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     lux.save(f"{folder}/a.safetensors", np.zeros(3), metadata={"epoch": 7, "widths": (2, 16, 1)})
+        ...     lux.load_metadata(f"{folder}/a.safetensors")
+        {'epoch': 7, 'widths': [2, 16, 1]}
     """
     with _using("load_metadata", path, "read") as source, _opened(source) as file:
         return from_json(container.read_header(file).texts.get(_METADATA), MAX_DEPTH, "metadata")
@@ -107,7 +152,10 @@ def load_metadata(path: FilePath) -> Any:
 
 @contextlib.contextmanager
 def _using(function: str, path: Any, verb: str) -> Iterator[pathlib.Path]:
-    """Check a path, and make the errors inside name it. The system's errors become ours, and keep their `errno`."""
+    """Check and yield a path, and put `function(path)` in front of the message of any luxpy error inside the block.
+
+    An `OSError` is converted to a `CheckpointError` with the same `errno`. `verb` is "read" or "write".
+    """
     with naming(function):
         path = check_path(path)
     with naming(f"{function}({str(path)!r})"):
@@ -116,35 +164,48 @@ def _using(function: str, path: Any, verb: str) -> Iterator[pathlib.Path]:
         except OSError as error:
             if isinstance(error, LuxError):
                 raise
-            kind = {FileNotFoundError: _NotFound, PermissionError: _NotAllowed}.get(type(error), CheckpointError)
-            fix = "Check the path" if verb == "read" else "Check the path and the free space"
-            ours = kind(f"expects to {verb} the file, but cannot: {error.strerror or error}. {fix}.")
-            ours.errno = error.errno
-            raise ours from error
+            error_types = {FileNotFoundError: _NotFound, PermissionError: _NotAllowed}
+            error_type = error_types.get(type(error), CheckpointError)
+            fix = "Check the path" if verb == "read" else "Check the path and the free space on the disk"
+            converted = error_type(f"expects to {verb} the file, but cannot: {error.strerror or error}. {fix}.")
+            converted.errno = error.errno
+            raise converted from error
 
 
 def _opened(path: pathlib.Path) -> BinaryIO:
-    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
-        raise CheckpointError("expects a file, but got a folder or a device. Give the path that was given to lux.save.")
+    """Open a regular file for reading."""
+    if not stat.S_ISREG(path.stat().st_mode):  # Opening a named pipe could block forever.
+        raise CheckpointError(
+            "expects a file, but got a folder, a pipe or a device. Pass the path that was passed to lux.save."
+        )
     return path.open("rb")
 
 
 def _json_value(value: Any, place: Place) -> Any:
-    """Return metadata as JSON holds it. `json` itself would turn keys into strings without a word."""
+    """Convert metadata to plain JSON values. Unlike `json`, raise for a key that is not a string."""
     if isinstance(value, jax.Array | np.ndarray | np.generic) and value.ndim == 0:
         check_readable(value, place)
-        value = value if is_key(value) else value.item()
+        if not is_key(value):
+            value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if len(place) > MAX_DEPTH:
-        raise CheckpointError(f"expects metadata at most {MAX_DEPTH} levels deep. Check that it does not hold itself.")
-    is_list = isinstance(value, list | tuple)
-    if not (is_list or (isinstance(value, Mapping) and all(isinstance(key, str) for key in value))):
         raise CheckpointError(
-            f"expects JSON values with string keys, but got {describe(value)} at {at(place)}. "
-            "Convert it, or put it in the tree."
+            f"expects metadata at most {MAX_DEPTH} levels deep, but it is deeper. "
+            "Check that the metadata does not contain itself."
         )
-    entries = {}
-    for key, entry in enumerate(value) if is_list else value.items():
-        entries[key] = _json_value(entry, (*place, key))
-    return list(entries.values()) if is_list else entries
+    # These are loops because in Python 3.11 a comprehension would double the depth of the recursion.
+    if isinstance(value, list | tuple):
+        items = []
+        for index, entry in enumerate(value):
+            items.append(_json_value(entry, (*place, index)))
+        return items
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        entries = {}
+        for key, entry in value.items():
+            entries[key] = _json_value(entry, (*place, key))
+        return entries
+    raise CheckpointError(
+        f"expects JSON values with string keys, but got {describe(value)} at {at(place)}. "
+        "Convert it to a JSON value, or save it in `tree` instead of `metadata`."
+    )

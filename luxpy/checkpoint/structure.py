@@ -1,7 +1,8 @@
-"""A tree's structure as JSON nodes, and back.
+"""Converting the structure of a pytree to JSON nodes, and back.
 
-A node is a dict with a `type`. A container has `children`, and `keys` unless they go by position. The types are the
-fixed set below: nothing that a file names is ever imported, looked up or called.
+A node is a dict with a `type`. The node of a container also has a list `children`, and a list `keys` unless the
+container is a list or a tuple. docs/checkpoints.md lists all types. That set is fixed, so a name in a file is never
+imported or called.
 """
 
 import collections
@@ -23,75 +24,107 @@ from luxpy.core.padded import Padded
 from luxpy.core.trees import Tree, describe, dotted
 from luxpy.core.vector import ParamVector, _Layout
 
-_BITS = re.compile("[0-9a-f]{16}")
+_BITS = re.compile("[0-9a-f]{16}")  # A float is stored as the 16 hexadecimal digits of its 64 bits.
+_FIXED_KEYS = {"Padded": ["values", "mask"], "ParamVector": ["data"]}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Slot:
-    """A leaf of a ParamVector's layout."""
+    """A leaf of a `ParamVector`'s layout: the shape of one of the arrays that the vector packs."""
 
     shape: tuple[int, ...]
 
 
 def children_of(node: Node) -> dict[str | int, Node]:
-    """Return a node's children by key or position. A leaf has none."""
+    """Return a node's children by key, or by index if it has no keys. For a leaf, the result is empty."""
     children = node.get("children", [])
     return dict(zip(node.get("keys", range(len(children))), children, strict=True))
 
 
 def _plain_key(key: Any) -> Any:
+    """Convert a NumPy integer or string to Python's type. Return any other value unchanged."""
     return key.item() if isinstance(key, np.integer | np.str_) else key
 
 
 def _open(tree: Tree) -> tuple[dict[Any, Tree], Any] | None:
-    """Return a pytree node's children by name, and the treedef that puts them together again. None for a leaf."""
-    if type(tree) is dict:  # JAX would sort the keys
+    """Flatten one level of a pytree.
+
+    Return its direct children by key, and the treedef that rebuilds it from them. A plain dict needs no treedef, so it
+    gets None. If `tree` is a leaf, return None instead of the pair.
+    """
+    if type(tree) is dict:  # JAX would sort the keys, and a checkpoint keeps their order.
         return {_plain_key(key): child for key, child in tree.items()}, None
+    # JAX visits the root first. Every later node is treated as a leaf, so only one level is flattened.
     visits = itertools.count()
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda _: next(visits) > 0)
-    if pairs and pairs[0][0] == ():
+    if pairs and pairs[0][0] == ():  # An empty path means that the root itself is a leaf.
         return None
-    names = [_plain_key(getattr(key, "key", getattr(key, "idx", dotted((key,))))) for (key,), _ in pairs]
-    names = [name if type(name) is int else str(name) for name in names]
-    keys = names if len(set(names)) == len(names) else range(len(names))
-    return dict(zip(keys, (child for _, child in pairs), strict=True)), structure
+    names = [_name_of(entry) for (entry,), _ in pairs]
+    children = [child for _, child in pairs]
+    are_unique = len(set(names)) == len(names)
+    keys = names if are_unique else range(len(names))
+    return dict(zip(keys, children, strict=True)), structure
+
+
+def _name_of(entry: Any) -> str | int:
+    """Return the key, index or attribute name in one entry of a JAX key path."""
+    if hasattr(entry, "key"):
+        name = _plain_key(entry.key)
+    elif hasattr(entry, "idx"):
+        name = _plain_key(entry.idx)
+    else:
+        name = dotted((entry,))
+    return name if type(name) is int else str(name)
 
 
 def outline(tree: Tree, on_array: Callable[[Any, Place], Node], place: Place = (), *, template: bool = False) -> Node:
-    """Return the node for a tree. A template may also hold `...`, which matches anything."""
+    """Convert a pytree to its node, calling `on_array(leaf, place)` to get the node of each array.
+
+    If `template` is true, the pytree may also hold `...`, which matches anything.
+    """
     if len(place) > MAX_DEPTH:
         raise CheckpointError(
-            f"expects a tree at most {MAX_DEPTH} levels deep, but got a deeper one at {at(place[:3])}. "
-            "Check that it does not contain itself."
+            f"expects a pytree at most {MAX_DEPTH} levels deep, but it is deeper below {at(place[:3])}. "
+            "Check that the pytree does not contain itself."
         )
-    if isinstance(tree, ARRAYS) and not isinstance(tree, str):
+    if isinstance(tree, ARRAYS) and not isinstance(tree, str):  # `np.str_` is a NumPy scalar, but is saved as a str.
         return on_array(tree, place)
-    if (leaf := _leaf_node(_plain_key(tree))) is not None:
+    leaf = _leaf_node(_plain_key(tree))
+    if leaf is not None:
         return leaf
     if template and tree is ...:
         return {"type": "anything"}
-    if (opened := _open(tree)) is None:
+
+    opened = _open(tree)
+    if opened is None:
         raise CheckpointError(
             f"expects arrays, numbers, strings and pytrees of them, but got {describe(tree)} at {at(place)}. "
-            "Convert it, or leave it out: a checkpoint holds no code."
+            "Convert it to one of these, or leave it out. A checkpoint cannot hold functions or arbitrary objects."
         )
-    node: Node = {"type": type(tree).__name__}
-    if type(tree) not in (dict, list, tuple, Padded, ParamVector):
+    children, _ = opened
+    node: Node
+    if type(tree) in (dict, list, tuple, Padded, ParamVector):
+        node = {"type": type(tree).__name__}
+    else:
         node = {"type": "object", "name": type(tree).__name__}
     if type(tree) not in (list, tuple):
-        node["keys"] = list(opened[0])
+        node["keys"] = list(children)
     node["children"] = []
-    for key, child in opened[0].items():
+    for key, child in children.items():
         if type(key) not in (str, int):
-            raise CheckpointError(f"expects str or int keys, but got {key!r} in the dict at {at(place)}. Convert it.")
+            raise CheckpointError(
+                f"expects str or int keys, but got {key!r} in the dict at {at(place)}. Convert the key to a string."
+            )
         node["children"].append(outline(child, on_array, (*place, key), template=template))
     if type(tree) is ParamVector:
         structure, shapes = tree._layout
-        node["layout"] = outline(jax.tree.unflatten(structure, map(_Slot, shapes)), on_array, (*place, "layout"))
+        slots = jax.tree.unflatten(structure, map(_Slot, shapes))
+        node["layout"] = outline(slots, on_array, (*place, "layout"))
     return node
 
 
 def _leaf_node(value: Any) -> Node | None:
+    """Return the node of a leaf that is stored in the header itself, or None if `value` is no such leaf."""
     if value is None:
         return {"type": "None"}
     if type(value) in (bool, int, str):
@@ -102,56 +135,73 @@ def _leaf_node(value: Any) -> Node | None:
         return {"type": "complex", "real": _bits(value.real), "imag": _bits(value.imag)}
     if type(value) is Mode:
         return {"type": "Mode", "training": bool(value.training)}
-    return {"type": "slot", "shape": list(value.shape)} if type(value) is _Slot else None
+    if type(value) is _Slot:
+        return {"type": "slot", "shape": list(value.shape)}
+    return None
 
 
 def _bits(number: float) -> str:
+    """Return the bits of a float as hexadecimal digits. Unlike a JSON number, they preserve every NaN."""
     return struct.pack(">d", number).hex()
 
 
 def _number(bits: str) -> float:
+    """Invert `_bits`."""
     return struct.unpack(">d", bytes.fromhex(bits))[0]
 
 
 def take_apart(tree: Tree) -> tuple[Node, dict[str, Tensor], dict[str, Any]]:
-    """Return a tree's node, and under the same names its tensors and the arrays for them."""
+    """Return the node of a pytree, the tensors to store by name, and the arrays for those tensors by name."""
     tensors: dict[str, Tensor] = {}
     arrays: dict[str, Any] = {}
 
     def on_array(leaf: Any, place: Place) -> Node:
         check_readable(leaf, place)
         node = array_node(leaf, place)
-        name = stem = dotted(place).encode(errors="backslashreplace").decode() or "value"
+        # A name must be valid UTF-8, so a lone surrogate in a key is escaped.
+        stem = dotted(place).encode(errors="backslashreplace").decode() or "value"
+        # Different paths can have the same dotted form, as in {"a.b": x, "a": {"b": y}}. A suffix tells them apart.
+        name = stem
         while name in tensors or name == "__metadata__":
             name = f"{stem}#{len(tensors)}" if name == stem else f"{name}#"
-        if (tensor := tensor_of(node)) is None:
+        tensor = tensor_of(node)
+        if tensor is None:
             raise CheckpointError(f"expects shapes within the format's limits, but got {leaf.shape} at {at(place)}.")
-        tensors[name], arrays[name] = tensor, leaf
+        tensors[name] = tensor
+        arrays[name] = leaf
         return {**node, "tensor": name}
 
     return outline(tree, on_array), tensors, arrays
 
 
 def check_outline(node: Any, tensors: Mapping[str, Tensor]) -> None:
-    """Raise unless a node from a file is well formed, and uses each tensor once."""
+    """Raise unless the root node from a file is well formed, and refers to each tensor exactly once."""
     unused = dict(tensors)
     _check(node, unused, (), in_layout=False)
     if unused:
-        raise damaged(f"its tensor {next(iter(unused))!r} has no place in its tree")
+        raise damaged(f"its tensor {next(iter(unused))!r} is not referred to by its tree")
 
 
 def _check(node: Any, unused: dict[str, Tensor], place: Place, *, in_layout: bool) -> None:
+    """Check a node and its descendants, and remove the tensors that they refer to from `unused`.
+
+    `in_layout` is true inside the layout of a `ParamVector`, which has slots instead of arrays, numbers and strings.
+    """
     match node:
         case {"type": "list" | "tuple", "children": list()}:
             valid = "keys" not in node
         case {"type": "dict" | "object" | "Padded" | "ParamVector" as kind, "keys": list(keys), "children": list(rest)}:
             valid = all(type(key) in (str, int) for key in keys) and len(set(keys)) == len(keys) == len(rest)
-            valid &= keys == {"Padded": ["values", "mask"], "ParamVector": ["data"]}.get(kind, keys)
-            valid &= (
-                isinstance(node.get("name"), str) if kind == "object" else not (in_layout and kind == "ParamVector")
-            )
-            if valid and in_layout and kind == "dict":  # slots are in JAX's order
-                valid = len(set(map(type, keys))) < 2 and keys == sorted(keys)
+            if kind in _FIXED_KEYS:
+                valid = valid and keys == _FIXED_KEYS[kind]
+            if kind == "object":
+                valid = valid and isinstance(node.get("name"), str)
+            if in_layout and kind == "ParamVector":
+                valid = False
+            if valid and in_layout and kind == "dict":
+                # The slots must be in JAX's order, which sorts the keys. Keys of mixed types cannot be sorted.
+                key_types = {type(key) for key in keys}
+                valid = len(key_types) < 2 and keys == sorted(keys)
         case {"children": _} | {"keys": _}:
             valid = False
         case {"type": "array" | "key", "tensor": str(name)}:
@@ -177,7 +227,11 @@ def _check(node: Any, unused: dict[str, Tensor], place: Place, *, in_layout: boo
 
 
 def build(node: Node, like: Tree, buffers: dict[str, np.ndarray], place: Place = (), *, layout: bool = False) -> Tree:
-    """Make the tree for a checked node, using up `buffers`. `like` is a template that matches it, or `...`."""
+    """Rebuild the pytree of a node that has been checked, removing the bytes of each array from `buffers`.
+
+    `like` is a template that matches the node, or `...` for no template. `layout` is true inside the layout of a
+    `ParamVector`.
+    """
     match node["type"]:
         case "array" | "key":
             return restore(node, buffers.pop(node["tensor"]), like, place)
@@ -193,12 +247,14 @@ def build(node: Node, like: Tree, buffers: dict[str, np.ndarray], place: Place =
             return Mode(node["training"])
         case "slot":
             return _Slot(tuple(node["shape"]))
-    likes, structure = (None if like is ... else _open(like)) or ({}, None)
+
+    opened = None if like is ... else _open(like)
+    like_children, structure = opened or ({}, None)
     children = {}
     for key, child in children_of(node).items():
-        children[key] = build(child, likes.get(key, ...), buffers, (*place, key), layout=layout)
-    if structure is not None:
-        return jax.tree.unflatten(structure, [children[key] for key in likes])
+        children[key] = build(child, like_children.get(key, ...), buffers, (*place, key), layout=layout)
+    if structure is not None:  # The template provides the class.
+        return jax.tree.unflatten(structure, [children[key] for key in like_children])
     match node["type"]:
         case "list":
             return list(children.values())
@@ -207,8 +263,11 @@ def build(node: Node, like: Tree, buffers: dict[str, np.ndarray], place: Place =
         case "Padded":
             return Padded.tree_unflatten(None, children.values())
         case "ParamVector":
-            slots, structure = jax.tree.flatten(build(node["layout"], ..., buffers, place, layout=True))
-            return ParamVector.tree_unflatten(_Layout(structure, tuple(s.shape for s in slots)), children.values())
-        case "object" if layout:  # JAX would sort a dict's fields, and so deal the vector's numbers out wrongly
+            slot_tree = build(node["layout"], ..., buffers, place, layout=True)
+            slots, structure = jax.tree.flatten(slot_tree)
+            shapes = tuple(slot.shape for slot in slots)
+            return ParamVector.tree_unflatten(_Layout(structure, shapes), children.values())
+        case "object" if layout:
+            # JAX would sort the keys of a plain dict, which would assign the vector's entries to the wrong fields.
             return collections.OrderedDict(children)
     return children
