@@ -1,1 +1,1 @@
-"""Training on optax. Private: import the public names from `luxpy`."""
+"""Training with optax optimizers. This package is private: import the public names from `luxpy`."""

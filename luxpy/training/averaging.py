@@ -1,4 +1,4 @@
-"""A moving average of the params, and the params that a run is evaluated with."""
+"""An exponential moving average of the params, and the choice of the params that are used for evaluation."""
 
 import functools
 from collections.abc import Callable
@@ -15,15 +15,16 @@ from luxpy.training.optimizers import check_optimizer, states_of
 
 
 class AveragedState(NamedTuple):
-    """The state of `averaged`.
+    """The optimizer state of `averaged`.
 
-    The average lacks the newest params, which are added when it is read or at the next update. So it holds the params
-    that the run really had, even if a later part of an `optax.chain` or a callback has changed them.
+    The stored average does not include the newest params. They are added when the average is read, or at the next
+    update. This way the average is taken over the params that training really used, even if a later part of an
+    `optax.chain` or a callback changes them after this optimizer's update.
 
     Attributes:
         inner_state: The state of the wrapped optimizer.
-        average: The average of the params before the newest, in float32 at least.
-        total_weight: The sum of the weights of all the params so far, where the newest have weight 1.
+        average: The average of all params before the newest. Its precision is float32 or higher.
+        total_weight: The sum `1 + decay + decay**2 + ...` of the weights so far, with one term per update.
     """
 
     inner_state: Tree
@@ -32,30 +33,34 @@ class AveragedState(NamedTuple):
 
     @property
     def hyperparams(self) -> dict[str, Any]:
-        """The settings of a wrapped `optax.inject_hyperparams`."""
+        """The hyperparameters of the wrapped optimizer, if it was made with `optax.inject_hyperparams`."""
         return self.inner_state.hyperparams
 
 
 @naming("averaged")
 def averaged(optimizer: optax.GradientTransformation, decay: float) -> optax.GradientTransformation:
-    """Return an optimizer that makes the same updates, and keeps a moving average of the params.
+    """Wrap an optimizer so that it also keeps an exponential moving average of the params.
 
-    `run.eval_params` is the average, and `fit` validates with it. The params from k steps ago have the weight
-    `decay**k`, and the weights are scaled to add up to 1. The initial params do not count, so the average is good from
-    the first step on. The model's state, such as BatchNorm's statistics, is not averaged.
+    The updates are those of `optimizer`. `run.eval_params` returns the average, and `fit` uses it for validation.
+
+    The params from k steps ago have the weight `decay**k`, and the weights are normalised to sum to 1. The initial
+    params are left out, so the average is not biased towards them. The model's state, such as the running statistics of
+    `BatchNorm`, is not averaged.
 
     Args:
-        optimizer: Any optax optimizer.
-        decay: From 0 up to, but not including, 1. The average spans about `1 / (1 - decay)` steps.
+        optimizer: The optax optimizer that makes the updates.
+        decay: A number in `[0, 1)`. The average covers about the last `1 / (1 - decay)` steps.
 
     Returns:
         An optax optimizer.
 
     Examples:
-        >>> def slope(model, params, state, batch):
+        Each step adds 1 to the only parameter, so it takes the values 1 and 2.
+
+        >>> def objective(model, params, state, batch):
         ...     return -params, state, {}
         >>> run = lux.TrainState.create(None, 0.0, {}, lux.averaged(optax.sgd(1.0), decay=0.25))
-        >>> run, history = lux.fit(run, slope, (), steps=2)
+        >>> run, history = lux.fit(run, objective, (), steps=2)
         >>> float(run.params), round(float(run.eval_params), 3)  # (0.25 * 1 + 2) / 1.25
         (2.0, 1.8)
     """
@@ -63,12 +68,14 @@ def averaged(optimizer: optax.GradientTransformation, decay: float) -> optax.Gra
     decay = check_number("decay", decay, "[0, 1)")
 
     def init(params: Tree) -> AveragedState:
-        # In half precision the small change of each step would be rounded away.
+        # The average is at least float32, because half precision would round away the small change at each step.
         average = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.result_type(leaf, jnp.float32)), params)
-        dtype = jnp.finfo(jnp.result_type(jnp.float32, *jax.tree.leaves(average))).dtype
-        return AveragedState(optimizer.init(params), average, jnp.zeros((), dtype))
+        common_dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(average))
+        real_dtype = jnp.finfo(common_dtype).dtype
+        return AveragedState(optimizer.init(params), average, jnp.zeros((), real_dtype))
 
-    @functools.wraps(optimizer.update)  # its signature tells which keywords the wrapped optimizer takes
+    # `optimizers.update` reads the signature to learn which keyword arguments the wrapped optimizer takes.
+    @functools.wraps(optimizer.update)
     def update(grads: Tree, state: AveragedState, params: Tree = None, **extras: Any) -> tuple[Tree, AveragedState]:
         if params is None:
             raise StructureError("averaged expects the params, but got none. Call `update(grads, state, params)`.")
@@ -82,50 +89,64 @@ def averaged(optimizer: optax.GradientTransformation, decay: float) -> optax.Gra
 
 
 def _with_newest(total_weight: jax.Array, average: jax.Array, param: jax.Array) -> jax.Array:
+    """Add the newest value of a parameter, with weight 1, to its weighted average."""
     moved = average + (param - average) / jnp.maximum(total_weight, 1)
     return jnp.where(total_weight > 1, moved, param).astype(average.dtype)
 
 
 def _between_iterates(b1: jax.Array, z: jax.Array, param: jax.Array) -> jax.Array:
-    """Return the average that a schedule-free optimizer implies (Defazio et al., 2024)."""
+    """Return the average x of a schedule-free optimizer (Defazio et al., 2024).
+
+    That optimizer does not store x. It stores the iterate z, and trains at `param = (1 - b1) * z + b1 * x`.
+    """
     return (param - (1 - b1) * z) / b1
 
 
 def eval_params(params: Tree, opt_state: Tree) -> Tree:
-    """Return the average that an optimizer keeps, or the very same params if it keeps none."""
-    kept: list[tuple[Any, jax.Array, Tree]] = []  # each with the formula that reads it
-    kept += [(_between_iterates, s.b1, s.z) for s in states_of(opt_state, optax.contrib.ScheduleFreeState)]
-    # The outermost average comes last, and so replaces any other.
-    kept += [(_with_newest, s.total_weight, s.average) for s in reversed(states_of(opt_state, AveragedState))]
+    """Return the average of the params that the optimizer keeps. If it keeps none, return the object `params`."""
+    # Each entry is the function that computes an average, and the scalar and the pytree that it needs from the state.
+    averages: list[tuple[Any, jax.Array, Tree]] = []
+    for state in states_of(opt_state, optax.contrib.ScheduleFreeState):
+        averages.append((_between_iterates, state.b1, state.z))
+    # A later entry overwrites an earlier one, so the outermost `averaged` is put last.
+    for state in reversed(states_of(opt_state, AveragedState)):
+        averages.append((_with_newest, state.total_weight, state.average))
+
     result = params
-    for formula, number, stored in kept:
+    for formula, coefficient, stored in averages:
         if _fits(stored, params):
-            result = _read(formula, number, stored, params, result)
+            result = _read(formula, coefficient, stored, params, result)
         else:
             warn(
-                "The optimizer keeps its average in another form than the params, as it does inside optax.flatten. "
-                "So `eval_params` and validation do not use it. Make the averaging optimizer the outermost one."
+                "The optimizer's average has a different structure or shape than the params, as happens inside "
+                "optax.flatten. `eval_params` and validation therefore ignore the average. Put the averaging "
+                "optimizer outermost, as in lux.averaged(optax.flatten(...), decay)."
             )
     return result
 
 
 def _is_masked(node: Any) -> bool:
-    """Tell whether `optax.partition` or `optax.masked` has given a part of the params to another optimizer."""
+    """Return whether a node marks params that `optax.partition` or `optax.masked` hides from an optimizer."""
     return isinstance(node, optax.MaskedNode)
 
 
 def _fits(stored: Tree, params: Tree) -> bool:
+    """Return whether a pytree from the optimizer state has the structure and shapes of the params, where not masked."""
     structure = structure_of(stored, _is_masked)
     try:
         pairs = zip(structure.flatten_up_to(stored), structure.flatten_up_to(params), strict=True)
     except ValueError:
         return False
-    return all(_is_masked(own) or own.shape == getattr(param, "shape", None) for own, param in pairs)
+    return all(_is_masked(leaf) or leaf.shape == getattr(param, "shape", None) for leaf, param in pairs)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read(formula: Callable[..., jax.Array], number: jax.Array, stored: Tree, params: Tree, others: Tree) -> Tree:
-    def read(own: Any, param: Any, other: Any) -> Any:
-        return other if _is_masked(own) else formula(number, own, param).astype(param.dtype)
+    """Compute `formula(number, stored, params)` leaf by leaf. Where `stored` is masked, return `others` instead."""
+
+    def read(stored_leaf: Any, param: Any, other: Any) -> Any:
+        if _is_masked(stored_leaf):
+            return other
+        return formula(number, stored_leaf, param).astype(param.dtype)
 
     return jax.tree.map(read, stored, params, others, is_leaf=_is_masked)

@@ -1,14 +1,16 @@
 """How `fit` and `minimize` divide their steps into compiled calls.
 
-On a CPU a call is one `while_loop`, which runs for about a quarter of a second.
+On a CPU, each call is one `while_loop`. Its number of steps is an argument, chosen so that the call takes about a
+quarter of a second.
 
-On a GPU the host drives every loop. If the length is data, as in `fit`'s loop on a CPU, the host waits for the device
-after each step to read the loop's condition. So on a GPU the host counts the steps itself, and asks for them in blocks
-of a fixed length, and for the rest one at a time. It then never waits. docs/gpu.md has the counts.
+On a GPU, XLA runs the control flow of a loop on the host. If the number of steps is an argument, the host must wait for
+the device after every step to read the loop's condition. To avoid that wait, the number of steps is fixed at compile
+time. A "block" is a compiled loop of `BLOCK` steps, and the steps that do not fill a block run one per call.
+docs/gpu.md counts the waits in the compiled programs.
 """
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -20,45 +22,57 @@ from luxpy.training.tuning import is_light
 T = TypeVar("T")
 F = TypeVar("F")
 
-BLOCK = 8  # shares the cost of a call from Python, and leaves few single steps at the end of a short epoch
-_KEEP_THE_LOOP = {"skip-simplify-while-loops_trip-count-one": "true"}
+# Long enough to spread the overhead of a call from Python, and short enough to leave few single steps in a short epoch.
+BLOCK = 8
+_KEEP_THE_LOOP = {"skip-simplify-while-loops_trip-count-one": "true"}  # XLA would inline a loop of one iteration
+# Long enough to hide the overhead of a call, and short enough for the progress bar and Ctrl-C to respond.
+_SECONDS_A_CALL = 0.25
 
 
 def block_length(step: Program) -> int:
-    """Return how many steps to make in a call. A heavy step hides the cost of a call, so it is compiled only once."""
+    """Return the number of steps per call on a GPU.
+
+    An expensive step hides the overhead of a call. It gets a length of 1, which saves compiling a second loop.
+    """
     return BLOCK if is_light(step.code.jaxpr) else 1
 
 
 class FixedLengths(Generic[F]):
-    """The compiled loops that make any number of steps between them: one of a block's length, and one of a single step.
+    """Two compiled loops that together run any number of steps: a loop of `block` steps and a loop of one step.
 
-    Both are compiled at once, so that the number of steps never causes a compilation.
+    Both are compiled in advance, so that no number of steps causes a further compilation.
     """
 
     def __init__(self, compile_loop: Callable[[int], F], block: int) -> None:
-        self._block, self._loops = block, {length: compile_loop(length) for length in {1, block}}
+        self._block = block
+        self._loops = {length: compile_loop(length) for length in {1, block}}
 
     def calls(self, steps: int) -> list[F]:
-        """Return the loops to call, one after another, for exactly `steps` steps."""
+        """Return the loops that run exactly `steps` steps when they are called in order."""
         blocks, rest = divmod(steps, self._block)
         return [self._loops[self._block]] * blocks + [self._loops[1]] * rest
 
 
 def repeat(step: Callable[[T], T], carry: T, length: int) -> T:
-    """Apply `step` to `carry`, `length` times.
+    """Apply `step` to `carry` `length` times, in a `while_loop`.
 
-    A single step stays a loop too. It then compiles to the same kernels as a step within a block, so the bits of a
-    result do not depend on how the steps were divided into calls.
+    The loop is kept even for one step, so that XLA compiles a single step to the same kernels as a step in a block.
+    The rounding of the result then does not depend on how the steps were divided into calls.
     """
-    _, carry = jax.lax.while_loop(
-        lambda loop: loop[0] < length, lambda loop: (loop[0] + 1, step(loop[1])), (np.int32(0), carry)
-    )
-    return set_xla_metadata(carry, **_KEEP_THE_LOOP)  # this marks the operation that made the arrays
 
+    def is_unfinished(counted: tuple[Any, T]) -> Any:
+        count, _ = counted
+        return count < length
 
-_SECONDS_A_CALL = 0.25  # long enough to hide the cost of a call, and short enough for the bar and for Ctrl-C
+    def counted_step(counted: tuple[Any, T]) -> tuple[Any, T]:
+        count, carry = counted
+        return count + 1, step(carry)
+
+    _, carry = jax.lax.while_loop(is_unfinished, counted_step, (np.int32(0), carry))
+    # The metadata is attached to the operation that produced `carry`, which is the loop.
+    return set_xla_metadata(carry, **_KEEP_THE_LOOP)
 
 
 def steps_for_next_call(steps: int, seconds: float) -> int:
-    """Return how many steps a compiled call should make, given how long the last one took."""
+    """Return the number of steps for the next call, given that the last call ran `steps` steps in `seconds`."""
     return max(1, int(steps * _SECONDS_A_CALL / max(seconds, 1e-6)))

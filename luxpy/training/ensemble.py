@@ -1,4 +1,4 @@
-"""Many copies of one model, which run and train as one."""
+"""Ensembles: several copies of a model that are evaluated and trained together with `jax.vmap`."""
 
 import functools
 from collections.abc import Callable
@@ -23,16 +23,19 @@ from luxpy.training.objective import as_objective, evaluate, named_aux, takes_ke
 
 
 class Ensemble(Wrapper):
-    """`count` members with the same architecture and different weights, which all get the same input.
+    """An ensemble of `count` copies of a model, called members, which have different weights and get the same input.
+
+    - Input: whatever `model` takes.
+    - Output: the members' outputs, stacked on a new first axis: `(count, ...)`.
+    - Params: the params of `model`, with a new first axis of size `count` on every array.
+    - State: the state of `model`, stacked in the same way.
+
+    Each member gets its own initial weights and its own random keys. `jax.tree.map(lambda a: a[i], (params, state))`
+    returns the params and state of member `i`. To train the members independently, use the objective from `each`.
 
     Args:
-        model: The layer that each member is.
+        model: The layer to copy.
         count: The number of members.
-
-    Output: the members' outputs, stacked on a new axis 0.
-
-    Params and state: the model's own, with the members stacked on a new axis 0 of every array. Each member has its own
-    initial weights and its own random keys. `jax.tree.map(lambda a: a[i], (params, state))` gives those of member `i`.
 
     Examples:
         >>> ensemble = lux.Ensemble(lux.MLP((2, 8, 1)), 5)
@@ -55,23 +58,25 @@ class Ensemble(Wrapper):
         return _map_members(functools.partial(self.model, x), params, state, self.count)
 
     def lux_sample_axes(self, x: Any) -> list[Tree]:
-        return self.model.lux_sample_axes(x)  # the same axes of the input are free, though the output has one more
+        # The sample axes refer to the input, so the output's extra axis does not change them.
+        return self.model.lux_sample_axes(x)
 
     @naming("Ensemble.each")
     def each(self, objective: Any) -> Callable[..., tuple[jax.Array, Tree, dict[str, Any]]]:
-        """Return the objective that applies a loss or an objective to every member.
+        """Return an objective that applies a loss, or an objective for one model, to every member.
 
-        Its loss is the sum of the members' losses, so each member gets the gradient that it would get alone. With an
-        optimizer that treats every number apart, such as SGD or Adam, each then trains as it would alone. Clipping by
-        the global norm and L-BFGS tie the members together.
+        The new objective's loss is the sum of the members' losses, so each member gets the gradient that it would get
+        alone. With an elementwise optimizer, such as SGD or Adam, each member then trains as it would alone. Other
+        optimizers couple the members. Examples are L-BFGS and clipping by the global norm.
 
         Args:
             objective: A `Loss`, or an objective written for one member. All members get the same batch, and the same
-                `key` if it asks for one. Whatever else is in the params must have the members on axis 0 too.
+                `key` if the objective takes one. If the params hold extra arrays, such as a physical constant, those
+                must also have a first axis of size `count`.
 
         Returns:
-            An objective for `fit` and `train_step`. Its aux has each member's loss as `"member_loss"`, and each entry
-            of the members' own aux, with the members on axis 0.
+            An objective for `fit` and `train_step`. Its aux is a dict. The entry `"member_loss"` holds the members'
+                losses, with shape `(count,)`. The other entries are the members' own aux, stacked on the first axis.
 
         Examples:
             >>> ensemble = lux.Ensemble(lux.Dense(1, 1), 3)
@@ -81,20 +86,26 @@ class Ensemble(Wrapper):
             >>> history.aux["member_loss"].shape
             (20, 3)
         """
-        # Partials are compared by their contents, so `train_step` does not compile again for an equal objective.
-        return functools.partial(_each_with_key if takes_key(as_objective(objective)) else _each, objective)
+        for_all_members = _each_with_key if takes_key(as_objective(objective)) else _each
+        # Unlike a closure, a partial is compared by its contents, so an equal objective does not recompile.
+        return functools.partial(for_all_members, objective)
 
 
 def _stacked(make: Callable[[jax.Array], Tree], key: jax.Array, count: int) -> Tree:
-    if not is_concrete(key):  # one trace serves all members
+    """Call `make` with a separate key for each member, and stack the results on a new first axis."""
+    if not is_concrete(key):  # Under a JAX transform, `vmap` traces `make` once instead of `count` times.
         return jax.vmap(make)(jax.random.split(key, count))
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(make, keys.split(key, count)))
+    members = [make(member_key) for member_key in keys.split(key, count)]
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
 
 
 def _map_members(
     f: Callable[[Tree, Tree], tuple[Any, Tree]], params: Tree, state: Tree, count: int
 ) -> tuple[Any, Tree]:
-    """Return `f(params, state) -> (result, state)` of every member, stacked."""
+    """Map `f(params, state) -> (result, state)` over the members, and return the stacked results and the new state.
+
+    Only the entries of the state that `f` changes are outputs of the `vmap`. The others stay the same objects.
+    """
 
     def on_member(params: Tree, state: Tree) -> tuple[Any, Tree]:
         result, new_state = f(params, state)
@@ -104,28 +115,33 @@ def _map_members(
     for name, leaf in named_leaves({"params": params, "state": state}).items():
         if jnp.shape(leaf)[:1] != (count,):
             raise ShapeError(
-                f"expects the {count} members on axis 0 of `{name}`, but got shape {jnp.shape(leaf)}. Set up the "
-                f"ensemble, not its model, and give each member a copy of anything else: `jnp.full({count}, 1.0)`."
+                f"expects the {count} members on axis 0 of `{name}`, but got shape {jnp.shape(leaf)}. Call lux.setup "
+                "on the ensemble, not on the model inside it. For an extra parameter, pass one value per member, as "
+                f"in `jnp.full({count}, 1.0)`."
             )
     result, changed = jax.vmap(on_member, axis_size=count)(params, state)
     return result, with_changes(state, changed)
 
 
 def _member_of(model: Any) -> tuple[Layer, int]:
-    """Return one member and their number. The wrappers around an ensemble, as from `freeze`, go around the member."""
+    """Return the layer of one member, and the number of members.
+
+    If the ensemble is inside wrappers, such as the one from `freeze`, the member is put inside the same wrappers.
+    """
     if isinstance(model, Ensemble):
         return model.model, model.count
     if is_transparent(model):
         member, count = _member_of(child_of(model))
         return model._lux_map_children(lambda *_: member), count
+    found = label(model) if isinstance(model, Layer) else describe(model)
     raise StructureError(
-        "expects an Ensemble as the model of an objective from `each`, but got "
-        f"{label(model) if isinstance(model, Layer) else describe(model)}. Make the run from the ensemble, and put any "
-        "other layer inside it, as in Ensemble(Chain(...), count)."
+        f"expects an Ensemble as the model when the objective comes from `Ensemble.each`, but got {found}. Pass the "
+        "ensemble to TrainState.create, and put any other layers inside it, as in Ensemble(Chain(...), count)."
     )
 
 
 def _each(objective: Any, model: Any, params: Tree, state: Tree, batch: Any, key: Any = None) -> tuple[Any, ...]:
+    """Evaluate `objective` on every member, and return the summed loss, the new state and the stacked aux."""
     member, count = _member_of(model)
 
     def on_member(params: Tree, state: Tree) -> tuple[Any, Tree]:
@@ -137,5 +153,5 @@ def _each(objective: Any, model: Any, params: Tree, state: Tree, batch: Any, key
 
 
 def _each_with_key(objective: Any, model: Any, params: Tree, state: Tree, batch: Any, key: Any) -> tuple[Any, ...]:
-    """Do as `_each` does. A `key` without a default is how an objective asks for one."""
+    """Call `_each`. Here `key` has no default, which tells the training step to pass a random key."""
     return _each(objective, model, params, state, batch, key)

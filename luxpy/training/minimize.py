@@ -1,4 +1,4 @@
-"""Minimising a function of params, with no model and no batches."""
+"""`minimize`: minimising a function of the params alone, without a model or batches."""
 
 import dataclasses
 import functools
@@ -24,21 +24,32 @@ from luxpy.training.compiling import Compiled, is_debugging
 from luxpy.training.objective import FAILED_SOLVE, check_scalar
 from luxpy.training.placement import Placement
 
-_STALL = 3  # after one failed line search L-BFGS often recovers
-_MOST_WASTED_STEPS = 64  # on a GPU, after the tolerance is reached
+# The search has stalled after this many iterations in a row that leave the params unchanged. One is not enough,
+# because L-BFGS often recovers from a failed line search.
+_STALL = 3
+# On a GPU the host checks the tolerance only between groups of iterations, so this bounds the work that is wasted.
+_MOST_WASTED_STEPS = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class MinimizeResult:
-    """What `minimize` or `least_squares` found.
+    """The result of `minimize` or `least_squares`.
 
-    Attributes:
-        params: The last params.
-        loss: Their loss.
-        iterations: The number of updates made.
-        grad_norm: The norm of their gradient.
-        stop_reason: `"tolerance"`, `"maxiters"` or `"callback"`; or `"stalled"`, when the search can no longer
-            move the params, as happens at the limit of their precision.
+    Args:
+        params: The params after the last update.
+        loss: The loss at `params`.
+        iterations: The number of updates that were made.
+        grad_norm: The Euclidean norm of the loss's gradient at `params`.
+        stop_reason: Why the search ended: `"tolerance"`, `"maxiters"`, `"callback"` or `"stalled"`. The first three
+            name the argument that ended it. `"stalled"` means that the search could make no more progress, which
+            usually happens at the limit of floating-point precision.
+
+    Examples:
+        >>> result = lux.minimize(lambda x: x**2, 4.0, optax.sgd(0.25), maxiters=2)  # each update halves x
+        >>> result
+        MinimizeResult(loss=1.0, iterations=2, grad_norm=2.0, stop_reason='maxiters')
+        >>> float(result.params)
+        1.0
     """
 
     params: Tree = dataclasses.field(repr=False)
@@ -49,7 +60,13 @@ class MinimizeResult:
 
 
 class _Point(NamedTuple):
-    """Params with their loss and gradient. While `iterations` is -1, those are not yet computed."""
+    """The carry of the compiled loop: the current params, with their loss and gradient.
+
+    Attributes:
+        iterations: The number of updates so far. It is -1 while `loss`, `grads` and `grad_norm` are placeholders.
+        unmoved: The number of iterations in a row in which a line search has left the params unchanged.
+        update_failed: Whether the last update gave params that are not finite. If so, `params` are from before it.
+    """
 
     params: Tree
     opt_state: Tree
@@ -61,6 +78,7 @@ class _Point(NamedTuple):
     update_failed: jax.Array
 
 
+# `advance(point, done, until)` continues a search that has made `done` iterations, up to `until` iterations at most.
 _Advance: TypeAlias = Callable[[_Point, int, int], _Point]
 
 
@@ -74,118 +92,158 @@ def minimize(
     tolerance: float | None = None,
     callback: Callable[[Tree, float], Any] | None = None,
 ) -> MinimizeResult:
-    """Minimise `loss(params)` with any optax optimizer, `optax.lbfgs()` included, in a compiled loop.
+    """Minimise `loss(params)` with an optax optimizer, in a compiled loop.
+
+    Optimizers with a line search, such as `optax.lbfgs()`, work too. Such a search also stops, with the reason
+    `"stalled"`, after three iterations in a row that leave the params unchanged.
 
     Args:
-        loss: A function from params to a real scalar. It is traced at each call of `minimize`, and compiled only if
-            the traced program is new.
-        params: Where to start: any tree of real or complex arrays, or a ParamVector.
-        optimizer: An optax optimizer.
-        maxiters: The most updates to make.
-        tolerance: Stop when the gradient's norm is below this.
-        callback: Called as `callback(params, loss)` after each update. It stops the search by returning True.
+        loss: A function that maps the params to a real scalar. It is traced at each call of `minimize`, so changes in
+            the values that it closes over take effect. It is compiled again only if the traced program has changed.
+        params: The initial params: a pytree of real or complex arrays, or a `ParamVector`.
+        optimizer: An optax optimizer. The few that `TrainState.create` refuses are refused here too.
+        maxiters: The maximum number of updates.
+        tolerance: The search stops when the Euclidean norm of the gradient is below this number. `None` turns the
+            test off.
+        callback: A function `callback(params, loss)` that is called after each update. It can return `True` to stop
+            the search.
+
+    Returns:
+        A `MinimizeResult` with the final params, their loss, and the reason for stopping.
 
     Raises:
-        DivergenceError: The loss or the updated params are not finite. A trial step of a line search may be.
+        DivergenceError: The loss or the updated params are not finite. A trial step inside a line search may have a
+            loss that is not finite without causing this error.
 
     Examples:
-        >>> result = lux.minimize(lambda p: (p["k"] - 2) ** 2, {"k": 0.0}, optax.lbfgs(), maxiters=9, tolerance=1e-6)
+        >>> def loss(params):
+        ...     return (params["k"] - 2) ** 2
+        >>> result = lux.minimize(loss, {"k": 0.0}, optax.lbfgs(), maxiters=9, tolerance=1e-6)
         >>> round(float(result.params["k"]), 4), result.stop_reason
         (2.0, 'tolerance')
     """
     if not callable(loss):
-        raise StructureError(f"expects a function of the params first, but got {describe(loss)}. Check the order.")
+        raise StructureError(
+            f"expects a function of the params as its first argument, but got {describe(loss)}. "
+            "Call it as minimize(loss, params, optimizer, maxiters=...)."
+        )
     maxiters = check_size("maxiters", maxiters, least=0)
     tolerance = 0.0 if tolerance is None else check_number("tolerance", tolerance, "[0, inf)")
 
     params, opt_state = optimizers.start(optimizer, params)
-    placement, searches = Placement.of(params, None), optimizers.has_line_search(opt_state)
+    placement = Placement.of(params, None)
+    has_line_search = optimizers.has_line_search(opt_state)
     with tracing_for(gpu=placement.is_gpu()):
         loss_of = _traced_once(loss, params)
 
-    # A first point of placeholders would misguide a line search, upset JAX's checks for NaN, and lose a mesh's layout.
-    evaluates = searches or is_debugging() or placement.mesh is not None
+    # The first point usually holds placeholders, as `_begin` explains. But placeholders would mislead a line search,
+    # trigger JAX's checks for NaN and infinity, and lose the shardings on a mesh.
+    evaluates = has_line_search or is_debugging() or placement.mesh is not None
     point = Compiled(functools.partial(_begin, loss_of, evaluates=evaluates))(params, opt_state)
     iterate = trace(functools.partial(_iterate, optimizer, loss_of), point)
-    # A line search waits for the host anyway, and it would be costly to make one that is not needed.
-    if placement.is_gpu() and not searches:
+    # Loops of a fixed length gain nothing with a line search, whose own loop makes the host wait for the device.
+    # They would also run costly line searches after the search has ended.
+    if placement.is_gpu() and not has_line_search:
         advance = _in_fixed_lengths(iterate, point, tolerance, has_blocks=callback is None)
     else:
         advance = _in_one_loop(iterate, tolerance)
     if point.iterations < 0:
         point = advance(point, -1, 0)
 
-    steps, done, asked_to_stop = 1, 0, False
+    steps = 1
+    done = 0
+    asked_to_stop = False
     while True:
-        seen = jax.device_get(point._replace(params=None, opt_state=None, grads=None))
-        value, grad_norm = float(seen.loss), float(seen.grad_norm)
-        if seen.update_failed or not math.isfinite(value):
+        scalars = jax.device_get(point._replace(params=None, opt_state=None, grads=None))
+        loss_value = float(scalars.loss)
+        if scalars.update_failed or not math.isfinite(loss_value):
             raise _diverged(point)
-        if callback is not None and seen.iterations > done:
-            asked_to_stop = asks_to_stop(callback, callback(point.params, value))
-        done = int(seen.iterations)
-        reasons = {
-            "tolerance": bool(seen.grad_norm < tolerance),
-            "callback": asked_to_stop,
-            "maxiters": done >= maxiters,
-            "stalled": seen.unmoved >= _STALL,
-        }
-        if reason := next((name for name, holds in reasons.items() if holds), None):
-            return MinimizeResult(point.params, value, done, grad_norm, reason)
+        if callback is not None and scalars.iterations > done:
+            asked_to_stop = asks_to_stop(callback, callback(point.params, loss_value))
+        done = int(scalars.iterations)
+        reason = _stop_reason(scalars, tolerance, maxiters, asked_to_stop=asked_to_stop)
+        if reason is not None:
+            return MinimizeResult(point.params, loss_value, done, float(scalars.grad_norm), reason)
+
         began = time.perf_counter()
         point = advance(point, done, min(done + steps, maxiters))
-        made = int(point.iterations) - done  # this waits for the device
-        steps = 1 if callback else steps_for_next_call(made, time.perf_counter() - began)
+        steps_made = int(point.iterations) - done  # This waits for the device, so the time below is the real one.
+        steps = 1 if callback else steps_for_next_call(steps_made, time.perf_counter() - began)
+
+
+def _stop_reason(point: _Point, tolerance: float, maxiters: int, *, asked_to_stop: bool) -> str | None:
+    """Return the reason to stop at a point whose scalars are on the host, or None to continue."""
+    if point.grad_norm < tolerance:
+        return "tolerance"
+    if asked_to_stop:
+        return "callback"
+    if int(point.iterations) >= maxiters:
+        return "maxiters"
+    if point.unmoved >= _STALL:
+        return "stalled"
+    return None
 
 
 def _in_one_loop(iterate: Program, tolerance: float) -> _Advance:
-    """Return a function that takes a point from one count of iterations to another, or until the search has ended."""
+    """Return an `_Advance` that runs one `while_loop`, which exits early if the search ends."""
 
     @Compiled
     def loop(point: _Point, until: int, tolerance: float) -> _Point:
-        return jax.lax.while_loop(lambda point: (point.iterations < until) & _goes_on(point, tolerance), iterate, point)
+        def is_unfinished(point: _Point) -> jax.Array:
+            return (point.iterations < until) & _goes_on(point, tolerance)
+
+        return jax.lax.while_loop(is_unfinished, iterate, point)
 
     return lambda point, _, until: loop(point, until, tolerance)
 
 
 def _in_fixed_lengths(iterate: Program, first: _Point, tolerance: float, *, has_blocks: bool) -> _Advance:
-    """The same for a GPU, by the method in `blocks`. After the search has ended, an iteration changes nothing."""
+    """Return an `_Advance` for a GPU, which runs the loops of fixed length that the module `blocks` describes.
+
+    These loops cannot exit early. Instead, the iterations after the end of the search leave the result unchanged.
+    """
 
     def loop(length: int, point: _Point, tolerance: float) -> _Point:
         def unless_ended(old: _Point) -> _Point:
             new = iterate(old)
-            old = old._replace(opt_state=new.opt_state, grads=new.grads)  # nothing reads these after the end
+            # Nothing reads these two fields after the search has ended, so their old values need not be kept.
+            old = old._replace(opt_state=new.opt_state, grads=new.grads)
             return _choose(_goes_on(old, tolerance), new, old)
 
         return repeat(unless_ended, point, length)
 
     def compile_loop(length: int) -> Compiled:
         compiled = Compiled(functools.partial(loop, length))
-        compiled.compile(first, bound)
+        compiled.compile(first, tolerance_on_device)
         return compiled
 
     def advance(point: _Point, done: int, until: int) -> _Point:
         steps = min(until - done, _MOST_WASTED_STEPS) if tolerance else until - done
         for compiled in loops.calls(steps):
-            point = compiled(point, bound)
+            point = compiled(point, tolerance_on_device)
         return point
 
-    bound = jax.device_put(tolerance)
+    tolerance_on_device = jax.device_put(tolerance)
     loops = FixedLengths(compile_loop, block_length(iterate) if has_blocks else 1)
     return advance
 
 
 def _goes_on(point: _Point, tolerance: float) -> jax.Array:
+    """Return whether the search should continue, as a traced boolean."""
     has_ended = point.update_failed | (point.grad_norm < tolerance) | (point.unmoved >= _STALL)
     return jnp.isfinite(point.loss) & ~has_ended
 
 
 def _choose(condition: jax.Array, new: Tree, old: Tree) -> Tree:
+    """Return the pytree `new` if the traced `condition` is true, and `old` otherwise."""
     return jax.tree.map(functools.partial(jnp.where, condition), new, old)
 
 
 def _traced_once(loss: Callable[[Tree], Any], params: Tree) -> Program:
-    """Return the checked loss. An optimizer may evaluate it in several places, and they all share one trace."""
+    """Trace the loss, and check that it returns a real scalar.
+
+    An optimizer may evaluate the loss in several places. With a `Program`, the user's Python code runs only once.
+    """
 
     def checked(params: Tree) -> jax.Array:
         with full_precision():
@@ -195,51 +253,68 @@ def _traced_once(loss: Callable[[Tree], Any], params: Tree) -> Program:
 
 
 def _norm(grads: Tree) -> jax.Array:
-    sizes = [jnp.abs(widened(leaf)) for leaf in jax.tree.leaves(grads)]
-    largest = jnp.array([0.0, *(size.max(initial=0) for size in sizes)]).max()
+    """Return the Euclidean norm of all leaves together, in float32 or higher."""
+    magnitudes = [jnp.abs(widened(leaf)) for leaf in jax.tree.leaves(grads)]
+    maxima = [magnitude.max(initial=0) for magnitude in magnitudes]
+    largest = jnp.array([0.0, *maxima]).max()
+    # Dividing by the largest entry keeps the squares from underflowing or overflowing.
     tiny = jnp.finfo(jnp.float32).tiny
-    unit = jnp.clip(largest, tiny, 1 / tiny)  # in this unit the squares neither vanish nor overflow
-    return unit * jnp.sqrt(sum(((size / unit) ** 2).sum() for size in sizes))
+    scale = jnp.clip(largest, tiny, 1 / tiny)
+    return scale * jnp.sqrt(sum(((magnitude / scale) ** 2).sum() for magnitude in magnitudes))
 
 
 def _begin(loss_of: Program, params: Tree, opt_state: Tree, *, evaluates: bool) -> _Point:
-    """Return the first point. Without `evaluates` it leaves the loss to the loop, so the loss is compiled only once."""
+    """Return the first point of a search.
+
+    If `evaluates` is false, the loss and the gradient are placeholders, and the first pass of the loop computes them.
+    The loss is then compiled only once, inside the loop.
+    """
     if evaluates:
         loss, grads = jax.value_and_grad(loss_of)(params)
-        grad_norm, iterations = _norm(grads), 0
+        grad_norm = _norm(grads)
+        iterations = 0
     else:
         loss, grads = jax.tree.map(jnp.zeros_like, (loss_of.code.outputs, params))
-        grad_norm, iterations = jnp.full_like(_norm(grads), jnp.inf), -1
+        grad_norm = jnp.full_like(_norm(grads), jnp.inf)
+        iterations = -1
     return _Point(params, opt_state, loss, grads, grad_norm, jnp.int32(iterations), jnp.int32(0), jnp.bool_(False))
 
 
 def _iterate(optimizer: optax.GradientTransformation, loss_of: Program, point: _Point) -> _Point:
-    """Update the params, and compute the loss and the gradient there."""
+    """Update the params, and compute the loss and the gradient at the new params."""
     params, opt_state = optimizers.update(optimizer, point.opt_state, point.params, point.grads, point.loss, loss_of)
     has_gradient = point.iterations >= 0
-    if not optimizers.has_line_search(opt_state):
+    if not optimizers.has_line_search(opt_state):  # Discard an update that was computed from placeholders.
         params, opt_state = _choose(has_gradient, (params, opt_state), (point.params, point.opt_state))
-    last = opt_state
-    while type(last) is tuple and last:
-        last = last[-1]
-    if isinstance(last, optax.ScaleByZoomLinesearchState):  # it has just evaluated the point that it chose
-        loss, grads = last.value.astype(point.loss.dtype), last.grad
+
+    # If the last link of an `optax.chain` is a zoom line search, it has already evaluated the new params.
+    last_state = opt_state
+    while type(last_state) is tuple and last_state:
+        last_state = last_state[-1]
+    if isinstance(last_state, optax.ScaleByZoomLinesearchState):
+        loss, grads = last_state.value.astype(point.loss.dtype), last_state.grad
     else:
         loss, grads = jax.value_and_grad(loss_of)(params)
+
     unmoved = point.unmoved
     if optimizers.searches_a_line(opt_state):
-        same = jax.tree.leaves(jax.tree.map(lambda new, old: (new == old).all(), params, point.params))
-        unmoved = jnp.where(jnp.array(same).all(), unmoved + 1, 0)
+        is_unchanged = jax.tree.map(lambda new, old: (new == old).all(), params, point.params)
+        unmoved = jnp.where(jnp.array(jax.tree.leaves(is_unchanged)).all(), unmoved + 1, 0)
+
     failed = has_gradient & ~optimizers.all_finite(params)
     params = _choose(failed, point.params, params)
-    return _Point(params, opt_state, loss, grads, _norm(grads), point.iterations + ~failed, unmoved, failed)
+    grad_norm = _norm(grads)
+    iterations = point.iterations + ~failed  # A failed update is not counted.
+    return _Point(params, opt_state, loss, grads, grad_norm, iterations, unmoved, failed)
 
 
 def _diverged(point: _Point) -> DivergenceError:
-    what = "the updated params are not finite" if point.update_failed else f"the loss is {point.loss}"
+    """Return the error for a point whose loss or update is not finite."""
+    cause = "the updated params are not finite" if point.update_failed else f"the loss is {point.loss}"
     error = DivergenceError(
-        f"minimize diverged at step {point.iterations}: {what}. Lower the learning rate, or start from params whose "
-        f"loss and gradient are finite. {FAILED_SOLVE} This error's `.params` are from before that step."
+        f"minimize diverged at step {point.iterations}: {cause}. Lower the learning rate, or start from params whose "
+        f"loss and gradient are finite. {FAILED_SOLVE} This error's `.params` holds the params from before that step."
     )
-    error.step, error.params = int(point.iterations), point.params
+    error.step = int(point.iterations)
+    error.params = point.params
     return error

@@ -1,4 +1,8 @@
-"""What is minimised: a loss or a user's function, in one form, with its results checked."""
+"""Evaluating the objective of a training step, and checking its results.
+
+An objective is either a `Loss`, which compares the model's output with a target, or a user's function
+`objective(model, params, state, batch) -> (loss, state, aux)`. The aux is a pytree of extra values to record.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,20 +20,21 @@ from luxpy.losses.base import Loss
 from luxpy.training.signatures import accepts, asks_for
 
 _FORM = "`objective(model, params, state, batch) -> (loss, state, aux)`"
+FAILED_SOLVE = "If the loss solves a differential equation, a failed solve is a likely cause: check `solution.reason`."
 
 
 def as_objective(objective: Any) -> Loss | Static:
-    """Return a loss or a function as something that can be an argument of a jitted function."""
+    """Wrap an objective so that it can be an argument of a jitted function. A `Loss` needs no wrapper."""
     return objective if isinstance(objective, Loss) else Static(objective)
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Require the `(x, target)` that a loss or a metric needs."""
+    """Return the `(x, target)` of a batch for a loss or a metric. Raise if the batch is not such a pair."""
     if not (isinstance(batch, tuple | list) and len(batch) == 2):
         raise StructureError(
-            f"expects each batch to be (x, target), for a loss or a metric, but got {describe(batch)}. Pass a tuple, "
-            "with several inputs nested, as in ((u, y), target). For several batches, pass a DataLoader or a "
-            "list of such tuples. A list of arrays counts as a list of batches."
+            f"expects each batch to be (x, target) for a loss or a metric, but got {describe(batch)}. Pass a tuple "
+            "of two. If the model has several inputs, nest them, as in ((u, y), target). To train on several batches, "
+            "pass a DataLoader or a list of such tuples. Note that a list of arrays is read as a list of batches."
         )
     return batch[0], batch[1]
 
@@ -37,7 +42,10 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
 def evaluate(
     objective: Loss | Static, model: Any, params: Tree, state: Tree, batch: Any, make_key: Callable[[], jax.Array]
 ) -> tuple[jax.Array, Any]:
-    """Return `loss, (state, aux)`. The key is made only for an objective that asks for one."""
+    """Evaluate an objective, and return `loss, (state, aux)` as `jax.value_and_grad(..., has_aux=True)` expects.
+
+    `make_key` is called only if the objective takes a random key.
+    """
     batch = unshare(batch)
     with full_precision():
         if isinstance(objective, Loss):
@@ -49,54 +57,63 @@ def evaluate(
             result = objective.value(model, params, state, batch, **keywords)
     if not (isinstance(result, tuple) and len(result) == 3):
         raise StructureError(
-            f"expects {_FORM}, but it returned {describe(result)}. End it with `return loss, state, {{}}`."
+            f"expects {_FORM}, but it returned {describe(result)}. End the objective with `return loss, state, {{}}`."
         )
     loss, new_state, aux = result
     return check_scalar(loss), (_like_old_state(new_state, state), aux)
 
 
 def takes_key(objective: Loss | Static) -> bool:
-    """Tell whether an objective asks for a random key, and raise if it is no objective."""
+    """Return whether an objective takes a random key. Raise if it cannot be called as an objective."""
     if isinstance(objective, Loss):
         return False
-    f = objective.value
-    if isinstance(f, type) or not callable(f):
-        raise StructureError(f"expects a loss or {_FORM}, but got {describe(f)}. Pass one such as lux.MSELoss().")
-    keywords = ["key"] if asks_for(f, "key", after=4) else []
-    if not accepts(f, 4, *keywords):
+    function = objective.value
+    if isinstance(function, type) or not callable(function):
         raise StructureError(
-            f"expects a loss or {_FORM}, but got {show(f)}, which does not take those four. "
-            "Wrap a function of (prediction, target) in lux.Loss. Only a further parameter named `key` is filled in; "
-            "bind any other with functools.partial."
+            f"expects a loss or {_FORM}, but got {describe(function)}. Pass an instance of a loss, such as "
+            "lux.MSELoss(), or a function with that signature."
+        )
+    keywords = ["key"] if asks_for(function, "key", after=4) else []
+    if not accepts(function, 4, *keywords):
+        raise StructureError(
+            f"expects a loss or {_FORM}, but got {show(function)}, which cannot be called with those four arguments. "
+            "Wrap a function of (prediction, target) in lux.Loss. Only a further parameter named `key` is passed "
+            "automatically. Bind any other parameter with functools.partial."
         )
     return bool(keywords)
 
 
 def named_aux(aux: Tree) -> dict[str, Any]:
-    """Return the arrays of an aux under the names that the history gives them."""
+    """Return the arrays of an aux pytree by their dotted paths. An aux that is a single array is named "aux"."""
     return {name or "aux": leaf for name, leaf in named_leaves(aux).items()}
 
 
 def check_scalar(loss: Any) -> jax.Array:
-    """Require one real number."""
-    if not (hasattr(loss, "shape") or isinstance(loss, int | float)) or jnp.shape(loss) != ():
+    """Return the loss as a JAX array. Raise unless it is a real floating-point scalar."""
+    is_numeric = hasattr(loss, "shape") or isinstance(loss, int | float)
+    if not is_numeric or jnp.shape(loss) != ():
         raise ShapeError(f"expects a scalar loss, but got {describe(loss)}. Reduce it with a mean or a sum.")
     loss = jnp.asarray(loss)
     if not jnp.issubdtype(loss.dtype, jnp.floating):
         raise DTypeError(
-            f"expects a real floating loss, but got {loss.dtype}. Of a complex residual, take `abs(r) ** 2`."
+            f"expects a real floating-point loss, but got {loss.dtype}. "
+            "For a complex residual r, use `jnp.mean(abs(r) ** 2)`."
         )
-    return loss.astype(loss.dtype)  # not weakly typed
+    return loss.astype(loss.dtype)  # The cast removes a weak type.
 
 
 def _like_old_state(new: Tree, old: Tree) -> Tree:
-    """Require the state to come out as it went in."""
+    """Return the new model state. Raise unless it has the structure, shapes and dtypes of the old state."""
     if structure_of(new) != structure_of(old):
         changed = sorted(named_leaves(new).keys() ^ named_leaves(old).keys())
-        found = f"one that differs at {changed[:8]}" if changed else f"{structure_of(new)} for {structure_of(old)}"
+        if changed:
+            found = f"a state that differs at {changed[:8]}"
+        else:
+            found = f"{structure_of(new)} instead of {structure_of(old)}"
         raise StructureError(
-            f"expects the new state to have the structure of the old, but got {found}. Return every child's state "
-            "from a layer, and the model's state, in the mode that it came in, second from an objective."
+            f"expects the new state to have the structure of the old state, but got {found}. A layer must return the "
+            "state of each of its children. An objective must return the model's state as its second result, in the "
+            "same mode (train or test) as it was passed in."
         )
 
     def check(path: Any, leaf: Any, like: jax.Array) -> jax.Array:
@@ -104,13 +121,11 @@ def _like_old_state(new: Tree, old: Tree) -> Tree:
         if getattr(leaf, "weak_type", False) and jnp.result_type(leaf, like) == like.dtype:
             leaf = leaf.astype(like.dtype)
         if (leaf.shape, leaf.dtype) != (like.shape, like.dtype):
-            raise (DTypeError if leaf.shape == like.shape else ShapeError)(
+            error_type = DTypeError if leaf.shape == like.shape else ShapeError
+            raise error_type(
                 f"expects `state.{dotted(path)}` to stay {like.dtype}{list(like.shape)}, but got "
-                f"{leaf.dtype}{list(leaf.shape)}. Have the layer return it in the shape and dtype that it came in."
+                f"{leaf.dtype}{list(leaf.shape)}. Make the layer return this entry with its original shape and dtype."
             )
         return leaf
 
     return jax.tree.map_with_path(check, new, old)
-
-
-FAILED_SOLVE = "With a differential equation in the loss, a failed solve is a likely cause: see `solution.reason`."

@@ -1,4 +1,8 @@
-"""One update by any optax optimizer, line searches included."""
+"""Initialising an optax optimizer and making one update with it, including optimizers with a line search.
+
+An optax optimizer is only a pair of functions. To learn what it is made of, this module looks at the classes of the
+nodes in its state.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -15,13 +19,14 @@ from luxpy.core.inputs import as_host_tree
 from luxpy.core.trees import Tree, describe, dotted, named_leaves
 
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+# Wrappers that skip the update of their inner optimizer at some steps.
 _WITH_PAUSES = optax.MultiStepsState, optax.ConditionallyMaskState, optax.ConditionallyTransformState
 _WITH_HYPERPARAMS = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
 
-# The optimizers that need a loop of their own, by the class of their state.
+# The optimizers that luxpy's training step cannot run, by the class of their state, with the text for the error.
 _REFUSED = {
     optax.LookaheadState: "optax.lookahead, which keeps a fast and a slow copy of the params",
-    optax.MonitorState: "optax.monitor, whose state changes its structure, unlike that of optax.snapshot",
+    optax.MonitorState: "optax.monitor, whose state changes its structure (optax.snapshot can be used instead)",
     optax.contrib.DifferentiallyPrivateAggregateState: (
         "optax.contrib.dpsgd or differentially_private_aggregate, which needs a gradient for each sample"
     ),
@@ -29,49 +34,56 @@ _REFUSED = {
 
 
 def check_optimizer(optimizer: Any) -> None:
-    """Require an optax optimizer."""
+    """Raise unless `optimizer` has the `init` and `update` of an optax optimizer."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        fix = "Call it, as in optax.adam(1e-3)." if callable(optimizer) else "Pass one such as optax.adam(1e-3)."
+        fix = "Call it, as in optax.adam(1e-3)." if callable(optimizer) else "Pass, for example, optax.adam(1e-3)."
         raise StructureError(f"expects an optax optimizer, but got {describe(optimizer)}. {fix}")
 
 
 def start(optimizer: Any, params: Tree) -> tuple[Tree, Tree]:
-    """Return the params as JAX arrays, and the optimizer's first state."""
+    """Check the optimizer and the params. Return the params as JAX arrays, and the optimizer's initial state."""
     check_optimizer(optimizer)
     params = checked_params(params)
     opt_state = with_firm_dtypes(with_fills_from_host(optimizer.init, params))
-    for kind, name in _REFUSED.items():
-        if states_of(opt_state, kind):
+    for state_class, description in _REFUSED.items():
+        if states_of(opt_state, state_class):
             raise StructureError(
-                f"expects an optimizer that fits a compiled training step, but got {name}. "
-                "Use it in a loop of your own, with jax.grad and optax.apply_updates."
+                f"expects an optimizer that its training step supports, but got {description}. "
+                "To use this optimizer, write your own training loop with jax.grad and optax.apply_updates."
             )
     return _distinct((params, opt_state))
 
 
 def checked_params(params: Tree) -> Tree:
-    """Return the params as JAX arrays of real or complex numbers."""
+    """Return the params as JAX arrays. Raise unless they all have a floating-point or complex dtype."""
     if params is None or callable(params):
         raise StructureError(f"expects params, but got {describe(params)}. Pass the first result of lux.setup.")
     params = with_firm_dtypes(as_host_tree(params))
     for name, leaf in named_leaves(params).items():
         if not jnp.issubdtype(leaf.dtype, jnp.inexact):
             raise DTypeError(
-                f"expects floating params, but `{name or 'params'}` is {leaf.dtype}. Write 1.0 for 1, keep what does "
-                "not train in the state, and check that params come before state."
+                f"expects floating-point params, but `{name or 'params'}` is {leaf.dtype}. Write 1.0 instead of 1, and "
+                "keep arrays that are not trained in the state. Also check that params come before state in the call."
             )
     return params
 
 
 def _distinct(tree: Tree) -> Tree:
-    """Copy any array that stands in a tree twice, as in L-BFGS's first state. It could not be donated."""
+    """Copy each array that occurs more than once in a pytree, because JAX cannot donate a buffer twice.
+
+    For example, the initial state of L-BFGS holds the same array in several places.
+    """
     leaves, structure = jax.tree.flatten(tree)
-    first = {id(leaf): index for index, leaf in reversed(list(enumerate(leaves)))}
-    return jax.tree.unflatten(structure, [x if first[id(x)] == i else jnp.copy(x) for i, x in enumerate(leaves)])
+    seen: set[int] = set()
+    distinct = []
+    for leaf in leaves:
+        distinct.append(jnp.copy(leaf) if id(leaf) in seen else leaf)
+        seen.add(id(leaf))
+    return jax.tree.unflatten(structure, distinct)
 
 
 def states_of(opt_state: Tree, kind: Any) -> list[Any]:
-    """Return the states of a class, at any depth. They tell which optimizers a combined one is made of."""
+    """Return all nodes of an optimizer state that are instances of `kind`, at any depth, outer nodes first."""
     found = []
 
     def note(node: Any) -> bool:
@@ -79,41 +91,45 @@ def states_of(opt_state: Tree, kind: Any) -> list[Any]:
             found.append(node)
         return False
 
+    # JAX calls `is_leaf` on every node, so a predicate that is always false visits the whole pytree.
     jax.tree.leaves(opt_state, is_leaf=note)
     return found
 
 
 def has_line_search(opt_state: Tree) -> bool:
-    """Tell whether any part of an optimizer is a line search."""
+    """Return whether any part of an optimizer is a line search."""
     return bool(states_of(opt_state, _LINE_SEARCHES))
 
 
 def searches_a_line(opt_state: Tree) -> bool:
-    """Tell whether an optimizer has a line search, and makes it at every step."""
+    """Return whether an optimizer has a line search and runs it at every step."""
     return has_line_search(opt_state) and not states_of(opt_state, _WITH_PAUSES)
 
 
 def skips_bad_gradients(opt_state: Tree) -> bool:
-    """Tell whether an optimizer was built to train on after a gradient that is not finite."""
-    return bool(states_of(opt_state, (optax.ApplyIfFiniteState, optax.ZeroNansState))) or any(
-        jax.tree.leaves(state.skip_state) for state in states_of(opt_state, optax.MultiStepsState)
-    )
+    """Return whether an optimizer is designed to continue after a gradient that is not finite."""
+    if states_of(opt_state, (optax.ApplyIfFiniteState, optax.ZeroNansState)):
+        return True
+    # The `skip_state` of `optax.MultiSteps` is empty unless it was given a `should_skip_update_fn`.
+    return any(jax.tree.leaves(state.skip_state) for state in states_of(opt_state, optax.MultiStepsState))
 
 
 def hyperparams(opt_state: Tree) -> dict[str, Any]:
-    """Return the settings that `optax.inject_hyperparams` keeps in the state, without those that follow a schedule."""
+    """Return the hyperparameters that `optax.inject_hyperparams` keeps in the state, except scheduled ones."""
     states = states_of(opt_state, _WITH_HYPERPARAMS)
-    return {
-        name if len(states) == 1 else f"{name} of optimizer {number}": value
-        for number, state in enumerate(states, 1)
-        for name, value in state.hyperparams.items()
-        if name not in getattr(state, "hyperparams_states", ())
-    }
+    found = {}
+    for number, state in enumerate(states, 1):
+        scheduled = getattr(state, "hyperparams_states", ())
+        for name, value in state.hyperparams.items():
+            if name not in scheduled:
+                label = name if len(states) == 1 else f"{name} of optimizer {number}"
+                found[label] = value
+    return found
 
 
 def without_hyperparams(opt_state: Tree, filler: Any = None) -> Tree:
-    """Return a state with `filler` in place of every injected setting."""
-    copy = jax.tree.map(lambda leaf: leaf, opt_state)  # new dicts, to write in
+    """Return a copy of an optimizer state in which `filler` replaces every injected hyperparameter."""
+    copy = jax.tree.map(lambda leaf: leaf, opt_state)  # This makes new dicts, so the caller's are not modified.
     for state in states_of(copy, _WITH_HYPERPARAMS):
         state.hyperparams.update(dict.fromkeys(state.hyperparams, filler))
     return copy
@@ -127,40 +143,51 @@ def update(
     loss: jax.Array | None = None,
     loss_of: Callable[[Tree], jax.Array] | None = None,
 ) -> tuple[Tree, Tree]:
-    """Return the next params and optimizer state. Some optimizers need `loss`, or the function `loss_of`."""
+    """Make one update, and return the new params and the new optimizer state.
+
+    Some optimizers need more than the gradient. They get `loss`, the loss at `params`, or `loss_of`, the function from
+    params to the loss.
+    """
     grads = _ascent(grads)
     failure = None
     for extras in _extra_arguments(optimizer, opt_state, grads, loss, loss_of):
         try:
             with full_precision():
                 updates, new_state = optimizer.update(grads, opt_state, params, **extras)
-        except TypeError as error:
+        except TypeError as error:  # Perhaps a part of the optimizer refuses these keywords, so try the next set.
             failure = failure or error
         else:
             return optax.apply_updates(params, updates), _like_old_state(new_state, opt_state)
     if isinstance(failure, LuxError):
         raise failure
-    fix = "Check how it is built." if loss_of else "If it needs the loss, use train_step, fit or minimize."
+    if loss_of:
+        fix = "Check how the optimizer is constructed."
+    else:
+        fix = "If the optimizer needs the loss, use train_step, fit or minimize."
     raise StructureError(
-        f"expects an optimizer that can update these params, but it raised: {failure}. {fix}"
+        f"expects an optimizer that can update these params, but its `update` raised: {failure}. {fix}"
     ) from failure
 
 
 def _ascent(grads: Tree) -> Tree:
-    """JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent."""
+    """Convert JAX's gradients to the direction of steepest ascent, which optax expects.
+
+    For a complex parameter, that direction is the conjugate of the gradient that JAX returns.
+    """
     return jax.tree.map(lambda grad: grad.conj() if jnp.iscomplexobj(grad) else grad, grads)
 
 
 def _extra_arguments(optimizer: Any, opt_state: Tree, grads: Tree, loss: Any, loss_of: Any) -> list[dict[str, Any]]:
-    """Return the sets of keywords to try on `optimizer.update`, the largest first.
+    """Return the sets of keyword arguments to try on `optimizer.update`, from the largest set to the smallest.
 
-    A wrapper such as `optax.chain` hands all its keywords on, so no signature tells which ones its parts take.
+    Trying is necessary because a wrapper such as `optax.chain` forwards all keyword arguments. Its signature does not
+    show which of them its parts accept.
     """
     if loss_of is None:
         if has_line_search(opt_state):
             raise StructureError(
-                "expects an optimizer that needs only gradients, but got one with a line search, which must evaluate "
-                "the loss. Use train_step, fit or minimize."
+                "expects an optimizer that needs only gradients, but got an optimizer with a line search, which must "
+                "evaluate the loss. Use train_step, fit or minimize instead."
             )
         return [{}]
     needed = {}
@@ -168,29 +195,35 @@ def _extra_arguments(optimizer: Any, opt_state: Tree, grads: Tree, loss: Any, lo
         needed["obj_fn"] = loss_of
     if states_of(opt_state, optax.contrib.SAMState):
         needed["grad_fn"] = lambda params, _: _ascent(jax.grad(loss_of)(params))
-    offers = [{"value": loss, "grad": grads, "value_fn": loss_of} | needed, {"value": loss} | needed, needed, {}]
-    accepted = inspect.signature(optimizer.update).parameters
-    if any(entry.kind is entry.VAR_KEYWORD for entry in accepted.values()):
-        return offers
-    return [{name: value for name, value in offers[0].items() if name in accepted}]
+    everything = {"value": loss, "grad": grads, "value_fn": loss_of} | needed
+    parameters = inspect.signature(optimizer.update).parameters
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if takes_any_keyword:
+        return [everything, {"value": loss} | needed, needed, {}]
+    return [{name: value for name, value in everything.items() if name in parameters}]
 
 
 def _like_old_state(new: Tree, old: Tree) -> Tree:
-    """Give the state its old dtypes, which a compiled loop needs. Refuse a cast that would change its values."""
+    """Cast the new optimizer state to the dtypes of the old state, as the carry of a compiled loop requires.
+
+    Raise if the cast would drop a fractional part or an imaginary part.
+    """
 
     def cast(path: Any, leaf: Any, like: Any) -> jax.Array:
-        was, now = jnp.result_type(like), jnp.result_type(leaf)
-        kinds = jnp.inexact, jnp.complexfloating
-        if any(jnp.issubdtype(now, kind) and not jnp.issubdtype(was, kind) for kind in kinds):
-            raise DTypeError(
-                f"expects the optimizer's state to keep its kind of numbers, but `opt_state.{dotted(path)}` goes from "
-                f"{was} to {now}. Have the optimizer's `init` give it as {now}."
-            )
-        return jnp.asarray(leaf, was)
+        old_dtype = jnp.result_type(like)
+        new_dtype = jnp.result_type(leaf)
+        for category in (jnp.inexact, jnp.complexfloating):
+            if jnp.issubdtype(new_dtype, category) and not jnp.issubdtype(old_dtype, category):
+                raise DTypeError(
+                    f"expects an update to keep the dtypes of the optimizer's state, but `opt_state.{dotted(path)}` "
+                    f"changes from {old_dtype} to {new_dtype}. Make the optimizer's `init` return this entry as "
+                    f"{new_dtype}."
+                )
+        return jnp.asarray(leaf, old_dtype)
 
     return jax.tree.map_with_path(cast, new, old)
 
 
 def all_finite(tree: Tree) -> jax.Array:
-    """Tell whether every number in a tree is finite."""
+    """Return whether every number in a pytree is finite, as a scalar boolean array."""
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()

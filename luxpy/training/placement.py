@@ -1,8 +1,11 @@
-"""Where `fit` keeps its arrays: on one device, or on a mesh."""
+"""Where training keeps its arrays: on one device, or on a mesh of devices.
+
+A "run" is a `TrainState`, and a "host" is one process of a multi-process JAX program. An array is "replicated" if every
+device holds all of it.
+"""
 
 import contextlib
 import dataclasses
-import functools
 import zlib
 from typing import Any
 
@@ -15,7 +18,7 @@ from luxpy.core.errors import ArgumentError, warn
 from luxpy.core.samples import map_samples
 from luxpy.core.trees import Tree, describe
 
-_ROOM_WITHOUT_STATISTICS = 2**30
+_ROOM_WITHOUT_STATISTICS = 2**30  # In bytes, for a device that does not report its memory, such as a CPU.
 
 
 @jax.tree_util.register_static
@@ -24,9 +27,9 @@ class Placement:
     """The shardings of a run and of its data.
 
     Attributes:
-        whole: The sharding of an array that every device holds whole.
+        whole: The sharding of a replicated array.
         of_run: The sharding of each leaf of the run.
-        mesh: The mesh, with Auto axes, or None for one device.
+        mesh: The mesh, with all its axes of type Auto, or None if there is only one device.
     """
 
     whole: Any
@@ -35,124 +38,144 @@ class Placement:
 
     @classmethod
     def of(cls, run: Tree, mesh: Any) -> "Placement":
-        """Place a run on the given mesh or, without one, where its params already are."""
+        """Return the placement of a run on `mesh`. If `mesh` is None, use the devices that the run is already on."""
         shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(run)]
         mesh = mesh_of(run) if mesh is None else mesh
         if mesh is None:
-            whole = next(filter(None, shardings), None) or jax.device_put(0).sharding
+            first_sharding = next(filter(None, shardings), None)
+            whole = first_sharding or jax.device_put(0).sharding
             return cls(whole, (whole,) * len(shardings), None)
         if not isinstance(mesh, Mesh):
             raise ArgumentError(
                 f"expects a jax.sharding.Mesh for `mesh`, but got {describe(mesh)}. "
-                'Make one with jax.make_mesh((jax.device_count(),), ("data",)).'
+                'Make a mesh with jax.make_mesh((jax.device_count(),), ("data",)).'
             )
-        # Under Explicit axes every gather and scan of every layer would need its output's sharding spelt out.
+        # With Explicit axes, every gather and scan in every layer would have to state the sharding of its output.
         mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-        return cls(NamedSharding(mesh, PartitionSpec()), tuple(_on(mesh, sharding) for sharding in shardings), mesh)
+        whole = NamedSharding(mesh, PartitionSpec())
+        of_run = tuple(_on(mesh, sharding) for sharding in shardings)
+        return cls(whole, of_run, mesh)
 
     def is_one_cpu(self) -> bool:
-        """Tell whether the run is on a single CPU device."""
+        """Return whether the run is on a single CPU device."""
         return [device.platform for device in self.whole.device_set] == ["cpu"]
 
     def is_gpu(self) -> bool:
-        """Tell whether the run is on one GPU or several."""
+        """Return whether the run is on one or more GPUs."""
         return next(iter(self.whole.device_set)).platform == "gpu"
 
     def is_one_host(self) -> bool:
-        """Tell whether this process has all the devices, so that no other must act in step with it."""
+        """Return whether this process owns all the devices, so that it need not synchronise with other hosts."""
         return self.whole.is_fully_addressable
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
-        """Make this mesh the current one, in place of any that the caller has set."""
+        """Return a context in which this mesh is JAX's current mesh, replacing any that the caller has set."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
 
     def put_run(self, run: Tree) -> Tree:
-        """Move a run to its devices."""
+        """Move a run to its devices. With several hosts, raise if their runs differ."""
         leaves, structure = jax.tree.flatten(run)
         shardings = [self.whole] * len(leaves) if self.mesh is None else list(self.of_run)
         if all(map(_lies_on, leaves, shardings)):
             return run
         if self.whole.is_fully_addressable:
             return jax.tree.unflatten(structure, jax.device_put(leaves, shardings))
-        own = [leaf for leaf in leaves if leaf.is_fully_addressable]
-        if len(set(self.from_every_host(checksum(own)))) > 1:
+        local_leaves = [leaf for leaf in leaves if leaf.is_fully_addressable]
+        checksums = self.from_every_host(checksum(local_leaves))
+        if len(set(checksums)) > 1:
             raise ArgumentError(
-                "expects the run to be the same on every host, but got different ones. Give lux.setup one seed on all."
+                "expects the run to be the same on every host, but the hosts have different runs. "
+                "Pass the same seed to lux.setup on all hosts."
             )
         return jax.tree.unflatten(structure, map(_from_own_copy, leaves, shardings))
 
     def put(self, data: Tree) -> Tree:
-        """Give every device the whole of some data."""
+        """Replicate a pytree of data on all devices."""
         if self.whole.is_fully_addressable:
             return jax.device_put(data, self.whole)
-        # Between hosts device_put would first send all the data around, to compare it.
+        # With several hosts, `device_put` would first send all the data between them, to check that it is equal.
         return jax.tree.map(lambda leaf: _from_own_copy(leaf, self.whole), data)
 
     def as_argument(self, data: Tree) -> Tree:
-        """Return data for one compiled call. On one device the call itself takes a NumPy array faster than `put`."""
+        """Prepare data as an argument of one compiled call.
+
+        On one device, NumPy arrays are left as they are, because the call transfers them faster than `put` does.
+        """
         if self.mesh is not None:
             return self.put(data)
-        return jax.tree.map(
-            lambda x: x if not isinstance(x, jax.Array) or _lies_on(x, self.whole) else self.put(x), data
-        )
+
+        def prepare(leaf: Any) -> Any:
+            is_elsewhere = isinstance(leaf, jax.Array) and not _lies_on(leaf, self.whole)
+            return self.put(leaf) if is_elsewhere else leaf
+
+        return jax.tree.map(prepare, data)
 
     def room(self) -> int:
-        """Return how many bytes of data may stay on a device: a third of what is free, or on a CPU 1 GiB."""
+        """Return how many bytes of data may be kept on a device: a third of its free memory, or 1 GiB on a CPU."""
         statistics = next(iter(self.whole.addressable_devices)).memory_stats() or {}
         if "bytes_limit" not in statistics:
             return _ROOM_WITHOUT_STATISTICS
-        in_use = statistics["bytes_in_use"] if self.whole.is_fully_addressable else 0  # all hosts must agree
+        # All hosts must get the same answer, so with several hosts the memory in use is ignored.
+        in_use = statistics["bytes_in_use"] if self.whole.is_fully_addressable else 0
         return (statistics["bytes_limit"] - in_use) // 3
 
     def _data_axis(self) -> tuple[str, int]:
-        """Return the name and size of the mesh's `data` or `batch` axis, or else of its first."""
+        """Return the name and size of the mesh axis that splits a batch: `data` or `batch`, or else the first axis."""
         assert self.mesh is not None
-        name = next((name for name in self.mesh.axis_names if name in ("data", "batch")), self.mesh.axis_names[0])
+        preferred = [name for name in self.mesh.axis_names if name in ("data", "batch")]
+        name = preferred[0] if preferred else self.mesh.axis_names[0]
         return name, self.mesh.shape[name]
 
     def check_batch_size(self, size: int) -> None:
-        """Warn if the devices cannot share the work on batches of this size."""
-        if self.mesh is not None and size % (devices := self._data_axis()[1]):
+        """Warn if a batch of this size cannot be split evenly among the devices."""
+        if self.mesh is None:
+            return
+        _, devices = self._data_axis()
+        if size % devices:
             warn(
-                f"A batch of {size} samples does not divide among {devices} devices, so each works on all of it. "
-                f"The result is right, but a multiple of {devices} would be faster."
+                f"A batch of {size} samples does not divide among {devices} devices, so every device computes the "
+                f"whole batch. The result is correct, but a batch size that is a multiple of {devices} would be faster."
             )
 
     def split(self, batch: Tree) -> Tree:
-        """While tracing, deal a batch's samples out to the devices.
+        """Constrain a traced batch so that its samples are split among the devices.
 
-        A batch that does not divide goes whole to each. XLA would pad it, and that of JAX 0.10 lets the padding into
-        the gradient of an embedding.
+        A batch that cannot be split evenly is replicated instead. Otherwise XLA would pad it, and in JAX 0.10 the
+        padding then enters the gradient of an embedding.
         """
         if self.mesh is None:
             return batch
         axis, devices = self._data_axis()
-        rows = NamedSharding(self.mesh, PartitionSpec(axis))
+        by_sample = NamedSharding(self.mesh, PartitionSpec(axis))
 
-        def deal(leaf: Any) -> Any:
+        def constrain(leaf: Any) -> Any:
             if not np.ndim(leaf):
                 return leaf
-            return jax.lax.with_sharding_constraint(leaf, self.whole if len(leaf) % devices else rows)
+            splits_evenly = len(leaf) % devices == 0
+            return jax.lax.with_sharding_constraint(leaf, by_sample if splits_evenly else self.whole)
 
-        return map_samples(deal, batch)
+        return map_samples(constrain, batch)
 
     def pin(self, run: Tree) -> Tree:
-        """While tracing, keep a run sharded as it came."""
+        """Constrain a traced run to the shardings that it had at the start of training."""
         if self.mesh is None:
             return run
         leaves, structure = jax.tree.flatten(run)
         return jax.tree.unflatten(structure, jax.lax.with_sharding_constraint(leaves, list(self.of_run)))
 
     def gather(self, tree: Tree) -> Tree:
-        """While tracing, give every device the whole of a result, so that every host can read it."""
+        """Constrain a traced result to be replicated, so that every host can read it."""
         return tree if self.mesh is None else jax.lax.with_sharding_constraint(tree, self.whole)
 
     def leads(self) -> bool:
-        """Tell whether this is the one host that writes files and shows progress."""
+        """Return whether this is the host that writes files and shows the progress bar."""
         return self.whole.is_fully_addressable or jax.process_index() == 0
 
     def from_every_host(self, number: int) -> list[int]:
-        """Return each host's value of a number, so that all can decide alike. It waits for them all."""
+        """Return every host's value of `number`, so that all hosts can make the same decision.
+
+        All hosts must call this method, and it waits for all of them.
+        """
         if self.whole.is_fully_addressable:
             return [number]
         from jax.experimental import multihost_utils
@@ -161,15 +184,15 @@ class Placement:
             return multihost_utils.process_allgather(np.int32(number)).tolist()
 
     def is_readable(self) -> bool:
-        """Tell whether one host holds all of the run."""
+        """Return whether a single host can read every array of the run."""
         return all(sharding.is_fully_addressable or sharding.is_fully_replicated for sharding in self.of_run)
 
     def readable(self, tree: Tree) -> Tree:
-        """Return a tree that one host can read. If that takes a transfer, every host must call this."""
+        """Return a pytree in a form that a single host can read. Unless `is_readable()`, all hosts must call this."""
         return tree if self.is_readable() else jax.device_put(tree, self.whole)
 
     def hand_back(self, run: Tree, given: Tree) -> Tree:
-        """Return a trained run on the mesh that the given one lies on, whose axes may be Explicit."""
+        """Return the trained `run` on the mesh of the user's original run, `given`, whose axes may be Explicit."""
         mesh = mesh_of(given)
         if mesh is None or self.mesh is None or mesh.shape != self.mesh.shape:
             return run
@@ -179,46 +202,61 @@ class Placement:
 
 
 def mesh_of(tree: Tree) -> Any:
-    """Return the mesh that some array of a tree lies on, or None."""
-    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(tree))
-    return next((sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), None)
+    """Return the mesh of the first array in a pytree that is on a mesh, or None if there is no such array."""
+    for leaf in jax.tree.leaves(tree):
+        sharding = getattr(leaf, "sharding", None)
+        if isinstance(sharding, NamedSharding):
+            return sharding.mesh
+    return None
 
 
 def _on(mesh: Mesh, sharding: Any) -> NamedSharding:
+    """Return the sharding on `mesh` that partitions an array as `sharding` does. Without a mesh, it is replicated."""
     spec = sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
-    if unknown := set(jax.tree.leaves(tuple(spec))) - set(mesh.axis_names):
+    used_axes = set(jax.tree.leaves(tuple(spec)))
+    unknown_axes = used_axes - set(mesh.axis_names)
+    if unknown_axes:
         raise ArgumentError(
-            f"expects params sharded over the axes of `mesh`, {mesh.axis_names}, but got some over {sorted(unknown)}. "
-            "Pass the mesh that they lie on."
+            f"expects params that are sharded over the axes of `mesh`, {mesh.axis_names}, but some params are sharded "
+            f"over {sorted(unknown_axes)}. Pass the mesh that you used to shard the params."
         )
     return NamedSharding(mesh, spec)
 
 
 def _lies_on(leaf: Any, sharding: Any) -> bool:
+    """Return whether a leaf is a JAX array that is committed to this sharding."""
     return isinstance(leaf, jax.Array) and leaf.committed and leaf.sharding == sharding
 
 
 def _moved(array: jax.Array, sharding: Any) -> jax.Array:
+    """Return a JAX array with a new sharding, without a transfer if its shards are already on the right devices."""
     if not array.sharding.is_equivalent_to(sharding, array.ndim):
         return jax.device_put(array, sharding)
-    # Only the mesh's axis types change, which device_put cannot do for random keys on several hosts.
-    return jax.make_array_from_single_device_arrays(array.shape, sharding, [s.data for s in array.addressable_shards])
+    # Only the mesh's axis types change. `device_put` cannot make that change for random keys on several hosts.
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
 
 def _from_own_copy(leaf: Any, sharding: Any) -> jax.Array:
+    """Build an array that spans several hosts. Each host fills its shards from its own copy of `leaf`."""
     if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
         return _moved(leaf, sharding)
     if is_key(leaf):
-        return jax.random.wrap_key_data(_from_own_copy(_numbers(leaf), sharding), impl=jax.random.key_impl(leaf))
+        key_data = _from_own_copy(_numbers(leaf), sharding)
+        return jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(leaf))
     return jax.make_array_from_callback(np.shape(leaf), sharding, np.asarray(leaf).__getitem__)
 
 
 def _numbers(leaf: Any) -> np.ndarray:
+    """Return an array, or the data of a random key, as a NumPy array. The current mesh is ignored."""
     with jax.set_mesh(None):
         return numbers_of(leaf)
 
 
 def checksum(tree: Tree) -> int:
-    """Return a checksum of those arrays of a tree that this host holds whole."""
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if leaf.is_fully_addressable or leaf.is_fully_replicated]
-    return functools.reduce(lambda total, leaf: zlib.crc32(_numbers(leaf).tobytes(), total), leaves, 0) >> 1
+    """Return a checksum of those arrays in a pytree that this host can read completely."""
+    total = 0
+    for leaf in jax.tree.leaves(tree):
+        if leaf.is_fully_addressable or leaf.is_fully_replicated:
+            total = zlib.crc32(_numbers(leaf).tobytes(), total)
+    return total >> 1  # 31 bits fit in the int32 that `Placement.from_every_host` sends.

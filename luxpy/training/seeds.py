@@ -1,6 +1,7 @@
-"""The random keys that training derives from its `seed`. No two uses share one.
+"""The random keys that training derives from its `seed`. Each use gets a different key.
 
-A key depends only on the seed and the step. So it is the same in `fit`, in `train_step` and after a resume.
+A key depends only on the seed and the step number. It is therefore the same in `fit`, in `train_step`, and after
+resuming from a checkpoint.
 """
 
 from typing import Any
@@ -9,27 +10,27 @@ import jax
 
 from luxpy.backend import keys
 
-# `run.step` is an int32, so it never reaches these numbers.
+# These numbers are folded into the seed, as step numbers are. They cannot equal a step number, which is an int32.
 _VALIDATION = 2**32 - 1
 _OBJECTIVE = 2**32 - 2
 
 
 def for_data(seed: jax.Array, step: Any) -> jax.Array:
-    """Return a data function's key at a step."""
+    """Return the key that a data function gets at a step."""
     return jax.random.fold_in(seed, step)
 
 
 def for_objective(seed: jax.Array | None, step: Any) -> jax.Array:
-    """Return an objective's key at a step. None stands for the seed 0."""
+    """Return the key that an objective gets at a step. A `seed` of None means the seed 0."""
     seed = keys.from_seed(0) if seed is None else seed
     return jax.random.fold_in(keys.fold_in(seed, _OBJECTIVE), step)
 
 
 def for_validation_data(seed: jax.Array) -> jax.Array:
-    """Return the one key of a function that draws the validation data."""
+    """Return the key for a function that draws the validation data. It is the same at every evaluation."""
     return keys.fold_in(keys.fold_in(seed, _VALIDATION), 0)
 
 
 def for_validation_objective(seed: jax.Array) -> jax.Array:
-    """Return the one key that an objective gets in validation."""
+    """Return the key that an objective gets during validation. It is the same at every evaluation."""
     return keys.fold_in(keys.fold_in(seed, _VALIDATION), 1)

@@ -1,4 +1,4 @@
-"""Reading from a user's function which further arguments it asks for."""
+"""Inspecting the signature of a user's function, to learn which optional arguments it takes, such as `key`."""
 
 import contextlib
 import inspect
@@ -8,38 +8,47 @@ from typing import Any
 
 
 def signature_of(f: Callable[..., Any]) -> inspect.Signature | None:
-    """Return what `f` must be called with, or None if it has no signature to read.
+    """Return the signature that a call of `f` must match, or None if `f` has no signature to inspect.
 
-    A decorator that takes `*args` or `**kwargs` hands them on, so the function inside it decides.
+    A decorator that takes `*args` or `**kwargs` is assumed to forward them, so the inner function decides.
     """
     with contextlib.suppress(TypeError, ValueError):
-        own = inspect.signature(f, follow_wrapped=False)
-        if all(entry.kind not in (entry.VAR_POSITIONAL, entry.VAR_KEYWORD) for entry in own.parameters.values()):
-            return own
+        outer = inspect.signature(f, follow_wrapped=False)
+        kinds = {parameter.kind for parameter in outer.parameters.values()}
+        if Parameter.VAR_POSITIONAL not in kinds and Parameter.VAR_KEYWORD not in kinds:
+            return outer
     with contextlib.suppress(TypeError, ValueError):
         return inspect.signature(f)
     return None
 
 
 def asks_for(f: Callable[..., Any], name: str, *, after: int) -> bool:
-    """Tell whether `f` needs a keyword `name`, beside the `after` arguments that it gets by position."""
+    """Return whether `f` requires the keyword argument `name`, in addition to `after` positional arguments."""
     signature = signature_of(f)
     if signature is None or name not in signature.parameters:
         return False
-    entry = signature.parameters[name]
-    comes_later = entry.kind is Parameter.POSITIONAL_OR_KEYWORD and list(signature.parameters).index(name) >= after
-    is_needed = entry.default is Parameter.empty and (comes_later or entry.kind is Parameter.KEYWORD_ONLY)
-    return is_needed and accepts(f, after, name)  # a decorator that cannot hand it on fills it in itself
+    parameter = signature.parameters[name]
+    if parameter.default is not Parameter.empty:
+        return False
+    position = list(signature.parameters).index(name)
+    follows_positionals = parameter.kind is Parameter.POSITIONAL_OR_KEYWORD and position >= after
+    if not (follows_positionals or parameter.kind is Parameter.KEYWORD_ONLY):
+        return False
+    # If a decorator around the function does not accept the keyword, the decorator must supply the value itself.
+    return accepts(f, after, name)
 
 
 def accepts(f: Callable[..., Any], positional: int, *keywords: str) -> bool:
-    """Tell whether `f` can be called with these arguments. A decorator is trusted to fill in what else is needed."""
+    """Return whether `f` can be called with `positional` positional arguments and these keyword arguments.
+
+    Only the outermost signature is checked, because a decorator may supply further arguments to the function inside.
+    """
     try:
-        own = inspect.signature(f, follow_wrapped=False)
-    except (TypeError, ValueError):  # it has no signature to read
+        outer = inspect.signature(f, follow_wrapped=False)
+    except (TypeError, ValueError):  # Some built-in functions have no signature to inspect.
         return True
     try:
-        own.bind(*range(positional), **dict.fromkeys(keywords))
+        outer.bind(*range(positional), **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True

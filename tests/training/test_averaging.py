@@ -78,7 +78,7 @@ def test_only_the_averaged_part_of_a_partition_is_averaged():
 
 def test_an_average_of_flattened_params_is_not_passed_over_in_silence():
     run = start(MODEL, optax.flatten(lux.averaged(optax.sgd(0.1), 0.5)))
-    with pytest.warns(UserWarning, match="another form"):
+    with pytest.warns(UserWarning, match="a different structure or shape than the params"):
         assert run.eval_params is run.params
 
 

@@ -91,7 +91,7 @@ class Drifting(lux.Layer):
         (lambda model, params, state, batch: 1.0, r"\(loss, state, aux\)`, but it returned 1.0"),
         (lambda model, params, state, batch: (1.0, {}, {}), "differs at .*layer_2.total"),
         (lambda model, params, state, batch: (jnp.ones(2), state, {}), "scalar loss"),
-        (lambda model, params, state, batch: (jnp.array(1j), state, {}), "real floating loss"),
+        (lambda model, params, state, batch: (jnp.array(1j), state, {}), "real floating-point loss"),
         (MSE, r"`state.layer_2.total` to stay int32\[\], but got float32"),
     ],
 )

@@ -1,4 +1,12 @@
-"""Nonlinear least squares by the method of Levenberg and Marquardt."""
+"""Nonlinear least squares by the Levenberg-Marquardt method.
+
+Throughout this package, r is the vector of all residuals, J is its Jacobian with respect to the params, and λ is the
+damping. The residuals are scaled so that the loss is `r @ r`.
+
+- `terms` checks the user's residual functions and data, and `packing` turns the params into one real vector.
+- `jacobian` differentiates one term, and `problem` joins all terms into r and J.
+- `system` solves for a step at a given λ, and `damping` chooses λ.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +29,7 @@ from luxpy.training.least_squares.terms import read_terms
 from luxpy.training.minimize import MinimizeResult
 from luxpy.training.objective import FAILED_SOLVE
 
-_DRAW_EVERY = 5  # iterations
+_DRAW_EVERY = 5  # The number of iterations after which a data function draws new samples.
 
 
 @naming("least_squares")
@@ -34,34 +42,41 @@ def least_squares(
     callback: Callable[[Tree, float], Any] | None = None,
     seed: Any = 0,
 ) -> MinimizeResult:
-    """Minimise a sum of mean squares by the Levenberg-Marquardt method.
+    """Minimise `sum(mean(abs(residual(params, data)) ** 2) for residual, data in terms)` by Levenberg-Marquardt.
 
-    Each iteration solves a linear system as large as the number of params or of residuals, whichever is smaller. That
-    number may be up to 16,000. An iteration costs far more than a step of Adam, but a small network reaches errors that
-    are several digits lower. Use float64 for that.
+    Each iteration solves a linear system whose size is the number of parameters or the number of residuals, whichever
+    is smaller. That size may be at most 16,000. An iteration costs far more than a step of Adam, but a small network
+    can reach errors that are several orders of magnitude lower. Use float64 for such accuracy.
 
     Args:
-        terms: A list or dict of pairs `(residual, data)`. The loss is the sum of the terms' mean squares.
-            `residual(params, batch)` returns one array, with a row for each sample of the batch. Each row should depend
-            on its own sample alone. `data` is a tree of arrays with the samples on axis 0, apart from `Shared` ones.
-            It can also be a function `data(key, params)` that returns such a tree. That is called again after every
-            five iterations, and is not compiled.
-        params: Where to start: any tree of real or complex arrays, or a ParamVector.
-        maxiters: The most updates to make.
-        tolerance: Stop when the gradient's norm is below this.
-        callback: Called as `callback(params, loss)` after each update. It stops the search by returning True.
-        seed: Decides the keys that the data functions get.
+        terms: A list or dict of pairs `(residual, data)`, one for each term of the loss.
+            `data` is a pytree of arrays with the samples on the first axis. Wrap an array in `lux.Shared` if all
+            samples need the whole of it. `data` can also be a function `data(key, params)` that returns such a pytree.
+            That function is not compiled, and it is called for new samples at least every five iterations.
+            `residual(params, batch)` gets the term's data as `batch`, and returns one real or complex array of shape
+            `(samples, ...)`. The method is fastest if each row of that array depends only on its own sample.
+        params: The initial params: a pytree of real or complex arrays, or a `ParamVector`.
+        maxiters: The maximum number of updates.
+        tolerance: The search stops when the Euclidean norm of the loss's gradient is below this number. `None` turns
+            the test off.
+        callback: A function `callback(params, loss)` that is called after each update. It can return `True` to stop
+            the search.
+        seed: An integer or a random key, from which the keys for the data functions are derived.
 
     Returns:
-        A `MinimizeResult`. For a data function, its loss and gradient are those on a new draw. The reason `"stalled"`
-        means that no step lowers the loss. That is the usual end at a minimum if there is no `tolerance`.
+        A `MinimizeResult`. With a data function, its `loss` and `grad_norm` are measured on samples that no update
+            has used. The `stop_reason` `"stalled"` means that no step was found that lowers the loss. Without a
+            `tolerance`, that is the usual way to end at a minimum.
 
     Raises:
-        DivergenceError: The residuals or their derivatives are not finite. Those of a trial step may be. Any error
-            during the search, Ctrl-C included, has the last params as `.params`.
-        ShapeError: There are more than 16,000 params and also more than 16,000 residuals.
+        DivergenceError: The residuals or their derivatives are not finite. A trial step with such residuals is
+            rejected without an error. Any exception during the search, including the `KeyboardInterrupt` from Ctrl-C,
+            holds the latest params in its attribute `params`.
+        ShapeError: There are more than 16,000 parameters and also more than 16,000 residuals.
 
     Examples:
+        Fit an exponential decay to 20 measurements.
+
         >>> def misfit(params, batch):
         ...     t, measured = batch
         ...     return params["start"] * jnp.exp(-params["rate"] * t) - measured
@@ -73,44 +88,61 @@ def least_squares(
     maxiters = check_size("maxiters", maxiters, least=0)
     tolerance = 0.0 if tolerance is None else check_number("tolerance", tolerance, "[0, inf)")
     if callback is not None and not callable(callback):
-        raise StructureError(f"expects a function for `callback`, but got {describe(callback)}. Pass one, or None.")
-    search = _Search(Problem(read_terms(terms), optimizers.checked_params(params)), as_key(seed))
+        raise StructureError(
+            f"expects a function for `callback`, but got {describe(callback)}. "
+            "Pass one function `callback(params, loss)`, or None."
+        )
+    problem = Problem(read_terms(terms), optimizers.checked_params(params))
+    search = _Search(problem, as_key(seed))
     try:
         search.draw()
         reason = search.run(maxiters, tolerance, callback)
-        search.draw()
+        search.draw()  # The reported loss is measured on samples that the params were not fitted to.
     except BaseException as error:
         attach(error, params=search.params())
         raise
-    if callback is not None and any(functions.is_outdated() for functions in search.problem.functions):
+    if callback is not None and any(functions.is_outdated() for functions in problem.functions):
         warn(
-            "What a residual function closes over has changed during this call of least_squares, which has kept the "
-            "old value. Return such a value from a data function, as a lux.Shared array, or make one call for each."
+            "A value that a residual function closes over has changed during this call of least_squares, but the "
+            "search kept the old value. Return a changing value from a data function, wrapped in lux.Shared, or call "
+            "least_squares once for each value."
         )
-    if reason == "stalled" and 0 < search.point.norm < 10 * math.sqrt(jnp.finfo(search.point.vector.dtype).tiny):
+    underflow_limit = 10 * math.sqrt(jnp.finfo(search.point.vector.dtype).tiny)
+    if reason == "stalled" and 0 < search.point.norm < underflow_limit:
         warn(
-            f"The residuals are near {search.point.norm:.0e}, where their squares underflow. So least_squares may "
-            "have stalled before the minimum. Choose units in which the data is near 1."
+            f"The residuals are about {search.point.norm:.0e}, which is so small that their squares underflow. "
+            "least_squares may therefore have stalled before the minimum. Choose units in which the data is near 1."
         )
     return MinimizeResult(search.params(), search.point.norm**2, search.iterations, search.grad_norm, reason)
 
 
 class _Search:
-    """A call of `least_squares` under way."""
+    """The mutable state of one call of `least_squares`.
+
+    Attributes:
+        problem: The terms, with their current samples.
+        iterations: The number of updates so far.
+        point: The current params and their residuals.
+        grad_norm: The norm of the loss's gradient at `point`. The first `draw` sets it.
+    """
 
     def __init__(self, problem: Problem, key: jax.Array) -> None:
-        self.problem, self._key = problem, key
-        self.iterations, self._drawn_at = 0, -1
-        self.point = Point(problem.packing.start, problem.packing.start[:0], math.nan)
+        self.problem = problem
+        self._key = key
+        self.iterations = 0
+        self._drawn_at = -1  # The iteration of the latest draw, or -1 before the first draw.
+        start = problem.packing.start
+        self.point = Point(vector=start, residuals=start[:0], norm=math.nan)
 
     def params(self) -> Tree:
+        """Return the current params as a pytree."""
         return self.problem.packing.unpack(self.point.vector)
 
     def run(self, maxiters: int, tolerance: float, callback: Callable[[Tree, float], Any] | None) -> str:
-        """Make iterations, and return the reason to stop."""
+        """Iterate until the search ends, and return the `stop_reason`."""
         damping = None
         while True:
-            # A network may fit a few samples exactly. So only new ones can show that the search is at its end.
+            # A network may fit a few samples exactly, so convergence and stalling must be confirmed on new samples.
             if self.grad_norm < tolerance or self.iterations >= self._drawn_at + _DRAW_EVERY:
                 self.draw()
             if self.grad_norm < tolerance:
@@ -120,7 +152,8 @@ class _Search:
             with tracing_for(gpu=self.problem.placement.is_gpu()):
                 system = System(self.problem, self.point, self._gradient)
             if not system.is_finite():
-                raise self._diverged("squares of the residuals' derivatives", "Scale the params and the residuals.")
+                fix = "Choose units in which the params and the residuals are near 1."
+                raise self._diverged("squares of the residuals' derivatives", fix)
             found = next_point(system, damping)
             if found is None:
                 if not self.draw():
@@ -133,9 +166,14 @@ class _Search:
                 return "callback"
 
     def draw(self) -> bool:
-        """Get new samples if there are any to get, and tell whether there were."""
-        is_drawn = any(term.is_drawn for term in self.problem.terms)
-        if self._drawn_at == self.iterations or (self._drawn_at >= 0 and not is_drawn):
+        """Draw new samples, evaluate the current params on them, and return True.
+
+        Return False instead if this iteration has already drawn, or if all data is fixed and has already been read.
+        """
+        if self._drawn_at == self.iterations:
+            return False
+        has_data_function = any(term.is_drawn for term in self.problem.terms)
+        if self._drawn_at >= 0 and not has_data_function:
             return False
         with tracing_for(gpu=self.problem.placement.is_gpu()):
             self.problem.draw(keys.fold_in(self._key, self.iterations), self.point.vector)
@@ -144,14 +182,17 @@ class _Search:
         return True
 
     def _move_to(self, point: Point) -> None:
+        """Make `point` the current point, and compute the gradient there. Raise if either is not finite."""
         self.point = point
         if not math.isfinite(point.norm):
             name = self.problem.first_term_not_finite(point.residuals)
-            raise self._diverged(f"residuals from {name}", f"Look for NaN in its data and the params. {FAILED_SOLVE}")
-        self._gradient = self.problem.transposed_product(point.vector, point.residuals)  # half of the loss's
+            fix = f"Check that term's data and the params for NaN. {FAILED_SOLVE}"
+            raise self._diverged(f"residuals from {name}", fix)
+        # This is Jᵀ r. The gradient of the loss `r @ r` is twice as large.
+        self._gradient = self.problem.transposed_product(point.vector, point.residuals)
         self.grad_norm = 2 * norm(self._gradient)
         if not math.isfinite(self.grad_norm):
-            fix = "Look for a square root, a norm or a logarithm at 0."
+            fix = "Check whether a residual function takes a square root, a norm or a logarithm of 0."
             raise self._diverged("derivatives of the residuals", fix)
 
     def _diverged(self, what: str, fix: str) -> DivergenceError:

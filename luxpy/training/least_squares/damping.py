@@ -1,4 +1,7 @@
-"""Choosing the damping λ of a Levenberg-Marquardt step. A large λ gives a short step along the gradient."""
+"""Choosing the damping λ of a Levenberg-Marquardt step.
+
+A small λ gives nearly the Gauss-Newton step. A large λ gives a short step in the direction of steepest descent.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -8,47 +11,59 @@ import numpy as np
 from luxpy.training.least_squares.problem import Point
 from luxpy.training.least_squares.system import System
 
-_FIRST = 0.1  # times the matrix's largest entry
-_FACTOR = 3.0  # by which λ falls after a good step, and first rises after a bad one
-_FACTOR_IF_LINEAR = 30.0
-_MOST_CORRECTIONS = 4
+_FIRST = 0.1  # The first λ of a search, relative to the largest diagonal entry of the matrix.
+_FACTOR = 3.0  # λ is divided by this after an accepted step, and multiplied by it after the first rejected step.
+_FACTOR_IF_LINEAR = 30.0  # λ is divided by this instead if the residuals were nearly linear over the step.
+_MOST_CORRECTIONS = 4  # The maximum number of corrections of one step. `System.trials` explains them.
 
 
 def next_point(system: System, damping: float | None) -> tuple[Point, float] | None:
-    """Return a point with a lower loss, and the damping to try first from there. Return None if there is none."""
-    start, diagonal = system.point, np.asarray(system.matrix.diagonal(), np.float64)
-    for tried in _dampings(_FIRST * diagonal.max() if damping is None else damping, diagonal):
-        plain, best = _plain_and_best(system, tried)
-        gain = start.norm - best.norm
+    """Search for a step that lowers the loss, starting with `damping`, which is None in the first iteration.
+
+    Return the new point and the damping to start the next iteration with, or None if no damping lowers the loss.
+    """
+    diagonal = np.asarray(system.matrix.diagonal(), np.float64)
+    first = _FIRST * diagonal.max() if damping is None else damping
+    for candidate in _dampings(first, diagonal):
+        plain, best = _plain_and_best(system, candidate)
+        gain = system.point.norm - best.norm
         if gain > 0:
-            is_linear = plain.norm - best.norm < 1e-3 * gain  # the corrections found nothing to correct
-            return best, tried / (_FACTOR_IF_LINEAR if is_linear else _FACTOR)
+            # If the corrections gained almost nothing, the residuals are nearly linear, and λ can fall faster.
+            is_linear = plain.norm - best.norm < 1e-3 * gain
+            factor = _FACTOR_IF_LINEAR if is_linear else _FACTOR
+            return best, candidate / factor
     return None
 
 
 def _dampings(first: float, diagonal: np.ndarray) -> Iterator[float]:
-    """Yield ever larger dampings, and then ever smaller ones.
+    """Yield the dampings to try: increasing values from `first` upwards, and then decreasing values below `first`.
 
-    The smaller ones are for params whose effect is very weak, as it is in unsuitable units. A large λ moves those so
-    little that the gain is lost in rounding.
+    The smaller values are for parameters that have a very weak effect on the residuals, as happens in badly scaled
+    units. With a large λ, these parameters move so little that the decrease of the loss is lost in rounding.
     """
-    if not diagonal.any():
+    if not diagonal.any():  # The Jacobian is zero, so no step changes the residuals.
         return
-    least, most = 1e-6 * diagonal[diagonal > 0].min(), 1e6 * diagonal.sum()
-    first = min(max(first, 1e-30 * least, np.finfo(float).tiny), most)
-    damping, factor = first, _FACTOR
-    while damping <= most:
+    smallest = 1e-6 * diagonal[diagonal > 0].min()
+    largest = 1e6 * diagonal.sum()
+    first = max(first, 1e-30 * smallest, np.finfo(float).tiny)
+    first = min(first, largest)
+
+    damping = first
+    factor = _FACTOR
+    while damping <= largest:
         yield damping
-        damping, factor = damping * factor, factor * 1.5
+        damping *= factor
+        factor *= 1.5
+
     damping = first / 100
-    while damping > least:
+    while damping > smallest:
         yield damping
         damping /= 100
 
 
 def _plain_and_best(system: System, damping: float) -> tuple[Point, Point]:
-    """Return the point after a plain step, and the point after as many corrections as lower the loss."""
-    trials = system.trials(float(damping))  # a NumPy scalar would make a float32 system float64
+    """Return the point after the uncorrected step, and the point after the corrections that lower the loss further."""
+    trials = system.trials(float(damping))  # A NumPy scalar would promote a float32 system to float64.
     plain = best = next(trials)
     if np.isfinite(plain.norm):
         for trial in itertools.islice(trials, _MOST_CORRECTIONS):

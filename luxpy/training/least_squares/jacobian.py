@@ -1,4 +1,4 @@
-"""The compiled functions of one term: its residuals, products with their Jacobian, and pieces of that Jacobian."""
+"""The compiled functions of one term: its residuals, the product `J.T @ weights`, and the rows of its Jacobian J."""
 
 import functools
 import math
@@ -19,27 +19,35 @@ from luxpy.training.compiling import Compiled, differs, snapshot
 from luxpy.training.least_squares.packing import Packing
 from luxpy.training.least_squares.terms import Term, sample_count
 
-PIECE_ENTRIES = 2**25  # the most numbers that the work on one piece of a Jacobian may hold
-_FEW_PARAMS = 16  # up to here a forward pass for each param costs less than a reverse pass for each residual
-_FEW_RESIDUALS = 512  # with few params too, a pass for each costs less than compiling the other ways
-_FEW_SAMPLES = 4  # so few are often as many as the residuals of each, by chance
+# The rows of J are computed in pieces. A piece has as many rows as can be computed with this many numbers in memory.
+PIECE_ENTRIES = 2**25
+# Up to this many parameters, a forward pass per parameter costs less than a reverse pass per residual.
+_FEW_PARAMS = 16
+# With few parameters and up to this many residuals, a reverse pass per residual costs less than compiling a faster way.
+_FEW_RESIDUALS = 512
+# Up to this many samples, the number of residuals per sample often equals the number of samples by chance.
+_FEW_SAMPLES = 4
 
-_Rows: TypeAlias = Callable[[jax.Array, Tree, jax.Array], jax.Array]  # of the params, the batch and row numbers
+# `rows(vector, batch, indices)` returns the rows of J that have these indices.
+_Rows: TypeAlias = Callable[[jax.Array, Tree, jax.Array], jax.Array]
 
 
 class TermFunctions:
-    """The residuals r of a term and their Jacobian J, for batches of one shape.
+    """The residuals r of one term and their Jacobian J, compiled for batches of one shape.
 
-    The rows of J are found in one of three ways:
+    The rows of J are computed in one of three ways:
 
-    - Forward mode makes a pass over the batch for each param. It suits few params, and a `while_loop` needs it.
-    - Reverse mode on a row's own sample costs one pass over the batch for all rows. It is right only if the samples do
-      not affect each other, so the caller checks it, and calls `use_whole_batch` if that fails.
-    - Reverse mode on the whole batch makes a pass over the batch for each row.
+    1. Forward mode makes one pass over the batch per parameter. It is used if there are few parameters, or if reverse
+       mode fails, as it does on a `while_loop`.
+    2. Per-sample reverse mode differentiates each residual on its own sample alone, under `vmap`. A pass over the batch
+       then gives one row for every sample. The result is correct only if the samples do not interact, so the caller
+       tests it, and calls `use_whole_batch` if the test fails.
+    3. Whole-batch reverse mode makes one pass over the batch per row. It needs no such assumption, but is slow.
 
     Attributes:
-        size: The number of residuals.
-        takes_samples_apart: Whether the rows are found in the second way.
+        size: The number of real residuals.
+        values: The compiled function `values(vector, batch)` that returns r.
+        takes_samples_apart: Whether the rows are computed by per-sample reverse mode.
     """
 
     def __init__(self, term: Term, packing: Packing, batch: Tree) -> None:
@@ -53,77 +61,98 @@ class TermFunctions:
         self._last: tuple[jax.Array, Tree, jax.Array] | None = None
 
     def prepare(self) -> None:
-        """Choose the way to differentiate. This is apart from `__init__` so that a problem can be refused first."""
+        """Choose the way to differentiate.
+
+        This is separate from `__init__`, so that a problem that is too large is refused before this work is done.
+        """
         vector, batch = self._example
         backward = functools.partial(_backward_product, self._whole)
         forward = functools.partial(_forward_product, self._whole)
         weights = jnp.zeros(self.size, vector.dtype)
         has_few_params = len(vector) <= _FEW_PARAMS
-        # A `custom_vjp` has no forward mode, and a `while_loop` has no reverse mode.
-        may_be_forward = has_few_params or not _can_lower(backward, vector, batch, weights)
-        is_forward = may_be_forward and _can_lower(forward, vector, batch, weights)
-        is_small = has_few_params and self.size <= _FEW_RESIDUALS
-
-        self._product = Compiled(forward if is_forward else backward)
-        if is_forward:
+        # Either mode may be unavailable: a `custom_vjp` has no forward mode, and a `while_loop` has no reverse mode.
+        prefers_forward = has_few_params or not _can_lower(backward, vector, batch, weights)
+        if prefers_forward and _can_lower(forward, vector, batch, weights):
+            self._product = Compiled(forward)
             self._use(functools.partial(_forward_rows, self._whole), len(vector))
-        elif not is_small and (single := self._trace_one_sample()):
+            return
+
+        self._product = Compiled(backward)
+        is_small = has_few_params and self.size <= _FEW_RESIDUALS
+        single = None if is_small else self._trace_one_sample()
+        if single is None:
+            self.use_whole_batch()
+        else:
             self._use(functools.partial(_rows_from_own_samples, single))
             self.takes_samples_apart = True
-        else:
-            self.use_whole_batch()
 
     def transposed_product(self, vector: jax.Array, batch: Tree, weights: ArrayLike) -> jax.Array:
-        """Return `J.T @ weights`. It never relies on the samples being apart."""
+        """Return `J.T @ weights`, without assuming that the samples are independent."""
         if self.takes_samples_apart or self._piece_length < self.size:
             return self._product(vector, batch, weights)
+        # All of J is one cached piece, so a matrix product saves compiling and running another derivative.
         return jnp.matmul(weights, self.piece(vector, batch, 0), precision="highest")
 
     def is_outdated(self) -> bool:
-        """Trace the residuals again, and tell whether what they close over has changed."""
+        """Trace the residual function again, and return whether a value that it closes over has changed."""
         return differs(self._whole, snapshot(self._values, *self._example))
 
     def use_whole_batch(self) -> None:
-        """Find each row by a reverse pass over the whole batch from now on."""
+        """Switch to whole-batch reverse mode."""
         self._use(functools.partial(_rows_from_whole_batch, self._whole))
         self.takes_samples_apart = False
 
     def piece_starts(self) -> range:
-        """Return the first row of each piece."""
+        """Return the index of the first row of each piece."""
         return range(0, self.size, self._piece_length)
 
     def piece(self, vector: jax.Array, batch: Tree, start: int) -> jax.Array:
-        """Return the piece of J from the row `start` on, of shape `(rows, params)`."""
-        if self._last is not None and self._last[0] is vector and self._last[1] is batch:
-            return self._last[2]
+        """Return the piece of J that begins at the row `start`, as an array `(rows, parameters)`."""
+        if self._last is not None:
+            last_vector, last_batch, last_rows = self._last
+            if last_vector is vector and last_batch is batch:
+                return last_rows
         rows = self._piece(vector, batch, start)
         if self._piece_length == self.size and not self.takes_samples_apart:
-            self._last = vector, batch, rows  # the products of this iteration use it again
-        return rows if start + len(rows) <= self.size else rows[: self.size - start]
+            self._last = vector, batch, rows  # `transposed_product` needs the same rows again in this iteration.
+        if start + len(rows) > self.size:
+            return rows[: self.size - start]
+        return rows
 
     def _use(self, rows: _Rows, entries_a_row: int | None = None) -> None:
+        """Compute the pieces of J with `rows`, and choose their length.
+
+        `entries_a_row` is how many numbers are in memory per row. By default it is estimated from a trace of `rows`.
+        """
         if entries_a_row is None:
             entries_a_row = _entries_held(trace(rows, *self._example, jnp.zeros(1, int)))
-        pieces = math.ceil(self.size / max(1, PIECE_ENTRIES // entries_a_row))
-        length = self._piece_length = math.ceil(self.size / pieces)
+        max_length = max(1, PIECE_ENTRIES // entries_a_row)
+        piece_count = math.ceil(self.size / max_length)
+        length = math.ceil(self.size / piece_count)
+        self._piece_length = length
 
         def piece(vector: jax.Array, batch: Tree, start: jax.Array) -> jax.Array:
-            return rows(vector, batch, jnp.minimum(start + jnp.arange(length), self.size - 1))
+            # The last piece is padded by repeating the last row, so that one compiled function serves all pieces.
+            indices = jnp.minimum(start + jnp.arange(length), self.size - 1)
+            return rows(vector, batch, indices)
 
         self._piece = Compiled(piece)
 
     def _trace_one_sample(self) -> Program | None:
-        """Return the residuals of a batch of one sample, or None if the function does not take such a batch."""
+        """Trace the residuals for a batch of one sample. Return None if the function does not support such a batch."""
         vector, batch = self._example
         try:
             single = trace(self._values, vector, map_samples(lambda array: array[:1], batch))
-        except Exception:  # it is written for this one length, and may raise anything for another
+        except Exception:  # A function that is written for a fixed number of samples may raise any error.
             return None
         return single if single.code.outputs.size * sample_count(batch) == self.size else None
 
 
 def _refuse_broadcast(term: Term, packing: Packing, batch: Tree, size: int) -> None:
-    """Refuse residuals that pair each sample with all others, as `(n, 1) - (n,)` does."""
+    """Detect residuals that pair each sample with all others by accidental broadcasting, as in `(n, 1) - (n,)`.
+
+    Raise if a later axis of the residuals grows with the number of samples. Warn if it merely equals that number.
+    """
     count = sample_count(batch)
     if count == 1 or size % count**2:
         return
@@ -135,20 +164,21 @@ def _refuse_broadcast(term: Term, packing: Packing, batch: Tree, size: int) -> N
     shape = shape_for(count)
     try:
         longer = shape_for(count + 1)
-    except Exception:  # as in `_trace_one_sample`
+    except Exception:  # A function that is written for a fixed number of samples may raise any error.
         longer = shape
-    fix = f"This comes from shapes such as ({count}, 1) - ({count},). Give both one shape."
+    fix = f"The usual cause is broadcasting, as in ({count}, 1) - ({count},). Give both arrays the same shape."
     if longer[1:] != shape[1:]:
         raise ShapeError(
             f"expects one row of residuals for each sample of {term.name}, but got shape {shape}, which pairs each "
             f"sample with all others. {fix}"
         )
-    if count in shape[1:] and count > _FEW_SAMPLES:  # one of the two arrays may be closed over, or `Shared`
-        warn(f"The residuals of {term.name} have shape {shape}, and so may pair each sample with all others. {fix}")
+    # If one of the two arrays is closed over or `Shared`, its axis does not grow, so the test above misses the mistake.
+    if count in shape[1:] and count > _FEW_SAMPLES:
+        warn(f"The residuals of {term.name} have shape {shape}, so they may pair each sample with all others. {fix}")
 
 
 def _can_lower(f: Callable[..., jax.Array], *arguments: Tree) -> bool:
-    """Tell whether JAX accepts a derivative. Some of its refusals come only after tracing."""
+    """Return whether JAX can lower `f`. Tracing is not enough, because some derivatives fail only in lowering."""
     try:
         jax.jit(f).lower(*arguments)
     except (TypeError, ValueError, NotImplementedError):
@@ -157,43 +187,56 @@ def _can_lower(f: Callable[..., jax.Array], *arguments: Tree) -> bool:
 
 
 def _entries_held(program: Program) -> int:
-    """Return the sum of the sizes of a program's values, which bounds what it holds at any time."""
+    """Return the total size of all intermediate arrays of a program, as an estimate of the most that it holds."""
     return 1 + sum(math.prod(shape_of(var)) for eqn in all_equations(program.code.jaxpr) for var in eqn.outvars)
 
 
 def _backward_product(values: Program, vector: jax.Array, batch: Tree, weights: jax.Array) -> jax.Array:
-    return jax.vjp(lambda vector: values(vector, batch), vector)[1](weights)[0]
+    """Return `J.T @ weights` by one reverse pass."""
+    _, pullback = jax.vjp(lambda vector: values(vector, batch), vector)
+    (product,) = pullback(weights)
+    return product
 
 
 def _forward_product(values: Program, vector: jax.Array, batch: Tree, weights: jax.Array) -> jax.Array:
+    """Return `J.T @ weights` by one forward pass per parameter."""
     return _for_each_column(lambda column: (column * weights).sum(), values, vector, batch)
 
 
 def _forward_rows(values: Program, vector: jax.Array, batch: Tree, rows: jax.Array) -> jax.Array:
+    """Return the rows of J with the indices `rows`, by one forward pass per parameter."""
     return _for_each_column(lambda column: column[rows], values, vector, batch).T
 
 
 def _for_each_column(f: Callable[[jax.Array], jax.Array], values: Program, vector: jax.Array, batch: Tree) -> jax.Array:
+    """Compute the columns of J one at a time by forward mode, and return the stacked results of `f(column)`."""
+
     def of_column(index: jax.Array) -> jax.Array:
         direction = jax.nn.one_hot(index, len(vector), dtype=vector.dtype)
-        return f(jax.jvp(lambda vector: values(vector, batch), [vector], [direction])[1])
+        _, column = jax.jvp(lambda vector: values(vector, batch), [vector], [direction])
+        return f(column)
 
     return jax.lax.map(of_column, jnp.arange(len(vector)))
 
 
 def _rows_from_own_samples(single: Program, vector: jax.Array, batch: Tree, rows: jax.Array) -> jax.Array:
-    width = single.code.outputs.size
-    scale = 1 / math.sqrt(sample_count(batch))  # `single` takes the mean square over one sample only
+    """Return the rows of J with the indices `rows`, by differentiating `single`, the residuals of one sample."""
+    residuals_per_sample = single.code.outputs.size
+    # `single` is scaled for the mean square of one sample, and the term's loss is the mean over all samples.
+    scale = 1 / math.sqrt(sample_count(batch))
 
     def row(index: jax.Array) -> jax.Array:
-        sample = map_samples(lambda array: jax.lax.dynamic_slice_in_dim(array, index // width, 1), batch)
-        return _backward_product(
-            single, vector, sample, scale * jax.nn.one_hot(index % width, width, dtype=vector.dtype)
-        )
+        def take_sample(array: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(array, index // residuals_per_sample, 1)
+
+        sample = map_samples(take_sample, batch)
+        cotangent = scale * jax.nn.one_hot(index % residuals_per_sample, residuals_per_sample, dtype=vector.dtype)
+        return _backward_product(single, vector, sample, cotangent)
 
     return jax.vmap(row)(rows)
 
 
 def _rows_from_whole_batch(whole: Program, vector: jax.Array, batch: Tree, rows: jax.Array) -> jax.Array:
-    picks = jax.nn.one_hot(rows, whole.code.outputs.size, dtype=vector.dtype)
-    return jax.vmap(functools.partial(_backward_product, whole, vector, batch))(picks)
+    """Return the rows of J with the indices `rows`, by one reverse pass over the whole batch per row."""
+    cotangents = jax.nn.one_hot(rows, whole.code.outputs.size, dtype=vector.dtype)
+    return jax.vmap(functools.partial(_backward_product, whole, vector, batch))(cotangents)

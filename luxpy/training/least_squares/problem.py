@@ -1,4 +1,4 @@
-"""All terms of a least-squares problem together, on the samples that were last drawn."""
+"""All terms of a least-squares problem joined into one residual vector r and one Jacobian J."""
 
 import bisect
 import functools
@@ -19,18 +19,23 @@ from luxpy.training.least_squares.packing import Packing
 from luxpy.training.least_squares.terms import Term
 from luxpy.training.placement import Placement
 
-MAX_SIDE = 16_000  # of the matrix that is factored, which then takes 2 GB in float64
+MAX_SIDE = 16_000  # The maximum side of the matrix that is factored. At this size it takes 2 GB in float64.
 
 
 class Piece(NamedTuple):
-    """Some rows of the Jacobian: the index of their term, and the first of them within that term."""
+    """Identifies a piece of the Jacobian: consecutive rows of one term, which are computed in one call.
+
+    Attributes:
+        term: The index of the term.
+        start: The index of the piece's first row among the rows of that term.
+    """
 
     term: int
     start: int
 
 
 class Point(NamedTuple):
-    """Packed params with their residuals, and the norm of those."""
+    """The params as a vector, the residual vector r at those params, and the Euclidean norm of r."""
 
     vector: jax.Array
     residuals: jax.Array
@@ -38,106 +43,132 @@ class Point(NamedTuple):
 
 
 class Problem:
-    """The vector r of all residuals as a function of the packed params, and its Jacobian J. The loss is `r @ r`."""
+    """The residual vector r and its Jacobian J on the current samples, as functions of the vector of params.
+
+    Attributes:
+        functions: The compiled functions of each term, for the shapes of its current samples.
+        offsets: The index in r at which each term starts, followed by the length of r.
+        size: The length of r.
+    """
 
     def __init__(self, terms: list[Term], params: Tree) -> None:
-        self.terms, self.packing, self.placement = terms, Packing(params), Placement.of(params, None)
+        self.terms = terms
+        self.packing = Packing(params)
+        self.placement = Placement.of(params, None)
         self.functions: list[TermFunctions] = []
         self._batches: dict[int, Tree] = {}
         self._known: dict[tuple[int, Form], TermFunctions] = {}
 
     def draw(self, key: jax.Array, vector: jax.Array) -> None:
-        """Read the data of the terms, and draw it anew for those that have a data function."""
-        params, self.functions, new = self.packing.unpack(vector), [], []
+        """Draw new samples for the terms that have a data function. The first call also reads the fixed data."""
+        params = self.packing.unpack(vector)
+        self.functions = []
+        unprepared = []
         for index, term in enumerate(self.terms):
             if term.is_drawn or index not in self._batches:
-                self._batches[index] = self.placement.put(term.batch(keys.fold_in(key, index), params))
-            kind = index, flatten(self._batches[index])[1]
-            if kind not in self._known:
-                self._known[kind] = TermFunctions(term, self.packing, self._batches[index])
-                new.append(self._known[kind])
-            self.functions.append(self._known[kind])
-        self.offsets = np.cumsum([0, *(functions.size for functions in self.functions)]).tolist()
+                batch = term.batch(keys.fold_in(key, index), params)
+                self._batches[index] = self.placement.put(batch)
+            # A data function may return other shapes at each call, and each set of shapes needs its own functions.
+            _, form = flatten(self._batches[index])
+            if (index, form) not in self._known:
+                self._known[index, form] = TermFunctions(term, self.packing, self._batches[index])
+                unprepared.append(self._known[index, form])
+            self.functions.append(self._known[index, form])
+
+        sizes = [functions.size for functions in self.functions]
+        self.offsets = np.cumsum([0, *sizes]).tolist()
         self.size: int = self.offsets[-1]
-        if min(self.size, len(vector)) > MAX_SIDE:
-            gigabytes = min(self.size, len(vector)) ** 2 * vector.itemsize / 1e9
+        side = min(self.size, len(vector))
+        if side > MAX_SIDE:
+            gigabytes = side**2 * vector.itemsize / 1e9
             raise ShapeError(
                 f"expects at most {MAX_SIDE:,} params or at most {MAX_SIDE:,} residuals, but got {len(vector):,} "
-                f"params and {self.size:,} residuals, whose matrix would take {gigabytes:,.0f} GB. Use a smaller "
-                "network, or a data function that draws fewer samples at a time. Or use `fit` or `minimize`."
+                f"params and {self.size:,} residuals. The linear system would take {gigabytes:,.0f} GB. Use a smaller "
+                "network, or a data function that draws fewer samples at a time. For a problem of this size, use "
+                "`fit` or `minimize`."
             )
-        for functions in new:
+        for functions in unprepared:
             functions.prepare()
 
     def at(self, vector: jax.Array) -> Point:
-        """Compute r."""
-        residuals = jnp.concatenate([f.values(vector, self._batches[index]) for index, f in enumerate(self.functions)])
+        """Evaluate the residuals of all terms at a vector of params."""
+        parts = [functions.values(vector, self._batches[index]) for index, functions in enumerate(self.functions)]
+        residuals = jnp.concatenate(parts)
         return Point(vector, residuals, norm(residuals))
 
     def first_term_not_finite(self, residuals: jax.Array) -> str:
         """Return the name of the first term with a NaN or an infinity in r."""
-        row = np.argmin(np.isfinite(residuals))
-        return self.terms[bisect.bisect_right(self.offsets, int(row)) - 1].name
+        first_bad_row = int(np.argmin(np.isfinite(residuals)))
+        index = bisect.bisect_right(self.offsets, first_bad_row) - 1
+        return self.terms[index].name
 
     def transposed_product(self, vector: jax.Array, weights: jax.Array) -> jax.Array:
-        """Return `J.T @ weights`, from the whole batches. So it is right even if the samples affect each other."""
+        """Return `J.T @ weights`. It differentiates whole batches, so it is correct even if samples interact."""
         parts = (self._term_product(index, vector, weights) for index in range(len(self.terms)))
         return functools.reduce(jnp.add, parts)
 
     def pieces(self) -> list[Piece]:
-        """Return the pieces of J from top to bottom."""
-        return [Piece(index, start) for index, f in enumerate(self.functions) for start in f.piece_starts()]
+        """Return the pieces of J, in the order of their rows."""
+        return [
+            Piece(index, start) for index, functions in enumerate(self.functions) for start in functions.piece_starts()
+        ]
 
     def rows(self, vector: jax.Array, piece: Piece) -> jax.Array:
-        """Compute a piece of J."""
+        """Compute the rows of one piece of J."""
         return self.functions[piece.term].piece(vector, self._batches[piece.term], piece.start)
 
     def first_row(self, piece: Piece) -> int:
-        """Return where in J a piece begins."""
+        """Return the index in J of a piece's first row."""
         return self.offsets[piece.term] + piece.start
 
     def from_rows(self, vector: jax.Array, use: Callable[[Iterator[tuple[Piece, jax.Array]]], jax.Array]) -> jax.Array:
-        """Return what `use` makes of the pieces of J, which it gets one at a time from top to bottom.
+        """Return `use(pieces)`, where `pieces` yields each piece of J with its rows, in order.
 
-        A random sum of each term's rows is compared with the same sum from its whole batch. If they differ, the term's
-        samples affect each other. Its rows are then found from the whole batch, and `use` is called again.
+        The fast way to compute the rows assumes that each residual depends only on its own sample, and this method
+        tests that assumption. For random weights w, it compares `J.T @ w` from the rows with the same product from the
+        whole batch. A term that fails the test switches to the slow way, and `use` is called again.
         """
         weights = np.random.default_rng(0).normal(size=self.size).astype(vector.dtype)
-        sums = [jnp.zeros_like(vector) for _ in self.terms]
+        products = [jnp.zeros_like(vector) for _ in self.terms]
 
-        def summed_on_the_way() -> Iterator[tuple[Piece, jax.Array]]:
+        def pieces_with_rows() -> Iterator[tuple[Piece, jax.Array]]:
             for piece in self.pieces():
                 rows = self.rows(vector, piece)
-                sums[piece.term] = _add_rows(sums[piece.term], weights[self.first_row(piece) :][: len(rows)], rows)
+                first = self.first_row(piece)
+                products[piece.term] = _add_rows(products[piece.term], weights[first : first + len(rows)], rows)
                 yield piece, rows
 
-        result = use(summed_on_the_way())
-        wrong = [
-            functions
-            for index, functions in enumerate(self.functions)
-            if functions.takes_samples_apart and _differ(sums[index], self._term_product(index, vector, weights))
-        ]
-        for functions in wrong:
+        result = use(pieces_with_rows())
+        failed = []
+        for index, functions in enumerate(self.functions):
+            if functions.takes_samples_apart and _differ(products[index], self._term_product(index, vector, weights)):
+                failed.append(functions)
+        for functions in failed:
             functions.use_whole_batch()
-        return self.from_rows(vector, use) if wrong else result
+        return self.from_rows(vector, use) if failed else result
 
     def _term_product(self, index: int, vector: jax.Array, weights: jax.Array | np.ndarray) -> jax.Array:
-        own = weights[self.offsets[index] : self.offsets[index + 1]]
-        return self.functions[index].transposed_product(vector, self._batches[index], own)
+        """Return one term's contribution to `J.T @ weights`."""
+        term_weights = weights[self.offsets[index] : self.offsets[index + 1]]
+        return self.functions[index].transposed_product(vector, self._batches[index], term_weights)
 
 
 def norm(vector: jax.Array) -> float:
-    """Return the Euclidean norm, in float64 so that a small gain is not lost in the sum."""
+    """Return the Euclidean norm. It is summed in float64, so that rounding does not hide a small decrease."""
     with np.errstate(over="ignore"):
         return math.sqrt(np.square(np.asarray(vector, np.float64)).sum())
 
 
 @jax.jit
 def _add_rows(total: jax.Array, weights: jax.Array, rows: jax.Array) -> jax.Array:
+    """Return `total + rows.T @ weights`."""
     return total + jnp.matmul(weights, rows, precision="highest")
 
 
 @jax.jit
 def _differ(found: jax.Array, expected: jax.Array) -> jax.Array:
-    """Compare two vectors loosely, since an adaptive solver takes other steps for one sample than for all."""
+    """Return whether two vectors differ by more than 2% of the largest expected entry, or contain NaN.
+
+    The tolerance is loose because an adaptive ODE solver takes different steps for one sample than for a whole batch.
+    """
     return ~(jnp.abs(found - expected).max() <= 0.02 * jnp.abs(expected).max())

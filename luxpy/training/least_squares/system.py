@@ -1,10 +1,12 @@
-"""The linear system of a Levenberg-Marquardt step, in the space of the params or in that of the residuals.
+"""The linear system of a Levenberg-Marquardt step.
 
-The step z minimises |r + J z|² + λ |z|². It has two equal forms, and the one with the smaller matrix is used:
+The step z minimises |r + J z|² + λ |z|². The solution can be written in two equivalent forms:
 
-    z = -(JᵀJ + λ)⁻¹ Jᵀ r = -Jᵀ (J Jᵀ + λ)⁻¹ r
+    z = -(JᵀJ + λI)⁻¹ Jᵀ r      in the space of the params
+    z = -Jᵀ (J Jᵀ + λI)⁻¹ r     in the space of the residuals
 
-J is built in pieces. Only the matrix's lower triangle is filled, which is all that a Cholesky factorisation reads.
+The form with the smaller matrix is used. That matrix is accumulated from pieces of J. Only its lower triangle is valid,
+because the Cholesky factorisation reads nothing else.
 """
 
 import functools
@@ -17,47 +19,67 @@ import jax.numpy as jnp
 
 from luxpy.training.least_squares.problem import Piece, Point, Problem
 
-_ENTRIES_KEPT = 2**27  # of J, while J Jᵀ is built
-_BLOCK = 400  # JᵀJ is built in square blocks of about this side, or in larger ones, `_MOST_BLOCKS` to a side
+_ENTRIES_KEPT = 2**27  # About this many entries of J are kept in memory while J Jᵀ is built.
+# JᵀJ is built in square blocks with a side of up to `_BLOCK`. The blocks grow if more than `_MOST_BLOCKS` of them would
+# be needed along a side of the matrix.
+_BLOCK = 400
 _MOST_BLOCKS = 6
 
 
 class System:
-    """The system at one point, whose `gradient` is Jᵀ r. Every product with J is with the J of that point."""
+    """The linear system at one point. The argument `gradient` is Jᵀ r at that point.
+
+    Attributes:
+        point: The point at which J is evaluated, for the step and for all its corrections.
+        matrix: JᵀJ or J Jᵀ, without the damping.
+    """
 
     def __init__(self, problem: Problem, point: Point, gradient: jax.Array) -> None:
-        self._problem, self.point, self._vector, self._gradient = problem, point, point.vector, gradient
+        self._problem = problem
+        self.point = point
+        self._vector = point.vector
+        self._gradient = gradient
         self._is_in_params = len(point.vector) <= problem.size
-        self.matrix = problem.from_rows(point.vector, self._in_params if self._is_in_params else self._in_residuals)
+        build_matrix = self._in_params if self._is_in_params else self._in_residuals
+        self.matrix = problem.from_rows(point.vector, build_matrix)
 
     def is_finite(self) -> bool:
-        """Tell whether the matrix is. No entry is larger than those on the diagonal."""
+        """Return whether the matrix is finite. The largest entry of a Gram matrix is on its diagonal."""
         return bool(jnp.isfinite(self.matrix.diagonal()).all())
 
     def trials(self, damping: float) -> Iterator[Point]:
-        """Yield the point after the step, and then ever more corrected ones.
+        """Yield the point after the Levenberg-Marquardt step, and then the point after each further correction.
 
-        r is not linear, so a step leaves more than `r + J z`. Each correction solves for that excess with the same
-        factor, and so bends the step along a curved valley. The first one does the work of geodesic acceleration
-        (Transtrum and Sethna, 2012) without a second derivative.
+        The residuals are not linear in the params, so after a step z they differ from the prediction `r + J z`. Each
+        correction solves for that difference, reusing the Cholesky factor. This bends the step along a curved valley
+        of the loss. The first correction has the role of geodesic acceleration (Transtrum and Sethna, 2012), but needs
+        no second derivative.
         """
-        product = functools.partial(self._problem.transposed_product, self._vector)
-        target = self._gradient if self._is_in_params else self.point.residuals
-        factor, solution = _factor(self.matrix, damping), jnp.zeros_like(target)
+        transposed_product = functools.partial(self._problem.transposed_product, self._vector)
+        right_side = self._gradient if self._is_in_params else self.point.residuals
+        factor = _factor(self.matrix, damping)
+        solution = jnp.zeros_like(right_side)
         while True:
-            solution = _refine(factor, damping, solution, target)
-            trial = self._problem.at(self._vector - (solution if self._is_in_params else product(solution)))
+            solution = _refine(factor, damping, solution, right_side)
+            negative_step = solution if self._is_in_params else transposed_product(solution)
+            trial = self._problem.at(self._vector - negative_step)
             yield trial
-            target = product(trial.residuals) if self._is_in_params else trial.residuals
+            right_side = transposed_product(trial.residuals) if self._is_in_params else trial.residuals
 
     def _in_params(self, pieces: Iterator[tuple[Piece, jax.Array]]) -> jax.Array:
+        """Return JᵀJ, which is the sum of `rows.T @ rows` over the pieces."""
         matrix = jnp.zeros_like(self._vector, shape=(len(self._vector),) * 2)
         for _, rows in pieces:
-            matrix = jax.block_until_ready(_add_gram(matrix, rows))  # or pieces would pile up in the queue
+            # Without the wait, asynchronous dispatch could keep many pieces in memory at once.
+            matrix = jax.block_until_ready(_add_gram(matrix, rows))
         return matrix
 
     def _in_residuals(self, pieces: Iterator[tuple[Piece, jax.Array]]) -> jax.Array:
-        """Pair each piece with each. A group of pieces is kept while those below it are computed again."""
+        """Return J Jᵀ, which has one block for each pair of pieces.
+
+        To bound the memory, only one group of pieces is kept at a time. The pieces below that group are recomputed one
+        by one, and each is multiplied with every piece of the group.
+        """
         problem = self._problem
         matrix = jnp.zeros_like(self._vector, shape=(problem.size,) * 2)
         below = problem.pieces()
@@ -69,11 +91,12 @@ class System:
                     if upper <= lower:
                         corner = problem.first_row(lower), problem.first_row(upper)
                         matrix = jax.block_until_ready(_set_block(matrix, lower_rows, upper_rows, corner))
-            group.clear()  # before the next one is filled
+            group.clear()  # Free this group's rows before the next group is computed.
         return matrix
 
 
 def _groups(pieces: Iterator[tuple[Piece, jax.Array]]) -> Iterator[list[tuple[Piece, jax.Array]]]:
+    """Collect consecutive pieces into groups. A group is complete when it has `_ENTRIES_KEPT` entries or more."""
     group = []
     for piece in pieces:
         group.append(piece)
@@ -86,30 +109,32 @@ def _groups(pieces: Iterator[tuple[Piece, jax.Array]]) -> Iterator[list[tuple[Pi
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _add_gram(matrix: jax.Array, rows: jax.Array) -> jax.Array:
-    """Add `rows.T @ rows` up to the diagonal, which is about half the work of the whole product."""
-    side = math.ceil(len(matrix) / min(math.ceil(len(matrix) / _BLOCK), _MOST_BLOCKS))
+    """Add `rows.T @ rows` to the blocks of `matrix` on and below the diagonal, which saves up to half the work."""
+    block_count = min(math.ceil(len(matrix) / _BLOCK), _MOST_BLOCKS)
+    side = math.ceil(len(matrix) / block_count)
     blocks = [rows[:, start : start + side] for start in range(0, len(matrix), side)]
-    # XLA's CPU product is faster on a transposed copy. The barrier keeps it from removing that copy.
+    # XLA's CPU product is faster on a transposed copy. The barrier stops XLA from optimising that copy away.
     blocks, transposed = jax.lax.optimization_barrier((blocks, [block.T for block in blocks]))
     for column, row in itertools.combinations_with_replacement(range(len(blocks)), 2):
-        added, corner = jnp.matmul(transposed[row], blocks[column], precision="highest"), (row * side, column * side)
-        matrix = jax.lax.dynamic_update_slice(
-            matrix, jax.lax.dynamic_slice(matrix, corner, added.shape) + added, corner
-        )
+        product = jnp.matmul(transposed[row], blocks[column], precision="highest")
+        corner = row * side, column * side
+        old_block = jax.lax.dynamic_slice(matrix, corner, product.shape)
+        matrix = jax.lax.dynamic_update_slice(matrix, old_block + product, corner)
     return matrix
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _set_block(matrix: jax.Array, lower: jax.Array, upper: jax.Array, corner: tuple[int, int]) -> jax.Array:
+    """Write `lower @ upper.T` into `matrix`, with its top left entry at `corner`."""
     return jax.lax.dynamic_update_slice(matrix, jnp.matmul(lower, upper.T, precision="highest"), corner)
 
 
 @jax.jit
 def _factor(matrix: jax.Array, damping: float) -> jax.Array:
-    """Return the Cholesky factor of the damped matrix, which is NaN if rounding has made that matrix indefinite.
+    """Return the Cholesky factor of `matrix + λI`. The factor is NaN if rounding has made that matrix indefinite.
 
-    Each diagonal entry also grows by its own rounding error. Otherwise λ would have to cover the error of the largest
-    entry, and would freeze params in other units.
+    Each diagonal entry is also increased by a few times its own rounding error. Otherwise λ would have to exceed the
+    rounding error of the largest entry, and such a λ would stop the parameters with much smaller entries from moving.
     """
     added = damping + 4 * jnp.finfo(matrix.dtype).eps * matrix.diagonal()
     return jax.lax.linalg.cholesky(matrix + jnp.diag(added), symmetrize_input=False)
@@ -117,4 +142,9 @@ def _factor(matrix: jax.Array, damping: float) -> jax.Array:
 
 @jax.jit
 def _refine(factor: jax.Array, damping: float, solution: jax.Array, target: jax.Array) -> jax.Array:
+    """Return `solution + (matrix + λI)⁻¹ (target - λ solution)`, given the Cholesky factor.
+
+    From a zero `solution`, this is the plain step. Later calls get the `target` from the residuals at the latest trial
+    point. If the residuals are linear, that `target` equals `λ solution`, so the correction is zero.
+    """
     return solution + jax.scipy.linalg.cho_solve((factor, True), target - damping * solution)

@@ -1,4 +1,4 @@
-"""The terms of a least-squares problem: reading them, drawing their data and checking their residuals."""
+"""The terms of a least-squares problem: checking the user's pairs `(residual, data)`, their data and their results."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ from luxpy.training.loader import DataLoader, as_batch, is_pytree
 
 
 class Term(NamedTuple):
-    """A residual function with its data. `name` is how messages speak of it."""
+    """One term of the loss: a residual function and its data. `name` identifies the term in error messages."""
 
     name: str
     residual: Callable[[Tree, Tree], Any]
@@ -26,11 +26,11 @@ class Term(NamedTuple):
 
     @property
     def is_drawn(self) -> bool:
-        """Whether the data is a function, which gives new samples at each call."""
+        """Whether the data is a function, which draws new samples at each call."""
         return callable(self.data)
 
     def batch(self, key: jax.Array, params: Tree) -> Tree:
-        """Return the term's samples as a tree of arrays, with the `Shared` marks still on."""
+        """Return the term's samples as a pytree of arrays. `Shared` arrays stay wrapped."""
         batch = as_batch(self.data(key, params) if self.is_drawn else self.data)
         if isinstance(batch, DataLoader) or not (is_pytree(batch) or hasattr(batch, "shape")):
             raise StructureError(
@@ -39,37 +39,42 @@ class Term(NamedTuple):
             )
         batch = jax.tree.map(as_host_array, batch)
         shapes = [np.shape(array) for array in sample_arrays(batch)]
-        if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
+        first_axes = {shape[:1] for shape in shapes}
+        if len(first_axes) != 1 or shapes[0][:1] in ((), (0,)):
             raise ShapeError(
-                f"expects the arrays of {self.name} to have one length, above 0, on their first axis, but got shapes "
-                f"{shapes}. Put the samples first in each, and mark what all samples need whole with lux.Shared."
+                f"expects all data arrays of {self.name} to have the same nonzero length on their first axis, but got "
+                f"shapes {shapes}. Put the samples on the first axis of each array. If all samples need the whole of "
+                "an array, wrap it in lux.Shared."
             )
         return batch
 
     def values(self, packing: Packing, vector: jax.Array, batch: Tree) -> jax.Array:
-        """Return the residuals as a real vector, scaled so that its sum of squares is their mean square."""
+        """Return the residuals as a flat real vector, scaled so that its sum of squares equals their mean square."""
         with full_precision():
             residuals = self.residual(packing.unpack(vector), unshare(batch))
         if not isinstance(residuals, jax.Array | np.ndarray):
             raise StructureError(
-                f"expects one array from the residual of {self.name}, but got {describe(residuals)}. Drop the state, "
-                "as in `model(x, params, state)[0]`, and join several equations with `jnp.stack(..., axis=-1)`."
+                f"expects one array from the residual function of {self.name}, but got {describe(residuals)}. Drop the "
+                "state from a model's result, as in `model(x, params, state)[0]`. Join the residuals of several "
+                "equations with `jnp.stack(..., axis=-1)`."
             )
         if residuals.shape[:1] != (sample_count(batch),) or residuals.size == 0:
             raise ShapeError(
                 f"expects a row of residuals for each of the {sample_count(batch)} samples of {self.name}, but got "
                 f"shape {residuals.shape}. Return the residuals themselves, neither squared nor averaged."
             )
-        return real_parts(jnp.asarray(residuals)).astype(vector.dtype).ravel() / math.sqrt(residuals.size)
+        real_residuals = real_parts(jnp.asarray(residuals)).astype(vector.dtype)
+        return real_residuals.ravel() / math.sqrt(residuals.size)
 
 
 def read_terms(terms: Any) -> list[Term]:
-    """Return the terms from a list or dict of pairs `(residual, data)`."""
-    fix = "Write them as in `[(residual, points), (at_boundary, edge_points)]`."
+    """Check a list or dict of pairs `(residual, data)`, and return it as a list of `Term`s."""
+    fix = "Pass the terms as in `[(residual, points), (at_boundary, edge_points)]`."
     if not isinstance(terms, list | tuple | Mapping) or not terms:
         raise StructureError(f"expects a list or dict of one or more terms, but got {describe(terms)}. {fix}")
     found = []
-    for key, term in terms.items() if isinstance(terms, Mapping) else enumerate(terms):
+    entries = terms.items() if isinstance(terms, Mapping) else enumerate(terms)
+    for key, term in entries:
         if not (isinstance(term, tuple | list) and len(term) == 2 and callable(term[0])):
             raise StructureError(
                 f"expects a pair `(residual, data)` for `terms[{key!r}]`, but got {describe(term)}. {fix}"
@@ -79,5 +84,5 @@ def read_terms(terms: Any) -> list[Term]:
 
 
 def sample_count(batch: Tree) -> int:
-    """Return the length of the arrays of a batch."""
+    """Return the number of samples in a batch."""
     return len(sample_arrays(batch)[0])
