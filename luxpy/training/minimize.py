@@ -129,6 +129,7 @@ def minimize(
         )
     maxiters = check_size("maxiters", maxiters, least=0)
     tolerance = 0.0 if tolerance is None else check_number("tolerance", tolerance, "[0, inf)")
+    check_callback(callback)
 
     params, opt_state = optimizers.start(optimizer, params)
     placement = Placement.of(params, None)
@@ -168,7 +169,16 @@ def minimize(
         began = time.perf_counter()
         point = advance(point, done, min(done + steps, maxiters))
         steps_made = int(point.iterations) - done  # This waits for the device, so the time below is the real one.
-        steps = 1 if callback else steps_for_next_call(steps_made, time.perf_counter() - began)
+        steps = 1 if callback is not None else steps_for_next_call(steps_made, time.perf_counter() - began)
+
+
+def check_callback(callback: Any) -> None:
+    """Raise unless the `callback` of `minimize` or `least_squares` is a function or None."""
+    if callback is not None and not callable(callback):
+        raise StructureError(
+            f"expects a function for `callback`, but got {describe(callback)}. "
+            "Pass one function `callback(params, loss)`, or None."
+        )
 
 
 def _stop_reason(point: _Point, tolerance: float, maxiters: int, *, asked_to_stop: bool) -> str | None:

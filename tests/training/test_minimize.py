@@ -126,3 +126,23 @@ def test_params_may_lie_on_a_mesh_with_explicit_axes():
     sharding = jax.NamedSharding(jax.make_mesh((1,), ("a",)), jax.P("a"))
     result = lux.minimize(lambda p: (p**2).sum(), jax.device_put(np.ones(2), sharding), optax.sgd(0.1), maxiters=3)
     assert_close(result.params, np.full(2, 0.8**3), 1e-12)
+
+
+def test_a_list_of_callbacks_is_refused():
+    with pytest.raises(lux.StructureError, match="minimize expects a function for `callback`"):
+        lux.minimize(jnp.square, 1.0, optax.sgd(0.1), maxiters=1, callback=[print])
+
+
+def test_a_callback_object_that_is_falsy_sees_every_update():
+    class Recorder:
+        calls = 0
+
+        def __call__(self, params, loss):
+            self.calls += 1
+
+        def __bool__(self):
+            return False
+
+    recorder = Recorder()
+    lux.minimize(jnp.square, 1.0, optax.sgd(0.1), maxiters=20, callback=recorder)
+    assert recorder.calls == 20

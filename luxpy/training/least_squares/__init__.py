@@ -18,15 +18,15 @@ import jax.numpy as jnp
 from luxpy.backend import keys
 from luxpy.backend.platforms import tracing_for
 from luxpy.core.checks.settings import as_key, check_number, check_size
-from luxpy.core.errors import DivergenceError, StructureError, attach, naming, warn
-from luxpy.core.trees import Tree, describe
+from luxpy.core.errors import DivergenceError, attach, naming, warn
+from luxpy.core.trees import Tree
 from luxpy.training import optimizers
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.least_squares.damping import next_point
 from luxpy.training.least_squares.problem import Point, Problem, norm
 from luxpy.training.least_squares.system import System
 from luxpy.training.least_squares.terms import read_terms
-from luxpy.training.minimize import MinimizeResult
+from luxpy.training.minimize import MinimizeResult, check_callback
 from luxpy.training.objective import FAILED_SOLVE
 
 _DRAW_EVERY = 5  # The number of iterations after which a data function draws new samples.
@@ -87,11 +87,7 @@ def least_squares(
     """
     maxiters = check_size("maxiters", maxiters, least=0)
     tolerance = 0.0 if tolerance is None else check_number("tolerance", tolerance, "[0, inf)")
-    if callback is not None and not callable(callback):
-        raise StructureError(
-            f"expects a function for `callback`, but got {describe(callback)}. "
-            "Pass one function `callback(params, loss)`, or None."
-        )
+    check_callback(callback)
     problem = Problem(read_terms(terms), optimizers.checked_params(params))
     search = _Search(problem, as_key(seed))
     try:
