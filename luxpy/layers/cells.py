@@ -1,4 +1,7 @@
-"""Recurrent cells: layers that make one time step, from `x` or `(x, carry)` to `(y, carry)`."""
+"""Recurrent cells: layers that compute one time step, from `x` or `(x, carry)` to `(y, carry)`.
+
+The carry is the pytree of arrays that a cell passes from one time step to the next, such as `(h, c)` for an LSTM.
+"""
 
 import math
 from dataclasses import KW_ONLY
@@ -25,20 +28,20 @@ _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Cell(Protocol):
-    """What makes a layer a recurrent cell. Its call maps `(x, carry)` to `(y, carry)`."""
+    """The protocol of a recurrent cell: a layer that has `initial_carry` and maps `(x, carry)` to `(y, carry)`."""
 
     def initial_carry(self, x: Any, params: Tree) -> Tree:
-        """Return the carry before the first step, for one step's input."""
+        """Return the carry before the first step, given the input `x` of one time step."""
 
 
 def is_cell(layer: Layer) -> bool:
-    """Tell whether a layer is a cell, or a wrapper that passes on a cell's `initial_carry`."""
+    """Return whether a layer is a cell, or a wrapper that forwards a cell's `initial_carry`."""
     # From Python 3.12 on, `isinstance(layer, Cell)` would not see a method that comes through `__getattr__`.
     return callable(getattr(layer, "initial_carry", None))
 
 
 class _Cell(Layer):
-    """A built-in cell. With half precision it makes its step in float32, and rounds only the new carry."""
+    """The base of the built-in cells. In half precision, a step is computed in float32 and its result is rounded."""
 
     in_features: int = checked(check_size)
     hidden_features: int = checked(check_size)
@@ -52,27 +55,40 @@ class _Cell(Layer):
     _gates: ClassVar[int]
 
     def _carry_params(self) -> dict[str, bool]:
-        """For each array of the carry, the name of its first value in params, and whether that is trained."""
+        """Map the param name of each initial carry array to whether that array is trained."""
         return {"hidden_state": self.train_state}
 
     def _step(self, x: jax.Array, carry: Carry, params: Tree) -> Carry:
+        """Return the carry after one time step. Its first array is also the cell's output."""
         raise NotImplementedError
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
-        hidden, width = self.hidden_features, self._gates * self.hidden_features
+        hidden = self.hidden_features
+        width = self._gates * hidden
         default = uniform(1 / math.sqrt(hidden))
         bias = (self.init_bias or default, (width,)) if self.use_bias else None
-        return draw(
+        weights = draw(
             key,
             dtype,
             weight_ih=(self.init_weight or default, (self.in_features, width)),
             weight_hh=(self.init_recurrent_weight or default, (hidden, width)),
             bias_ih=bias,
             bias_hh=bias,
-        ) | {name: jnp.zeros(hidden, dtype) for name, trained in self._carry_params().items() if trained}
+        )
+        trained_carry = {name: jnp.zeros(hidden, dtype) for name, trained in self._carry_params().items() if trained}
+        return weights | trained_carry
 
     def initial_carry(self, x: Any, params: Tree) -> Carry:
-        """Return the carry before the first step, for one step's input `x (..., in_features)`."""
+        """Return the carry before the first time step.
+
+        Args:
+            x: The input of one time step, `(..., in_features)`. Only its shape and dtype are used.
+            params: The cell's params.
+
+        Returns:
+            The tuple `(h,)`, or `(h, c)` for an LSTM. Each array is `(..., hidden_features)`, and holds zeros or the
+                trained initial value.
+        """
         x, params = as_array(x), as_tree(params)
         zeros = jnp.zeros((*x.shape[:-1], self.hidden_features), jnp.result_type(x, params["weight_hh"]))
         return tuple(zeros + params[name] if trained else zeros for name, trained in self._carry_params().items())
@@ -80,9 +96,10 @@ class _Cell(Layer):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[tuple[jax.Array, Carry], Tree]:
         x, carry = as_tuple(x, "x", "carry") if isinstance(x, tuple) else (x, None)
         x = with_features(x, self.in_features)
-        first = self.initial_carry(x, params)
-        carry = first if carry is None else check_carry(carry, first)
-        dtype = jnp.result_type(x, *carry, *(params[name] for name in _WEIGHTS if name in params))
+        initial = self.initial_carry(x, params)
+        carry = initial if carry is None else check_carry(carry, initial)
+        weights = [params[name] for name in _WEIGHTS if name in params]
+        dtype = jnp.result_type(x, *carry, *weights)
         carry = self._step(*without_halves((x, carry, params)))
         if is_half(dtype):
             carry = tuple(part.astype(dtype) for part in carry)
@@ -90,50 +107,56 @@ class _Cell(Layer):
 
 
 def computes_in_float32(cell: Layer) -> bool:
-    """Tell whether a cell is a built-in one or a subclass of one, alone or inside wrappers such as WeightNorm."""
+    """Return whether a cell is a built-in cell or a subclass, alone or inside wrappers such as `WeightNorm`."""
     return isinstance(innermost(cell), _Cell)
 
 
 def first_carry(cell: Layer, x: Any, params: Tree, state: Tree) -> Tree:
-    """Return a cell's initial carry. Unlike `initial_carry` it has the state, where frozen weights are."""
+    """Return a cell's initial carry. Unlike `initial_carry`, this takes the state, which holds any frozen weights."""
     owner, params, _ = method_owner(cell, "initial_carry", params, state)
     return cast(Cell, owner).initial_carry(x, params)
 
 
 def warn_if_carry_can_stall(carry: Tree, fix: str) -> None:
-    """Warn of a carry that is rounded to half precision at every step."""
-    if halves := [leaf.dtype for leaf in jax.tree.leaves(carry) if is_half(leaf.dtype)]:
+    """Warn if the carry is rounded to half precision at every step, which loses small updates."""
+    half_dtypes = [leaf.dtype for leaf in jax.tree.leaves(carry) if is_half(leaf.dtype)]
+    if half_dtypes:
+        dtype = half_dtypes[0]
+        rounding_error = float(jnp.finfo(dtype).eps) / 2
         warn(
-            f"A recurrent carry is rounded to {halves[0]} at every step. A change of less than "
-            f"{float(jnp.finfo(halves[0]).eps) / 2:.2%} a step can be lost, so a slow memory stalls. {fix}"
+            f"A recurrent carry is rounded to {dtype} at every step. A change of less than {rounding_error:.2%} per "
+            f"step can be lost, so a value that should change slowly may stop changing. {fix}"
         )
 
 
 def check_carry(carry: Tree, like: Tree) -> Tree:
     """Require a carry with the structure and shapes of `like`."""
     structure = structure_of(like)
+    is_list_for_tuple = isinstance(carry, list) and isinstance(like, tuple)
     try:
-        given = structure.flatten_up_to(tuple(carry) if isinstance(carry, list) and isinstance(like, tuple) else carry)
+        given = structure.flatten_up_to(tuple(carry) if is_list_for_tuple else carry)
     except (TypeError, ValueError):
-        fix = (
-            UNPACK_FIRST if isinstance(carry, dict) else "Pass a carry that the cell gave: (h,), or (h, c) for an LSTM."
-        )
+        if isinstance(carry, dict):
+            fix = UNPACK_FIRST
+        else:
+            fix = "Pass a carry like those that the cell returns: (h,), or (h, c) for an LSTM."
         raise StructureError(f"expects {describe(like)} as the carry, but got {describe(carry)}. {fix}") from None
     arrays = [as_array(entry) for entry in given]
-    shapes, expected = [array.shape for array in arrays], [jnp.shape(leaf) for leaf in jax.tree.leaves(like)]
+    shapes = [array.shape for array in arrays]
+    expected = [jnp.shape(leaf) for leaf in jax.tree.leaves(like)]
     if shapes != expected:
         raise ShapeError(
-            f"expects a carry with shapes {expected}, but got {shapes}. Give it the input's batch size and the "
-            "cell's hidden size."
+            f"expects a carry with shapes {expected}, but got {shapes}. Pass a carry with the input's batch size and "
+            "the cell's hidden size."
         )
     return structure.unflatten(arrays)
 
 
 def check_step(result: Any, like: Tree) -> tuple[Any, Tree]:
-    """Require a cell's output to be `(y, carry)`, with a carry such as `like`."""
+    """Require a cell's output to be `(y, carry)`, where the carry has the structure and shapes of `like`."""
     if not (isinstance(result, tuple) and len(result) == 2):
         raise StructureError(
-            f"expects its cell to give (y, carry), but got {describe(result)}. "
+            f"expects its cell to return (y, carry), but got {describe(result)}. "
             "End the cell with `return (y, carry), state`."
         )
     return result[0], check_carry(result[1], like)
@@ -142,10 +165,33 @@ def check_step(result: Any, like: Tree) -> tuple[Any, Tree]:
 class RNNCell(_Cell):
     """The Elman cell, `h = activation(x @ weight_ih + bias_ih + h @ weight_hh + bias_hh)`.
 
-    It maps `x (..., in_features)` or `(x, (h,))` to `(h, (h,))`, with `h (..., hidden_features)`.
+    A cell computes one time step. Use `Recurrence` to run it over sequences.
 
-    Params: `weight_ih (in, hidden)`, `weight_hh (hidden, hidden)`, `bias_ih` and `bias_hh (hidden,)`, uniform within
-    `1 / sqrt(hidden)`. With `train_state`, also the first h, `hidden_state (hidden,)`, at first zeros. No state.
+    - Input: an array `x (..., in_features)`, or `(x, (h,))` to continue from a carry.
+    - Output: `(h, (h,))`, which is the output and the new carry, with `h (..., hidden)`.
+    - Params: `weight_ih (in_features, hidden)`, `weight_hh (hidden, hidden)`, `bias_ih (hidden,)` and
+      `bias_hh (hidden,)`. With `train_state`, also `hidden_state (hidden,)`.
+    - State: none.
+
+    Args:
+        in_features: The size of the input's last axis.
+        hidden_features: The size of the hidden state `h`, written `hidden` above.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        use_bias: Whether the cell has the two biases.
+        train_state: Whether the initial `h` is a parameter, which starts at zero. Otherwise the initial `h` is zero.
+        init_weight: A function `(key, shape, dtype)` that draws `weight_ih`. By default the weights and the biases are
+            uniform within `±1 / sqrt(hidden_features)`.
+        init_recurrent_weight: A function `(key, shape, dtype)` that draws `weight_hh`.
+        init_bias: A function `(key, shape, dtype)` that draws each of the two biases.
+
+    Examples:
+        >>> cell = lux.RNNCell(2, 8)
+        >>> params, state = lux.setup(0, cell)
+        >>> x = jnp.ones((4, 2))
+        >>> (y, carry), state = cell(x, params, state)
+        >>> (y, carry), state = cell((x, carry), params, state)
+        >>> y.shape
+        (4, 8)
     """
 
     activation: ActivationLike = checked(resolve, default=tanh)
@@ -157,7 +203,7 @@ class RNNCell(_Cell):
 
 
 class _GatedCell(_Cell):
-    """A cell whose whole sequences have a kernel of their own."""
+    """The base of the GRU and the LSTM, which have a kernel that runs a whole sequence at once."""
 
     _lux_formula: ClassVar[Any]
 
@@ -165,18 +211,47 @@ class _GatedCell(_Cell):
         return gated_step(self._lux_formula, x, carry, params)
 
     def lux_scan(self, x: jax.Array, mask: Any, carry: Tree, params: Tree, state: Tree, **options: Any) -> Any:
-        if x.ndim != 3 or type(self)._step is not _GatedCell._step:
+        has_own_step = type(self)._step is not _GatedCell._step
+        if x.ndim != 3 or has_own_step:
             return None
         return scan_cell(self._lux_formula, x, mask, carry, without_halves(as_tree(params)), **options)
 
 
 class GRUCell(_GatedCell):
-    """The gated recurrent unit, with its gates in the order r, z, n.
+    """The cell of the gated recurrent unit (Cho et al., 2014).
 
-    It maps `x (..., in_features)` or `(x, (h,))` to `(h, (h,))`, with `h (..., hidden_features)`.
+    A cell computes one time step. Use `Recurrence` to run it over sequences. The gates are in PyTorch's order:
 
-    Params: `weight_ih (in, 3 * hidden)`, `weight_hh (hidden, 3 * hidden)`, `bias_ih` and `bias_hh (3 * hidden,)`,
-    uniform within `1 / sqrt(hidden)`. With `train_state`, also the first h, `hidden_state (hidden,)`. No state.
+    ```text
+    xr, xz, xn = split(x @ weight_ih + bias_ih, 3)
+    hr, hz, hn = split(h @ weight_hh + bias_hh, 3)
+    r, z = sigmoid(xr + hr), sigmoid(xz + hz)
+    n = tanh(xn + r * hn)
+    h = (1 - z) * n + z * h
+    ```
+
+    - Input: an array `x (..., in_features)`, or `(x, (h,))` to continue from a carry.
+    - Output: `(h, (h,))`, which is the output and the new carry, with `h (..., hidden)`.
+    - Params: `weight_ih (in_features, 3 * hidden)`, `weight_hh (hidden, 3 * hidden)`, `bias_ih (3 * hidden,)` and
+      `bias_hh (3 * hidden,)`. With `train_state`, also `hidden_state (hidden,)`.
+    - State: none.
+
+    Args:
+        in_features: The size of the input's last axis.
+        hidden_features: The size of the hidden state `h`, written `hidden` above.
+        use_bias: Whether the cell has the two biases.
+        train_state: Whether the initial `h` is a parameter, which starts at zero. Otherwise the initial `h` is zero.
+        init_weight: A function `(key, shape, dtype)` that draws `weight_ih`. By default the weights and the biases are
+            uniform within `±1 / sqrt(hidden_features)`.
+        init_recurrent_weight: A function `(key, shape, dtype)` that draws `weight_hh`.
+        init_bias: A function `(key, shape, dtype)` that draws each of the two biases.
+
+    Examples:
+        >>> cell = lux.GRUCell(2, 8)
+        >>> params, state = lux.setup(0, cell)
+        >>> (y, (h,)), state = cell(jnp.ones((4, 2)), params, state)
+        >>> y.shape, params["weight_hh"].shape
+        ((4, 8), (8, 24))
     """
 
     _gates = 3
@@ -184,13 +259,40 @@ class GRUCell(_GatedCell):
 
 
 class LSTMCell(_GatedCell):
-    """The long short-term memory cell, with its gates in the order i, f, g, o.
+    """The cell of the long short-term memory network (Hochreiter and Schmidhuber, 1997).
 
-    It maps `x (..., in_features)` or `(x, (h, c))` to `(h, (h, c))`, with `h` and `c (..., hidden_features)`.
+    A cell computes one time step. Use `Recurrence` to run it over sequences. The gates are in PyTorch's order:
 
-    Params: `weight_ih (in, 4 * hidden)`, `weight_hh (hidden, 4 * hidden)`, `bias_ih` and `bias_hh (4 * hidden,)`,
-    uniform within `1 / sqrt(hidden)`. With `train_state`, also the first h, `hidden_state (hidden,)`, and with
-    `train_memory` the first c, `memory (hidden,)`. No state.
+    ```text
+    i, f, g, o = split(x @ weight_ih + bias_ih + h @ weight_hh + bias_hh, 4)
+    c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+    h = sigmoid(o) * tanh(c)
+    ```
+
+    - Input: an array `x (..., in_features)`, or `(x, (h, c))` to continue from a carry.
+    - Output: `(h, (h, c))`, which is the output and the new carry. Both `h` and `c` are `(..., hidden)`.
+    - Params: `weight_ih (in_features, 4 * hidden)`, `weight_hh (hidden, 4 * hidden)`, `bias_ih (4 * hidden,)` and
+      `bias_hh (4 * hidden,)`. With `train_state`, also `hidden_state (hidden,)`. With `train_memory`, also
+      `memory (hidden,)`.
+    - State: none.
+
+    Args:
+        in_features: The size of the input's last axis.
+        hidden_features: The size of the hidden state `h`, written `hidden` above.
+        use_bias: Whether the cell has the two biases.
+        train_state: Whether the initial `h` is a parameter, which starts at zero. Otherwise the initial `h` is zero.
+        init_weight: A function `(key, shape, dtype)` that draws `weight_ih`. By default the weights and the biases are
+            uniform within `±1 / sqrt(hidden_features)`.
+        init_recurrent_weight: A function `(key, shape, dtype)` that draws `weight_hh`.
+        init_bias: A function `(key, shape, dtype)` that draws each of the two biases.
+        train_memory: Whether the initial `c` is a parameter, which starts at zero. Otherwise the initial `c` is zero.
+
+    Examples:
+        >>> cell = lux.LSTMCell(2, 8)
+        >>> params, state = lux.setup(0, cell)
+        >>> (y, (h, c)), state = cell(jnp.ones((4, 2)), params, state)
+        >>> y.shape, c.shape
+        ((4, 8), (4, 8))
     """
 
     _: KW_ONLY

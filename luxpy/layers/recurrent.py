@@ -42,25 +42,30 @@ def check_cell(value: Any, name: str = "cell") -> Any:
 
 
 class Recurrence(Wrapper):
-    """Runs a cell over a batch of sequences, as one `lax.scan`.
+    """Runs a recurrent cell over a batch of sequences, as one compiled loop.
 
-    The input is `x (batch, time, features)` or a `Padded`, alone or as `(x, carry)`. Masked steps leave the carry as
-    it is. The output is the cell's last one, `(batch, hidden)`; for a sequence of length 0, the initial h.
+    - Input: an array `x (batch, time, features)` or a `Padded`. Pass `(x, carry)` to start from a given carry.
+    - Output: the cell's output at the last step, `(batch, hidden)`. `return_sequence` and `return_carry` change this.
+    - Params: the params of the cell.
+    - State: the state of the cell.
 
-    With half precision, a built-in cell runs in float32 through the whole sequence, and the results are rounded once.
+    The masked steps of a `Padded` do not change the carry. A sequence with no real step gives the initial `h`.
+
+    In half precision, a built-in cell computes the whole sequence in float32, and only the results are rounded.
 
     Args:
-        cell: A built-in cell, or a layer that defines `initial_carry(x, params)` and maps `(x, carry)` to
-            `(y, carry)`.
-        return_sequence: Give every step's output, `(batch, time, hidden)`, as a `Padded` if the input was one.
-        return_carry: Give `(y, carry)`, with the carry after the last step.
-        reverse: Read from the last step to the first. A returned sequence stays in the input's order.
-
-    Params and state: the cell's own.
+        cell: An `RNNCell`, `GRUCell` or `LSTMCell`, or a layer of your own that defines `initial_carry(x, params)` and
+            maps `(x, carry)` to `(y, carry)`.
+        return_sequence: Whether to return the output of every step, `(batch, time, hidden)`. That output is a `Padded`
+            if the input is a `Padded`.
+        return_carry: Whether to return `(y, carry)`, with the carry after the last step.
+        reverse: Whether to read from the last step to the first. A returned sequence is still in the order of the
+            input.
 
     Examples:
         >>> model = lux.Recurrence(lux.LSTMCell(2, 8))
-        >>> y, state = model(jnp.ones((4, 50, 2)), *lux.setup(0, model))
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.ones((4, 50, 2)), params, state)
         >>> y.shape
         (4, 8)
     """
@@ -75,58 +80,75 @@ class Recurrence(Wrapper):
         return self._scan(x, params, state)
 
     def _scan(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        """The call itself, which BidirectionalRNN makes under its own name and path."""
-        x, given = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
+        """Do the work of `__call__`. BidirectionalRNN calls this directly, so that errors show its name and path."""
+        given_carry = None
+        if isinstance(x, tuple) and len(x) == 2:
+            x, given_carry = x
         values, mask = _sequences(x)
         carry = first_carry(self.cell, values[:, 0], params, state)
-        if given is not None:
-            carry = check_carry(given, carry)
+        if given_carry is not None:
+            carry = check_carry(given_carry, carry)
 
         def advance(params: Tree, x: jax.Array, carry: Tree, state: Tree) -> tuple[Tree, Tree, Tree]:
             result, state = self.cell((x, carry), params, state)
-            return *check_step(result, carry), state
+            y, carry = check_step(result, carry)
+            return y, carry, state
 
-        # A scan's carry cannot change dtype on the way, so it starts in the one that the cell promotes it to.
+        # The carry of a scan cannot change its dtype, so it must start in the dtype that one step promotes it to.
         y_like, carry_like, _ = jax.eval_shape(functools.partial(advance, params), values[:, 0], carry, state)
         carry = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, jnp.result_type(leaf, like)), carry, carry_like)
-        last = None if self.return_sequence else _first_output(y_like, carry)
-        dtypes = jax.tree.map(lambda leaf: leaf.dtype, (y_like, carry))
+        last_output = None if self.return_sequence else _first_output(y_like, carry)
+        result_dtypes = jax.tree.map(lambda leaf: leaf.dtype, (y_like, carry))
 
-        # The carry and the gradient of the weights are sums over time, which stall in half precision.
-        if is_widened := computes_in_float32(self.cell):
-            values, last, carry = without_halves((values, last, carry))
-            if not is_watched():  # a tool tells the two directions of one cell apart by the very dict of params
+        # The carry and the gradient of the weights are sums over time. Half precision would lose their small terms.
+        is_widened = computes_in_float32(self.cell)
+        if is_widened:
+            values, last_output, carry = without_halves((values, last_output, carry))
+            # A tool that watches the calls, such as `summary`, tells the two directions of a BidirectionalRNN apart by
+            # the identity of their params. So the params must not be copied while a tool is watching.
+            if not is_watched():
                 params = without_halves(params)
-        warn_if_carry_can_stall(carry, "Have the cell's `initial_carry` return float32.")
+        warn_if_carry_can_stall(carry, "Return float32 arrays from the cell's `initial_carry`.")
 
+        # A cell may have a kernel for whole sequences. That kernel does not call the cell, so a tool would not see it.
         options = {"reverse": self.reverse, "return_sequence": self.return_sequence}
-        whole = None if is_watched() else self.cell.lux_scan(values, mask, carry, params, state, **options)
-        if whole is not None:
-            y, carry = whole
+        scanned = None if is_watched() else self.cell.lux_scan(values, mask, carry, params, state, **options)
+        if scanned is not None:
+            y, carry = scanned
         else:
             step = functools.partial(advance, params)
-            y, carry, state = self._scan_any_cell(step, values, mask, (last, carry, state))
+            y, carry, state = self._scan_any_cell(step, values, mask, (last_output, carry, state))
+
         if is_widened:
-            y, carry = jax.tree.map(lambda leaf, dtype: leaf.astype(dtype), (y, carry), dtypes)
+            y, carry = jax.tree.map(lambda leaf, dtype: leaf.astype(dtype), (y, carry), result_dtypes)
         if self.return_sequence and mask is not None:
             y = jax.tree.map(lambda leaf: with_mask(leaf, mask), y)
-        return ((y, carry) if self.return_carry else y), state
+        if self.return_carry:
+            return (y, carry), state
+        return y, state
 
     def _scan_any_cell(self, advance: Any, values: jax.Array, mask: Any, first: Tree) -> tuple[Tree, Tree, Tree]:
-        """Return the output, the carry and the state, from the last output, carry and state before any step."""
+        """Call `advance` at each time step, and return the output, the final carry and the final state.
+
+        The loop carries `(last output, carry, state)`, starting from `first`. With `return_sequence`, the last output
+        is not needed and is None.
+        """
 
         def step(loop: tuple[Tree, Tree, Tree], inputs: tuple[jax.Array, Any]) -> tuple[Any, Tree]:
-            (last, carry, state), (x, real) = loop, inputs
+            last_output, carry, state = loop
+            x, is_real = inputs
             y, new_carry, state = advance(x, carry, state)
-            new = None if self.return_sequence else y, new_carry
-            new = jax.tree.map(lambda leaf, old: leaf.astype(old.dtype), new, (last, carry))
-            if real is not None:
-                new = jax.tree.map(functools.partial(where, real), new, (last, carry))
-            return (*new, state), y if self.return_sequence else None
+            old = (last_output, carry)
+            new = (None if self.return_sequence else y, new_carry)
+            new = jax.tree.map(lambda leaf, old_leaf: leaf.astype(old_leaf.dtype), new, old)
+            if is_real is not None:
+                new = jax.tree.map(functools.partial(where, is_real), new, old)
+            step_output = y if self.return_sequence else None
+            return (*new, state), step_output
 
         steps = jax.tree.map(_swap_batch_and_time, (values, mask))
-        (last, carry, state), outputs = scan_in_time(step, first, steps, reverse=self.reverse)
-        y = jax.tree.map(_swap_batch_and_time, outputs) if self.return_sequence else last
+        (last_output, carry, state), outputs = scan_in_time(step, first, steps, reverse=self.reverse)
+        y = jax.tree.map(_swap_batch_and_time, outputs) if self.return_sequence else last_output
         return y, carry, VariationalHiddenDropout.renew(state)
 
 
@@ -135,41 +157,58 @@ def _swap_batch_and_time(array: jax.Array) -> jax.Array:
 
 
 def _sequences(x: Any) -> tuple[jax.Array, jax.Array | None]:
-    """Return the values, with zeros for padding, and the mask if there is one."""
-    values, mask = (zero_padding(x), x.mask) if isinstance(x, Padded) else (as_array(x, "x or (x, carry)"), None)
+    """Check a batch of sequences. Return its values, with zeros at the masked steps, and its mask or None."""
+    if isinstance(x, Padded):
+        values, mask = zero_padding(x), x.mask
+    else:
+        values, mask = as_array(x, "x or (x, carry)"), None
     expected = f"expects shape (batch, time, features), but got {values.shape}."
     if values.ndim < 3:
         raise ShapeError(
             f"{expected} Use `x[None]` for one sequence, or `x[..., None]` for one feature. "
-            "A Recurrence before this one needs `return_sequence=True`."
+            "If the input comes from another Recurrence, pass `return_sequence=True` to that layer."
         )
     if 0 in values.shape[:2]:
-        raise ShapeError(f"{expected} Give it at least one {'time step' if values.shape[0] else 'sequence'}.")
+        missing = "time step" if values.shape[0] else "sequence"
+        raise ShapeError(f"{expected} Pass at least one {missing}.")
     return values, mask
 
 
 def _first_output(like: Tree, carry: Tree) -> Tree:
-    """Return what stands for the output before any step: the carry's first array if it has that shape, else zeros."""
+    """Return the output for a sequence with no real step: the carry's first array if its shape fits, or else zeros."""
+    carry_arrays = jax.tree.leaves(carry)
 
-    def first(output: jax.ShapeDtypeStruct) -> jax.Array:
-        fitting = [leaf for leaf in jax.tree.leaves(carry)[:1] if leaf.shape == output.shape]
-        return fitting[0].astype(output.dtype) if fitting else jnp.zeros(output.shape, output.dtype)
+    def initial_value(output: jax.ShapeDtypeStruct) -> jax.Array:
+        if carry_arrays and carry_arrays[0].shape == output.shape:
+            return carry_arrays[0].astype(output.dtype)
+        return jnp.zeros(output.shape, output.dtype)
 
-    return jax.tree.map(first, like)
+    return jax.tree.map(initial_value, like)
 
 
 class BidirectionalRNN(Connected):
-    """Reads each sequence forwards and backwards, and gives `connection(forward, backward)`.
+    """Reads each sequence forwards and backwards, and returns `connection(forward, backward)`.
 
-    The input is `(batch, time, features)` or a `Padded`. The backward outputs are in the input's order. Without
-    `return_sequence`, the two are each direction's last output, `(batch, hidden)`.
+    - Input: an array `(batch, time, features)` or a `Padded`.
+    - Output: by default an array `(batch, time, 2 * hidden)`, or a `Padded` if the input is a `Padded`. The backward
+      outputs are in the order of the input.
+    - Params: `forward` and `backward`, each with the params of a cell. If `connection` is a layer, these two entries
+      are under `layers`, and the params of the connection are under `connection`.
+    - State: arranged like the params.
 
     Args:
-        cell: The forward cell.
-        backward_cell: The backward cell; by default one like `cell`, with weights of its own.
-        connection: As for `Parallel`. None gives the pair.
+        cell: The cell that reads forwards.
+        backward_cell: The cell that reads backwards. By default it has the settings of `cell`, and separate weights.
+        connection: A function or a layer that joins the two outputs, as in `Parallel`. `None` returns them as a tuple.
+        return_sequence: Whether to join the outputs of every step. With `False`, the layer joins only the last output
+            of each direction, `(batch, hidden)`.
 
-    Params and state: `forward` and `backward`, each a cell's.
+    Examples:
+        >>> model = lux.BidirectionalRNN(lux.RNNCell(2, 8))
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.ones((4, 5, 2)), params, state)
+        >>> y.shape
+        (4, 5, 16)
     """
 
     cell: Layer = checked(check_cell)

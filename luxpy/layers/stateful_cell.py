@@ -1,5 +1,6 @@
 """A cell that keeps its carry in the state, for sequences that arrive one step at a time."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,16 +20,24 @@ from luxpy.core.wrapper import Wrapper
 from luxpy.layers.cells import check_carry, check_step, first_carry, warn_if_carry_can_stall
 from luxpy.layers.recurrent import check_cell
 
-_STARTED = "carry_started"
+_STARTED = "carry_started"  # the entry of the state that is false until the first step of a sequence
 
 
 class StatefulRecurrentCell(Wrapper):
-    """Makes one time step a call, from `x (batch_size, features)` to the cell's output, with the carry in the state.
+    """Runs a recurrent cell for one time step per call, and keeps the carry in the state.
 
-    The first call after `setup` or `reset_carry` starts from the cell's initial carry, trained or not. The shape of
-    the carry is fixed at setup, so a cell of your own whose carry depends on the input's width needs `in_features`.
+    Use it for sequences that arrive one step at a time. The first call after `setup` or `reset_carry` starts from the
+    cell's initial carry, which may be a trained parameter.
 
-    Params: the cell's own. State: the cell's own, with `carry` and the boolean `carry_started`.
+    - Input: an array `(batch_size, features)`, which is one time step.
+    - Output: the cell's output, `(batch_size, hidden)` for a built-in cell.
+    - Params: the params of the cell.
+    - State: the state of the cell, with the further entries `carry` and `carry_started` (a boolean).
+
+    Args:
+        cell: A built-in cell or a cell of your own, as for `Recurrence`. `setup` fixes the shape of the carry. So if
+            your carry depends on the number of input features, the cell needs an attribute `in_features`.
+        batch_size: The number of sequences that are processed together.
 
     Examples:
         >>> model = lux.StatefulRecurrentCell(lux.GRUCell(2, 8), batch_size=4)
@@ -45,48 +54,73 @@ class StatefulRecurrentCell(Wrapper):
     def __post_init__(self) -> None:
         super().__post_init__()
         if "carry" in layout(self.cell, "state"):
-            raise StructureError("expects a cell whose state has no entry `carry`, but got one that has. Rename it.")
+            raise StructureError(
+                "expects a cell whose state has no entry `carry`, but this cell's state has such an entry. "
+                "Rename that entry."
+            )
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         state = self.cell.init_state(key, dtype)
 
-        def first() -> Tree:
+        def initial_carry() -> Tree:
             x = jnp.zeros((self.batch_size, _input_width(self.cell)), dtype)
             return first_carry(self.cell, x, self.cell.init_params(key, dtype), state)
 
-        carry = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(first))
+        carry = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(initial_carry))
         return state | {"carry": carry, _STARTED: jnp.zeros((), bool)}
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         x = as_array(x)
         if x.ndim != 2 or len(x) != self.batch_size:
-            fix = (
-                f"The carry holds {self.batch_size} sequences: build the layer with `batch_size={len(x)}`."
-                if x.ndim == 2
-                else "Pass one time step a call, or use Recurrence for whole sequences."
-            )
+            if x.ndim == 2:
+                fix = f"The carry holds {self.batch_size} sequences: build the layer with `batch_size={len(x)}`."
+            else:
+                fix = "Pass one time step per call, or use Recurrence for whole sequences."
             raise ShapeError(f"expects shape ({self.batch_size}, features), but got {x.shape}. {fix}")
         cell_state = restricted(state, layout(self.cell, "state"))
-        first = first_carry(self.cell, x, params, cell_state)
-        kept = check_carry(state["carry"], first)
-        warn_if_carry_can_stall(kept, "Keep the state in float32: `state = lux.f32(state)`.")
-        carry = jax.tree.map(lambda kept, first: jnp.where(state[_STARTED], kept, first), kept, first)
+        initial = first_carry(self.cell, x, params, cell_state)
+        stored = check_carry(state["carry"], initial)
+        warn_if_carry_can_stall(stored, "Keep the state in float32: `state = lux.f32(state)`.")
+        # The initial carry may depend on the params, so it is chosen here and not in `setup` or `reset_carry`.
+        carry = jax.tree.map(functools.partial(jnp.where, state[_STARTED]), stored, initial)
         result, cell_state = self.cell((x, carry), params, cell_state)
-        y, carry = check_step(result, kept)
-        carry = jax.tree.map(lambda new, old: new.astype(old.dtype), carry, kept)
+        y, carry = check_step(result, stored)
+        carry = jax.tree.map(lambda new, old: new.astype(old.dtype), carry, stored)
         return y, {**cell_state, "carry": carry, _STARTED: jnp.ones((), bool)}
 
 
 def _input_width(cell: Layer) -> int:
-    """Return the `in_features` of a cell or of its first child. Most carries do not depend on it, so 1 may serve."""
+    """Return the `in_features` of a cell, or else of its first child.
+
+    The fallback is 1, which is enough for most cells because their carry does not depend on the input's width.
+    """
     first_child = next(iter(cell._lux_children.values()), None)
     return getattr(cell, "in_features", 1 if first_child is None else _input_width(first_child))
 
 
 @naming("reset_carry")
 def reset_carry(state: Tree) -> Tree:
-    """Return `state` with every StatefulRecurrentCell at the start of a sequence again. It works under `jax.jit`."""
-    cells = [path[:-1] for path in entries(state) if path[-1:] == (_STARTED,)] if isinstance(state, Mapping) else []
+    """Reset every `StatefulRecurrentCell` in a state, so that its next call starts a new sequence.
+
+    It also works under `jax.jit`.
+
+    Args:
+        state: The state of a model that contains at least one `StatefulRecurrentCell`.
+
+    Returns:
+        A state with the same structure, in which only the carries and their `carry_started` flags have changed.
+
+    Examples:
+        >>> model = lux.StatefulRecurrentCell(lux.GRUCell(2, 8), batch_size=4)
+        >>> params, state = lux.setup(0, model)
+        >>> x = jnp.ones((4, 2))
+        >>> first, state = model(x, params, state)
+        >>> again, state = model(x, params, lux.reset_carry(state))
+        >>> np.array_equal(first, again)
+        True
+    """
+    all_paths = list(entries(state)) if isinstance(state, Mapping) else []
+    cells = [path[:-1] for path in all_paths if path[-1:] == (_STARTED,)]
     if not cells:
         raise StructureError(
             f"expects the state of a model with a StatefulRecurrentCell, but got {describe(state)}, which holds no "
