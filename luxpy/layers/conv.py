@@ -61,6 +61,7 @@ class _Convolution(Layer):
     def _draw(
         self, key: jax.Array, dtype: DTypeLike, shape: tuple[int, ...], weight: Initializer, bias: Initializer
     ) -> Tree:
+        """Draw the params. `weight` and `bias` are the initializers to use where the user passed none."""
         return draw(
             key,
             dtype,
@@ -70,27 +71,40 @@ class _Convolution(Layer):
 
 
 class Conv(_Convolution):
-    """The convolutional layer `activation(correlation(x, weight) + bias)`. The kernel is not flipped.
+    """The convolutional layer `activation(correlation(x, weight) + bias)`, over 1 to 3 spatial axes.
 
-    It maps `(batch, *space, in_features)` to `(batch, *new_space, out_features)`. An axis of length n becomes
-    `(n + low + high - dilation * (kernel - 1) - 1) // stride + 1` long.
+    As in PyTorch and Flax, the operation is a cross-correlation: the kernel is not flipped.
+
+    - Input: an array `(batch, *space, in_features)`.
+    - Output: an array `(batch, *new_space, out_features)`. With the padding `(low, high)`, an axis of length `n` gets
+      the length `(n + low + high - dilation * (kernel - 1) - 1) // stride + 1`.
+    - Params: `weight (*kernel, in_features / groups, out_features)` and `bias (out_features,)`.
+    - State: none.
 
     Args:
-        kernel: The kernel's length on each of 1 to 3 spatial axes, such as `(3, 3)`.
-        stride: The step between windows: one integer, or one an axis.
-        padding: The zeros to add at both ends: one integer, or for each axis an integer or `(low, high)`. `"valid"`
-            is none. `"same"` gives `ceil(n / stride)` outputs, with an odd zero at the high end. `"circular"` gives
-            as many, from a periodic input, with window i centred on `i * stride`.
-        dilation: The step between a window's entries: one integer, or one an axis.
-        groups: Cuts the input's and the output's channels into this many runs, each convolved alone.
-
-    Params: `weight (*kernel, in_features / groups, out_features)`, uniform within `gain * sqrt(3 / fan_in)` for the
-    activation's gain, and `bias (out_features,)`, uniform within `1 / sqrt(fan_in)`, where `fan_in` counts the inputs
-    of one output. No state.
+        in_features: The number of input channels.
+        out_features: The number of output channels.
+        kernel: The kernel's length on each spatial axis, such as `(3,)` for sequences or `(3, 3)` for images.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        stride: The step between windows, as one integer or one integer per axis.
+        padding: The number of zeros to add at both ends of each axis. Pass one integer, or a tuple with an integer or a
+            pair `(low, high)` per axis. `"valid"` adds no zeros. `"same"` gives `ceil(n / stride)` outputs, and puts
+            the extra zero at the high end if the number of zeros is odd. `"circular"` gives the same number of outputs
+            for a periodic input, with window `i` centred on entry `i * stride`.
+        dilation: The step between the entries of a window, as one integer or one integer per axis.
+        groups: The number of groups of adjacent channels that are convolved separately. It must divide `in_features`
+            and `out_features`.
+        use_bias: Whether the layer adds a bias.
+        init_weight: A function `(key, shape, dtype)` that draws the weight. By default the weight is uniform within
+            `±gain * sqrt(3 / fan_in)`. The gain depends on the activation, and `fan_in` is
+            `prod(kernel) * in_features / groups`.
+        init_bias: A function `(key, shape, dtype)` that draws the bias. By default the bias is uniform within
+            `±1 / sqrt(fan_in)`.
 
     Examples:
         >>> model = lux.Conv(3, 8, (3, 3), lux.relu, stride=2, padding="same")
-        >>> y, state = model(jnp.ones((5, 28, 28, 3)), *lux.setup(0, model))
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.ones((5, 28, 28, 3)), params, state)
         >>> y.shape
         (5, 14, 14, 8)
     """
@@ -105,28 +119,44 @@ class Conv(_Convolution):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = with_space(x, len(self.kernel), self.in_features)
         options = conv_options(x, self.kernel, self.stride, self.padding, self.dilation)
-        operands = x, params["weight"]
-        return fuse(self.activation, correlate, operands, params.get("bias"), groups=self.groups, **options), state
+        y = fuse(self.activation, correlate, (x, params["weight"]), params.get("bias"), groups=self.groups, **options)
+        return y, state
 
 
 class ConvTranspose(_Convolution):
-    """The adjoint of `Conv(out_features, in_features, kernel, ...)`, then a bias and an activation.
+    """The transposed convolution, followed by a bias and an activation. With a stride, it increases the resolution.
 
-    It maps `(batch, *space, in_features)` to `(batch, *new_space, out_features)`. An axis of length n becomes
-    `(n - 1) * stride + dilation * (kernel - 1) + 1 - low - high + output_padding` long.
+    The linear part is the adjoint of `Conv(out_features, in_features, kernel, ...)` with the same weight and options.
+
+    - Input: an array `(batch, *space, in_features)`.
+    - Output: an array `(batch, *new_space, out_features)`. With the padding `(low, high)`, an axis of length `n` gets
+      the length `(n - 1) * stride + dilation * (kernel - 1) + 1 - low - high + output_padding`.
+    - Params: `weight (*kernel, out_features / groups, in_features)` and `bias (out_features,)`.
+    - State: none.
 
     Args:
-        padding: That Conv's padding, which is cropped from the output here. `"same"` gives `n * stride` outputs.
-            There is no `"circular"`.
-        output_padding: With a stride, that Conv maps several lengths to n. This picks one, by how much longer it is
-            than the shortest. It is below the stride or the dilation.
-
-    Params: `weight (*kernel, out_features / groups, in_features)`, which is that Conv's, uniform as in Glorot and
-    Bengio (2010), and `bias (out_features,)`, zeros. No state.
+        in_features: The number of input channels.
+        out_features: The number of output channels.
+        kernel: The kernel's length on each of 1 to 3 spatial axes, such as `(3, 3)`.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        stride: The stride of the matching `Conv`, as one integer or one integer per axis.
+        padding: The padding of the matching `Conv`, which this layer crops from its output. `"same"` gives `n * stride`
+            outputs. `"circular"` is not supported.
+        dilation: The step between the entries of the kernel, as one integer or one integer per axis.
+        groups: The number of groups of adjacent channels that are convolved separately. It must divide `in_features`
+            and `out_features`.
+        use_bias: Whether the layer adds a bias.
+        init_weight: A function `(key, shape, dtype)` that draws the weight. By default the weight is uniform within
+            `±sqrt(6 / (fan_in + fan_out))` (Glorot and Bengio, 2010).
+        init_bias: A function `(key, shape, dtype)` that draws the bias. By default the bias is zero.
+        output_padding: Extra length at the high end of the output, as one integer or one integer per axis. A `Conv`
+            with a stride maps several lengths to the same length, and this option chooses among them. It must be less
+            than the stride or the dilation, and zero with `padding="same"`.
 
     Examples:
         >>> model = lux.ConvTranspose(8, 3, (3, 3), stride=2, padding="same")
-        >>> y, state = model(jnp.ones((5, 14, 14, 8)), *lux.setup(0, model))
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.ones((5, 14, 14, 8)), params, state)
         >>> y.shape
         (5, 28, 28, 3)
     """
@@ -144,48 +174,56 @@ class ConvTranspose(_Convolution):
         if any(extra) and self.padding == "same":
             raise ArgumentError(
                 f'expects no `output_padding` with padding="same", which fixes the output\'s size, but got '
-                f"{self.output_padding}. Leave it out, or give the padding in numbers."
+                f"{self.output_padding}. Leave `output_padding` out, or pass integers for `padding`."
             )
         limits = map(max, per_axis("stride", self.stride, rank), per_axis("dilation", self.dilation, rank))
         if any(more >= limit for more, limit in zip(extra, limits, strict=True)):
             raise ArgumentError(
                 f"expects `output_padding` below the stride or the dilation, but got {self.output_padding} with stride "
-                f"{self.stride} and dilation {self.dilation}. For a larger output, crop less with `padding`."
+                f"{self.stride} and dilation {self.dilation}. For a larger output, pass a smaller `padding`."
             )
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         shape = (*self.kernel, self.out_features // self.groups, self.in_features)
-        fans = math.prod(self.kernel) * sum(shape[-2:])
-        return self._draw(key, dtype, shape, uniform(math.sqrt(6 / fans)), jax.nn.initializers.zeros)
+        fan_sum = math.prod(self.kernel) * sum(shape[-2:])  # fan_in + fan_out
+        return self._draw(key, dtype, shape, uniform(math.sqrt(6 / fan_sum)), jax.nn.initializers.zeros)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = with_space(x, len(self.kernel), self.in_features)
-        operands, options = (x, params["weight"]), self._options(x.shape)
-        return fuse(self.activation, correlate_back, operands, params.get("bias"), groups=self.groups, **options), state
+        options = self._options(x.shape)
+        operands = x, params["weight"]
+        y = fuse(self.activation, correlate_back, operands, params.get("bias"), groups=self.groups, **options)
+        return y, state
 
     def lux_weight_by_output(self, name: str, weight: jax.Array) -> jax.Array:
         if name != "weight":
             return weight
+        # The axes are (kernel entry, output in its group, group, input in its group).
         by_group = weight.reshape(-1, self.out_features // self.groups, self.groups, self.in_features // self.groups)
         return by_group.transpose(0, 3, 2, 1).reshape(-1, self.out_features)
 
     def _options(self, shape: tuple[int, ...]) -> dict[str, Any]:
-        """Return the geometry of the correlation that is the adjoint, for an input of this shape."""
-        rank, space = len(self.kernel), shape[1:-1]
-        stride, dilation = per_axis("stride", self.stride, rank), per_axis("dilation", self.dilation, rank)
+        """Return the stride, padding and dilation for `correlate_back`, for an input of this shape."""
+        rank = len(self.kernel)
+        space = shape[1:-1]
+        stride = per_axis("stride", self.stride, rank)
+        dilation = per_axis("dilation", self.dilation, rank)
         span = spans(self.kernel, dilation)
-        crop, extra = check_padding(self.padding, rank), per_axis("output_padding", self.output_padding, rank, least=0)
-        if isinstance(crop, str):
-            crop = padding_pairs(crop, tuple(n * step for n, step in zip(space, stride, strict=True)), span, stride)
+        crop = check_padding(self.padding, rank)
+        extra = per_axis("output_padding", self.output_padding, rank, least=0)
+        if isinstance(crop, str):  # "same"
+            output_space = tuple(n * step for n, step in zip(space, stride, strict=True))
+            crop = padding_pairs(crop, output_space, span, stride)
             extra = tuple(max(step - reach, 0) for step, reach in zip(stride, span, strict=True))
 
+        # The full adjoint pads both ends by `reach - 1`. To crop its output is to pad by less.
         pairs, sizes = [], []
-        for n, step, reach, (low, high), more in zip(space, stride, span, crop, extra, strict=True):
-            pairs.append((reach - 1 - low, reach - 1 - high + more))
-            sizes.append((n - 1) * step + reach - low - high + more)
+        for n, step, reach, (low, high), added in zip(space, stride, span, crop, extra, strict=True):
+            pairs.append((reach - 1 - low, reach - 1 - high + added))
+            sizes.append((n - 1) * step + reach - low - high + added)
         if min(sizes) < 1:
             raise ShapeError(
                 f"expects an input that leaves an output after `padding` is cropped, but got shape {shape}, which "
-                f"leaves {tuple(sizes)}. Use less padding, or a larger input."
+                f"gives the spatial lengths {tuple(sizes)}. Use less padding, or a larger input."
             )
         return {"stride": stride, "padding": tuple(pairs), "dilation": dilation}

@@ -1,4 +1,4 @@
-"""Pooling layers: a choice of windows (sliding, adaptive or global) and of what to take from each."""
+"""Pooling layers. Each combines a kind of window (sliding, adaptive or global) with a reduction (max, mean or norm)."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
@@ -28,22 +28,26 @@ from luxpy.kernels.pooling import Windows, adaptive, lp_pool, max_pool, mean_poo
 
 
 def _sliding(space: Sizes, window: Sizes, stride: PerAxis, padding: Padding, dilation: PerAxis) -> tuple[Windows, ...]:
-    """Return evenly spaced windows, and require that each holds some of the input."""
+    """Return the evenly spaced windows of each spatial axis. Require that every window contains an input entry."""
     rank = len(window)
-    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    stride = per_axis("stride", stride, rank)
+    dilation = per_axis("dilation", dilation, rank)
     span = spans(window, dilation)
     pairs = padding_pairs(check_padding(padding, rank), space, span, stride)
-    found = []
+    windows = []
     for axis, (size, (low, high), reach, gap) in enumerate(zip(space, pairs, span, dilation, strict=True)):
         starts = range(-low, size + high - reach + 1, stride[axis])
-        steps_over = any(start % gap >= size for start in range(-low, min(0, starts.stop), starts.step))
-        if low >= reach or starts[-1] >= size or steps_over:
+        # A dilated window that starts in the padding can skip the whole input. Its first entry that is not in the low
+        # padding has the index `start % gap`.
+        starts_in_padding = range(-low, min(0, starts.stop), starts.step)
+        skips_input = any(start % gap >= size for start in starts_in_padding)
+        if low >= reach or starts[-1] >= size or skips_input:
             raise ShapeError(
-                f"expects each window to hold some of the input, but got one wholly in the padding {(low, high)} of "
-                f"axis {axis + 1}, whose length is {size}. Use less padding or dilation."
+                f"expects each window to contain some of the input, but a window lies wholly in the padding "
+                f"{(low, high)} of axis {axis + 1}, whose length is {size}. Use less padding or dilation."
             )
-        found.append(Windows(starts, (window[axis],), gap))
-    return tuple(found)
+        windows.append(Windows(starts, (window[axis],), gap))
+    return tuple(windows)
 
 
 def _max_pool(x: jax.Array, windows: tuple[Windows, ...]) -> jax.Array:
@@ -53,11 +57,13 @@ def _max_pool(x: jax.Array, windows: tuple[Windows, ...]) -> jax.Array:
 
 
 class _Pool(Layer):
-    _reduce: ClassVar[Callable[..., jax.Array]]  # of the input and its windows
+    """The base of the pooling layers. `_reduce(x, windows)` computes one value per window and channel."""
+
+    _reduce: ClassVar[Callable[..., jax.Array]]
 
 
 class _LP:
-    """What the three LP pools share."""
+    """The reduction that `LPPool`, `AdaptiveLPPool` and `GlobalLPPool` share."""
 
     p: float
 
@@ -66,6 +72,8 @@ class _LP:
 
 
 class _Sliding(_Pool):
+    """The base of the pools whose windows have a fixed size and stride."""
+
     window: tuple[int, ...] = checked(check_extent)
     _: KW_ONLY
     stride: PerAxis | None = None
@@ -87,6 +95,8 @@ class _Sliding(_Pool):
 
 
 class _Adaptive(_Pool):
+    """The base of the pools whose output has a fixed size."""
+
     size: tuple[int, ...] = checked(check_extent)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
@@ -95,6 +105,8 @@ class _Adaptive(_Pool):
 
 
 class _Global(_Pool):
+    """The base of the pools with a single window that covers all spatial axes."""
+
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = with_space(x)
         x = x.reshape(x.shape[0], -1, x.shape[-1])
@@ -102,19 +114,26 @@ class _Global(_Pool):
 
 
 class MaxPool(_Sliding):
-    """The largest entry of each window, channel by channel, or NaN if the window holds one.
+    """Takes the largest entry of each window, separately for each channel.
 
-    It maps `(batch, *space, channels)` to `(batch, *new_space, channels)`, with the sizes of `Conv`: what does not
-    fill a last window is dropped. Equal entries share the gradient. No params and no state.
+    The padding is ignored in the maximum. A window that contains NaN gives NaN. Equal maxima share the gradient.
+
+    - Input: an array `(batch, *space, channels)`.
+    - Output: an array `(batch, *new_space, channels)`, with the lengths that `Conv` would give. Entries at the end that
+      do not fill a window are dropped.
+    - Params: none.
+    - State: none.
 
     Args:
         window: The window's length on each of 1 to 3 spatial axes, such as `(2, 2)`.
-        stride: The step between windows: one integer, or one an axis. By default it is `window`.
-        padding: As for `Conv`, but for `"circular"`. Padding never wins, and no window may lie wholly in it.
-        dilation: The step between a window's entries: one integer, or one an axis.
+        stride: The step between windows, as one integer or one integer per axis. The default is `window`.
+        padding: The padding, in the forms that `Conv` takes, except `"circular"`. No window may lie wholly in the
+            padding.
+        dilation: The step between the entries of a window, as one integer or one integer per axis.
 
     Examples:
-        >>> y, state = lux.MaxPool((2,))(jnp.array([1, 4, 3, 2, 9]).reshape(1, 5, 1), {}, {})
+        >>> x = jnp.array([1, 4, 3, 2, 9]).reshape(1, 5, 1)
+        >>> y, state = lux.MaxPool((2,))(x, {}, {})
         >>> y.ravel().tolist()
         [4, 3]
     """
@@ -123,16 +142,26 @@ class MaxPool(_Sliding):
 
 
 class MeanPool(_Sliding):
-    """The mean of each window.
+    """Takes the mean of each window, separately for each channel.
 
-    The other arguments and the shapes are those of `MaxPool`. No params and no state.
+    - Input: an array `(batch, *space, channels)`.
+    - Output: an array `(batch, *new_space, channels)`, with the same lengths as for `MaxPool`.
+    - Params: none.
+    - State: none.
 
     Args:
-        count_include_pad: True counts the padding as zeros. False takes the mean of the input's own entries.
+        window: The window's length on each of 1 to 3 spatial axes, such as `(2, 2)`.
+        stride: The step between windows, as one integer or one integer per axis. The default is `window`.
+        padding: The padding, in the forms that `Conv` takes, except `"circular"`. No window may lie wholly in the
+            padding.
+        dilation: The step between the entries of a window, as one integer or one integer per axis.
+        count_include_pad: Whether the padding counts in the mean, as zeros. With `False`, the mean is over the entries
+            of the input only.
 
     Examples:
         >>> pool = lux.MeanPool((2,), padding=1, count_include_pad=False)
-        >>> pool(jnp.array([2.0, 4.0, 6.0, 8.0]).reshape(1, 4, 1), {}, {})[0].ravel().tolist()
+        >>> y, state = pool(jnp.array([2.0, 4.0, 6.0, 8.0]).reshape(1, 4, 1), {}, {})
+        >>> y.ravel().tolist()
         [2.0, 5.0, 8.0]
     """
 
@@ -144,9 +173,28 @@ class MeanPool(_Sliding):
 
 
 class LPPool(_LP, _Sliding):
-    """The norm `sum(|x| ** p) ** (1 / p)` of each window. The gradient at a zero is 0.
+    """Takes the norm `sum(abs(x) ** p) ** (1 / p)` of each window, separately for each channel.
 
-    The other arguments and the shapes are those of `MaxPool`. No params and no state.
+    The gradient with respect to an entry that is zero is 0.
+
+    - Input: an array `(batch, *space, channels)`.
+    - Output: an array `(batch, *new_space, channels)`, with the same lengths as for `MaxPool`.
+    - Params: none.
+    - State: none.
+
+    Args:
+        window: The window's length on each of 1 to 3 spatial axes, such as `(2, 2)`.
+        stride: The step between windows, as one integer or one integer per axis. The default is `window`.
+        padding: The padding, in the forms that `Conv` takes, except `"circular"`. No window may lie wholly in the
+            padding.
+        dilation: The step between the entries of a window, as one integer or one integer per axis.
+        p: The exponent, a positive number.
+
+    Examples:
+        >>> x = jnp.array([3.0, 4.0, 5.0, 12.0]).reshape(1, 4, 1)
+        >>> y, state = lux.LPPool((2,))(x, {}, {})
+        >>> [round(value, 3) for value in y.ravel().tolist()]
+        [5.0, 13.0]
     """
 
     _: KW_ONLY
@@ -154,14 +202,23 @@ class LPPool(_LP, _Sliding):
 
 
 class AdaptiveMaxPool(_Adaptive):
-    """The largest entry of each bin: `(batch, *space, channels)` becomes `(batch, *size, channels)`.
+    """Takes the largest entry of each window, with windows that are chosen to give an output of a fixed size.
 
-    The bins are PyTorch's: of m over a length n, bin i runs from `floor(i * n / m)` up to `ceil((i + 1) * n / m)`.
-    No params and no state.
+    The windows are those of PyTorch. For `m` outputs on an axis of length `n`, window `i` is the slice from
+    `floor(i * n / m)` to `ceil((i + 1) * n / m)`.
+
+    - Input: an array `(batch, *space, channels)`.
+    - Output: an array `(batch, *size, channels)`.
+    - Params: none.
+    - State: none.
+
+    Args:
+        size: The output's length on each of 1 to 3 spatial axes, such as `(4, 4)`.
 
     Examples:
-        >>> y, state = lux.AdaptiveMaxPool((2,))(jnp.array([1, 2, 5, 3, 4]).reshape(1, 5, 1), {}, {})
-        >>> y.ravel().tolist()
+        >>> x = jnp.array([1, 2, 5, 3, 4]).reshape(1, 5, 1)
+        >>> y, state = lux.AdaptiveMaxPool((2,))(x, {}, {})
+        >>> y.ravel().tolist()  # both windows contain the middle entry
         [5, 5]
     """
 
@@ -169,32 +226,102 @@ class AdaptiveMaxPool(_Adaptive):
 
 
 class AdaptiveMeanPool(_Adaptive):
-    """The mean of each bin, with the bins and shapes of `AdaptiveMaxPool`. No params and no state."""
+    """Takes the mean of each window, with the windows of `AdaptiveMaxPool`.
+
+    - Input: an array `(batch, *space, channels)`.
+    - Output: an array `(batch, *size, channels)`.
+    - Params: none.
+    - State: none.
+
+    Args:
+        size: The output's length on each of 1 to 3 spatial axes, such as `(4, 4)`.
+
+    Examples:
+        >>> x = jnp.array([2.0, 4.0, 6.0, 8.0]).reshape(1, 4, 1)
+        >>> y, state = lux.AdaptiveMeanPool((2,))(x, {}, {})
+        >>> y.ravel().tolist()
+        [3.0, 7.0]
+    """
 
     _reduce = staticmethod(mean_pool)
 
 
 class AdaptiveLPPool(_LP, _Adaptive):
-    """The `p`-norm of each bin, with the bins and shapes of `AdaptiveMaxPool`. No params and no state."""
+    """Takes the norm `sum(abs(x) ** p) ** (1 / p)` of each window, with the windows of `AdaptiveMaxPool`.
+
+    - Input: an array `(batch, *space, channels)`.
+    - Output: an array `(batch, *size, channels)`.
+    - Params: none.
+    - State: none.
+
+    Args:
+        size: The output's length on each of 1 to 3 spatial axes, such as `(4, 4)`.
+        p: The exponent, a positive number.
+
+    Examples:
+        >>> x = jnp.array([3.0, 4.0, 5.0, 12.0]).reshape(1, 4, 1)
+        >>> y, state = lux.AdaptiveLPPool((2,))(x, {}, {})
+        >>> [round(value, 3) for value in y.ravel().tolist()]
+        [5.0, 13.0]
+    """
 
     _: KW_ONLY
     p: float = checked(check_number, default=2.0, interval="(0, inf)")
 
 
 class GlobalMaxPool(_Global):
-    """Each channel's largest entry: `(batch, *space, channels)` becomes `(batch, channels)`. No params and no state."""
+    """Takes the largest entry of each channel over all spatial axes.
+
+    - Input: an array `(batch, *space, channels)`.
+    - Output: an array `(batch, channels)`.
+    - Params: none.
+    - State: none.
+
+    Examples:
+        >>> x = jnp.array([1, 4, 3, 2]).reshape(1, 2, 2, 1)
+        >>> y, state = lux.GlobalMaxPool()(x, {}, {})
+        >>> y.tolist()
+        [[4]]
+    """
 
     _reduce = staticmethod(_max_pool)
 
 
 class GlobalMeanPool(_Global):
-    """Each channel's mean: `(batch, *space, channels)` becomes `(batch, channels)`. No params and no state."""
+    """Takes the mean of each channel over all spatial axes.
+
+    - Input: an array `(batch, *space, channels)`.
+    - Output: an array `(batch, channels)`.
+    - Params: none.
+    - State: none.
+
+    Examples:
+        >>> x = jnp.array([2.0, 4.0, 6.0, 8.0]).reshape(1, 2, 2, 1)
+        >>> y, state = lux.GlobalMeanPool()(x, {}, {})
+        >>> y.tolist()
+        [[5.0]]
+    """
 
     _reduce = staticmethod(mean_pool)
 
 
 class GlobalLPPool(_LP, _Global):
-    """Each channel's `p`-norm: `(batch, *space, channels)` becomes `(batch, channels)`. No params and no state."""
+    """Takes the norm `sum(abs(x) ** p) ** (1 / p)` of each channel over all spatial axes.
+
+    - Input: an array `(batch, *space, channels)`.
+    - Output: an array `(batch, channels)`.
+    - Params: none.
+    - State: none.
+
+    Args:
+        p: The exponent, a positive number.
+
+    Examples:
+        >>> x = jnp.array([3.0, 4.0]).reshape(1, 2, 1)
+        >>> y, state = lux.GlobalLPPool()(x, {}, {})
+        >>> round(y.item(), 3)
+        5.0
+    """
 
     _: KW_ONLY
     p: float = checked(check_number, default=2.0, interval="(0, inf)")

@@ -1,4 +1,4 @@
-"""Layers that rearrange or pick entries. None has params or state."""
+"""Layers that rearrange or select the entries of an array. They have no params and no state."""
 
 import math
 import sys
@@ -16,15 +16,18 @@ from luxpy.core.value import checked
 
 
 def _with_leading(x: Any, *axes: str) -> jax.Array:
-    """Require an array that starts with the named axes, and has no empty one."""
+    """Require an array that starts with the named axes, and has no axis of length 0."""
     x = as_array(x)
     return with_axes(x, *axes, *("features",) * (x.ndim - len(axes)))
 
 
 class Flatten(Layer):
-    """Joins all axes but the batch, the last running fastest: `(batch, ...)` becomes `(batch, features)`.
+    """Flattens each sample to a vector, in row-major order.
 
-    No params and no state.
+    - Input: an array `(batch, ...)` with at least two axes.
+    - Output: an array `(batch, features)`.
+    - Params: none.
+    - State: none.
 
     Examples:
         >>> y, state = lux.Flatten()(jnp.ones((5, 4, 4, 2)), {}, {})
@@ -38,10 +41,16 @@ class Flatten(Layer):
 
 
 class Reshape(Layer):
-    """Gives each sample a new shape: `(batch, ...)` becomes `(batch, *shape)`. No params and no state.
+    """Reshapes each sample, and keeps the batch axis.
+
+    - Input: an array `(batch, ...)`.
+    - Output: an array `(batch, *shape)`.
+    - Params: none.
+    - State: none.
 
     Args:
-        shape: One sample's shape, without the batch. One entry may be -1, for whatever length fits.
+        shape: The new shape of one sample, without the batch axis. One entry may be -1, and that length is then
+            computed from the size of the input.
 
     Examples:
         >>> y, state = lux.Reshape((4, 4, -1))(jnp.ones((5, 32)), {}, {})
@@ -56,24 +65,36 @@ class Reshape(Layer):
         if 0 in self.shape or self.shape.count(-1) > 1:
             raise ArgumentError(
                 f"expects positive sizes and at most one -1 in `shape`, but got {self.shape}. "
-                "Give one sample's shape, without the batch."
+                "Pass the shape of one sample, without the batch axis."
             )
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = _with_leading(x, "batch")
-        entries, known, is_open = math.prod(x.shape[1:]), abs(math.prod(self.shape)), -1 in self.shape
-        if entries % known if is_open else entries != known:
+        entries = math.prod(x.shape[1:])
+        known = abs(math.prod(self.shape))  # the product of the sizes other than -1
+        if -1 in self.shape:
+            fits, expected = entries % known == 0, f"a multiple of {known}"
+        else:
+            fits, expected = entries == known, f"{known}"
+        if not fits:
             raise ShapeError(
-                f"expects {'a multiple of ' * is_open}{known} entries a sample, but got {entries}, in shape {x.shape}. "
+                f"expects {expected} entries per sample, but got {entries}, in shape {x.shape}. "
                 "Axis 0 is the batch: keep it in the input, and leave it out of `shape`."
             )
         return x.reshape(x.shape[0], *self.shape), state
 
 
 class Select(Layer):
-    """Takes the entry `index` along `axis`, and drops that axis. No params and no state.
+    """Takes the entry `index` along `axis`, and removes that axis.
 
-    The batch is axis 0. As in Python, a negative axis or index counts from the end.
+    - Input: an array `(batch, ...)`.
+    - Output: an array with the other axes of the input.
+    - Params: none.
+    - State: none.
+
+    Args:
+        axis: The axis to index, where axis 0 is the batch. A negative axis counts from the end.
+        index: The entry to take. A negative index counts from the end.
 
     Examples:
         >>> last_step, state = lux.Select(1, -1)(jnp.ones((5, 20, 3)), {}, {})
@@ -87,8 +108,12 @@ class Select(Layer):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:
         x = _with_leading(x, "batch")
         if not -x.ndim <= self.axis < x.ndim:
-            raise ShapeError(f"expects an axis {self.axis}, but got shape {x.shape}. Count from 0, which is the batch.")
-        if not -(size := x.shape[self.axis]) <= self.index < size:
+            raise ShapeError(
+                f"expects an input that has an axis {self.axis}, but got shape {x.shape}. "
+                "Axes count from 0, and axis 0 is the batch."
+            )
+        size = x.shape[self.axis]
+        if not -size <= self.index < size:
             raise RangeError(
                 f"expects an index from {-size} to {size - 1} on axis {self.axis} of shape {x.shape}, but got "
                 f"{self.index}. Indices and axes count from 0, and axis 0 is the batch."
@@ -97,9 +122,19 @@ class Select(Layer):
 
 
 class ReverseSequence(Layer):
-    """Reverses the time axis of `(batch, time, ...)`. No params and no state.
+    """Reverses the time axis of a batch of sequences.
 
-    It refuses a `Padded`. To read padded sequences backwards, use `Recurrence(cell, reverse=True)`.
+    The layer does not accept a `Padded`. To read padded sequences backwards, use `Recurrence(cell, reverse=True)`.
+
+    - Input: an array `(batch, time, ...)`.
+    - Output: an array with the shape of the input.
+    - Params: none.
+    - State: none.
+
+    Examples:
+        >>> y, state = lux.ReverseSequence()(jnp.array([[1, 2, 3]]), {}, {})
+        >>> y.tolist()
+        [[3, 2, 1]]
     """
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[jax.Array, Tree]:

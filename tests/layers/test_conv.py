@@ -211,7 +211,7 @@ def test_bad_settings_of_the_transpose(options, message):
         (lux.Conv(3, 4, (3,)), (0, 8, 3), "batch axis is empty"),
         (lux.Conv(3, 4, (3,), padding=2), (2, 0, 3), "length axis is empty"),
         (lux.Conv(3, 4, (3,), dilation=3, padding=1), (2, 4, 3), r"at least \(7,\).*\(4,\), or \(6,\) with padding"),
-        (lux.ConvTranspose(3, 4, (3,), padding=2), (2, 2, 3), r"leaves \(0,\)"),
+        (lux.ConvTranspose(3, 4, (3,), padding=2), (2, 2, 3), r"spatial lengths \(0,\)"),
     ],
 )
 def test_bad_inputs_name_the_layer_and_the_fix(layer, shape, message):

@@ -52,7 +52,7 @@ def test_an_index_out_of_range_raises_under_jit_too(index):
         (lambda: lux.Reshape((-1, -1)), "at most one -1"),
         (lambda: lux.Reshape((0, 2)), "positive sizes"),
         (lambda: lux.Select(1, 0.5), "an integer for `index`"),
-        (lambda: run(lux.Reshape((2, 12)), X), "24 entries a sample, but got 12.*leave it out of `shape`"),
+        (lambda: run(lux.Reshape((2, 12)), X), "24 entries per sample, but got 12.*leave it out of `shape`"),
         (lambda: run(lux.Reshape((5, -1)), X), "a multiple of 5 entries"),
         (lambda: run(lux.Select(3, 0), X), "an axis 3"),
         (lambda: run(lux.Select(-4, 0), X), "an axis -4"),

@@ -96,7 +96,7 @@ def test_equal_spellings_are_equal():
     [
         (lambda: lux.Upsample(2), r"got neither.*Upsample\(scale=2\)"),
         (lambda: lux.Upsample(scale=2, size=(4,)), "got both"),
-        (lambda: lux.Upsample("bilinear", scale=2), '"linear" serves'),
+        (lambda: lux.Upsample("bilinear", scale=2), 'Pass "linear", which works'),
         (lambda: lux.Upsample("cubic", scale=2), "one of nearest, linear"),
         (lambda: lux.Upsample(scale=2, align_corners=True), 'only with mode "linear"'),
         (lambda: lux.Upsample(scale=(2, 0)), "`scale` to be a number in"),
@@ -106,7 +106,7 @@ def test_equal_spellings_are_equal():
         (lambda: run(lux.Upsample(size=(4, 4)), np.ones((2, 2, 3))), r"x\[None\]"),
         (lambda: run(lux.Upsample(scale=(2,)), np.ones((1, 2, 2, 3))), r"\(batch, length, channels\)"),
         (lambda: run(lux.Upsample(scale=2), np.ones((0, 2, 3))), "batch axis is empty"),
-        (lambda: run(lux.Upsample(scale=0.1), np.ones((1, 5, 3))), r"leaves \(0,\)"),
+        (lambda: run(lux.Upsample(scale=0.1), np.ones((1, 5, 3))), r"spatial lengths \(0,\)"),
         (lambda: run(lux.PixelShuffle(2), np.ones((1, 2, 2, 6))), "a multiple of 4 channels"),
     ],
 )
