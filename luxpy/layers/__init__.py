@@ -1,1 +1,1 @@
-"""The built-in layers, one family a file. Private: import the public names from `luxpy`."""
+"""The built-in layers, with one file per family. This package is private: import the public names from `luxpy`."""

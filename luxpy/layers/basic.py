@@ -1,4 +1,4 @@
-"""Layers that are hardly layers: a function, nothing at all, and a learnable constant."""
+"""The simplest layers: a plain function, the identity, and a learnable constant."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -17,18 +17,37 @@ from luxpy.core.value import checked
 from luxpy.layers.weights import draw
 
 LayerLike: TypeAlias = Layer | Callable[[Any], Any]
-Child: TypeAlias = Layer | Any  # a field that takes a LayerLike, and holds a layer once `as_layer` has seen it
+# The type of a field that accepts a `LayerLike`, which `as_layer` then converts to a layer.
+Child: TypeAlias = Layer | Any
 
 
 class WrappedFunction(Layer):
-    """The layer `f(x)`, with no params and no state. Containers wrap a bare function in it themselves."""
+    """The layer `f(x)`, for a plain function `f`.
+
+    Containers such as `Chain` wrap a plain function in this layer automatically.
+
+    - Input: whatever `f` takes.
+    - Output: `f(x)`.
+    - Params: none.
+    - State: none.
+
+    Args:
+        f: A function of one argument.
+
+    Examples:
+        >>> model = lux.WrappedFunction(jnp.square)
+        >>> y, state = model(jnp.array([2.0, 3.0]), {}, {})
+        >>> y.tolist()
+        [4.0, 9.0]
+    """
 
     f: Callable[[Any], Any]
 
     def __post_init__(self) -> None:
         if not _is_function(self.f):
             raise StructureError(
-                f"expects a function of one input, but got {describe(self.f)}. A layer needs no wrapping."
+                f"expects a function of one input, but got {describe(self.f)}. "
+                "Pass a plain function, or use a layer directly without WrappedFunction."
             )
         self.f = resolve(self.f) or identity
 
@@ -37,29 +56,52 @@ class WrappedFunction(Layer):
             return self.f(x), state
         except TypeError as error:
             if not isinstance(error, LuxError) and (isinstance(x, Padded) or is_layer_result(x)):
-                as_array(x, "an input that its function can take")  # raises, with the fix
+                # For these two inputs, `as_array` raises an error that says how to fix the call.
+                as_array(x, "an input that its function can take")
             raise
 
 
 class NoOp(Layer):
-    """The layer that returns its input, whatever that is. It has no params and no state."""
+    """The identity layer, which returns its input unchanged.
+
+    - Input: any value.
+    - Output: the input.
+    - Params: none.
+    - State: none.
+
+    Examples:
+        >>> y, state = lux.NoOp()(jnp.array([1.0, 2.0]), {}, {})
+        >>> y.tolist()
+        [1.0, 2.0]
+    """
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         return x, state
 
 
 def _check_start(name: str, value: Any) -> Any:
+    """Require an initializer or a number."""
     return value if callable(value) else check_number(name, value)
 
 
 class Parameter(Layer):
-    """A learnable constant: the layer that ignores its input and gives `params["value"]`.
+    """A learnable constant: the layer ignores its input and returns `params["value"]`.
+
+    - Input: any value, such as `None`.
+    - Output: an array of shape `shape`.
+    - Params: `value`, of shape `shape`.
+    - State: none.
 
     Args:
-        shape: The constant's shape; `()` for a scalar.
-        init: An initializer `f(key, shape, dtype)`, or a number to start from.
+        shape: The shape of the constant. Pass `()` for a scalar.
+        init: The initial value of every entry, or a function `(key, shape, dtype)` that draws the initial array.
 
-    Params: `value`, of `shape`. No state.
+    Examples:
+        >>> model = lux.Parameter((2,), 0.5)
+        >>> params, state = lux.setup(0, model)
+        >>> value, state = model(None, params, state)
+        >>> value.tolist()
+        [0.5, 0.5]
     """
 
     shape: int | tuple[int, ...] = checked(check_shape)
@@ -78,5 +120,5 @@ def _is_function(value: Any) -> bool:
 
 
 def as_layer(value: Any, name: str) -> Layer:
-    """Return a layer as it is and a bare function wrapped, and refuse anything else."""
+    """Return a layer unchanged, or a plain function as a `WrappedFunction`. Raise for any other value."""
     return WrappedFunction(value) if _is_function(value) else check_layer_given(value, name)

@@ -1,4 +1,4 @@
-"""Layers written as a function, with the state threaded for them."""
+"""`compact`, which makes a layer from a function and passes the params and state to its children automatically."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -18,17 +18,17 @@ from luxpy.layers.basic import as_layer
 
 
 class _UnknownPart(StructureError, AttributeError):
-    pass
+    """The error for `m.name` when the compact layer has no part of that name."""
 
 
 class _Parts:
-    """The `m` of a compact layer."""
+    """The argument `m` of a compact layer's function, which has each part as an attribute."""
 
     def __init__(self, /, **parts: Any) -> None:
         vars(self).update(parts)
 
     def __getattr__(self, name: str) -> Any:
-        fix = suggestion(name, vars(self)) or " Add it to compact(...)."
+        fix = suggestion(name, vars(self)) or " Add a part of that name to compact(...)."
         if name in ("mode", "training"):
             fix = " Add `mode=lux.Mode()` to compact(...), and read `m.mode.training`."
         raise _UnknownPart(f"expects one of {list(vars(self))} after `m.`, but got {name!r}.{fix}")
@@ -44,15 +44,18 @@ class Compact(Layer):
         return super().init_state(key, dtype) | dict.fromkeys(self._modes(), Mode())
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        bound = {
+        children = {
             path: Stateful(child, subtree(params, path), subtree(state, path))
             for path, child in self._lux_children.items()
         }
+        parts = map_layers(lambda path, _: children[path], self.parts)
         modes = {name: state[name] for name in self._modes()}
-        y = self.f(_Parts(**map_layers(lambda path, _: bound[path], self.parts) | modes), x)
-        return y, nest({path: child.state for path, child in bound.items()}) | modes
+        y = self.f(_Parts(**(parts | modes)), x)
+        new_state = nest({path: child.state for path, child in children.items()})
+        return y, new_state | modes
 
     def _modes(self) -> list[str]:
+        """Return the names of the parts that are a `Mode`. The state holds their current values."""
         return [name for name, part in self.parts.items() if isinstance(part, Mode)]
 
     def _lux_place(self, address: Path) -> Path:
@@ -62,8 +65,9 @@ class Compact(Layer):
         return [(None, self.f), *self.parts.items()]
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # As a decorator's result, this layer has taken the name by which pickle would look for the function.
-        module, name = getattr(self.f, "__module__", ""), getattr(self.f, "__qualname__", "")
+        # Pickle stores a function by its name. After `@compact`, that name refers to the layer and not to the function.
+        module = getattr(self.f, "__module__", "")
+        name = getattr(self.f, "__qualname__", "")
         named = getattr(sys.modules.get(module), name, None)
         if isinstance(named, Compact) and named.f is self.f:
             return _from_name, (module, name, self.parts)
@@ -71,16 +75,25 @@ class Compact(Layer):
 
 
 def _from_name(module: str, name: str, parts: Mapping[str, Any]) -> Compact:
+    """Unpickle a compact layer, taking its function from the layer that `module` defines under `name`."""
     __import__(module)
     return Compact(getattr(sys.modules[module], name).f, parts)
 
 
 def compact(**parts: Any) -> Callable[[Callable[[Any, Any], Any]], Layer]:
-    """Turn a function `f(m, x) -> y` into a layer, whose children it calls as `m.name(x)`.
+    """Return a decorator that turns a function `f(m, x) -> y` into a layer.
 
-    A part is a layer, a bare function, a list or dict of layers, or a plain setting. Params and state have one entry
-    a child, just as for a class with those fields. Each child is a `Stateful`, so it may be called many times, and
-    `m.name.params` are its params. A part such as `mode=lux.Mode()` goes in the state, and `m.mode.training` reads it.
+    The function calls its child layers as `m.name(x)`, without passing params or state. Each child is a `Stateful`, so
+    the function may call it several times, and `m.name.params` holds its params. The params and the state of the new
+    layer have one entry per child, as they would for a `Layer` subclass with those fields.
+
+    Args:
+        **parts: The attributes of `m`. A part is a layer, a plain function, a list or dict of layers, or a plain
+            setting such as a number. A part `mode=lux.Mode()` is stored in the state, and `m.mode.training` tells
+            whether the layer is in train mode.
+
+    Returns:
+        A decorator that takes the function and returns the layer.
 
     Examples:
         >>> @lux.compact(hidden=lux.Dense(2, 8, lux.tanh), head=lux.Dense(8, 1), gain=lux.Parameter((), 1.0))
@@ -93,7 +106,10 @@ def compact(**parts: Any) -> Callable[[Callable[[Any, Any], Any]], Layer]:
 
     def decorate(f: Callable[[Any, Any], Any]) -> Layer:
         if not callable(f) or isinstance(f, Layer | type):
-            raise StructureError(f"compact expects a function of (m, x), but got {describe(f)}. Use it as a decorator.")
+            raise StructureError(
+                f"compact expects a function of (m, x), but got {describe(f)}. "
+                "Write `@lux.compact(...)` above the function."
+            )
         with naming("compact"):
             return Compact(f, {name: _wrap_functions(part, name) for name, part in parts.items()})
 
@@ -101,6 +117,7 @@ def compact(**parts: Any) -> Callable[[Callable[[Any, Any], Any]], Layer]:
 
 
 def _wrap_functions(part: Any, name: str) -> Any:
+    """Convert the plain functions in a part to layers. A setting, such as a number or a dtype, is left unchanged."""
     if isinstance(part, list | tuple) and any(map(callable, part)):
         return tuple(as_layer(entry, name) for entry in part)
     is_dtype = isinstance(part, type) and not issubclass(part, Layer)

@@ -1,4 +1,4 @@
-"""How the outputs of several layers are joined into one."""
+"""Connections: the functions or layers that join the outputs of several layers into one output."""
 
 import functools
 import operator
@@ -16,17 +16,34 @@ from luxpy.core.trees import Path, Tree, describe
 
 Connection: TypeAlias = Layer | Callable[..., Any] | None
 
+# These connections take two arguments, and are applied repeatedly to join any number of outputs.
 _FOLDS = (operator.add, operator.mul, jnp.add, jnp.multiply)
 
 
 @naming("concatenate")
 def concatenate(*arrays: Any) -> jax.Array:
-    """Join arrays on their last axis. They come as separate arguments or, as in a Chain, as one tuple."""
-    parts = [as_array(part) for part in (arrays[0] if len(arrays) == 1 and isinstance(arrays[0], tuple) else arrays)]
-    if len({part.shape[:-1] for part in parts}) != 1 or any(part.ndim == 0 for part in parts):
+    """Join arrays along their last axis.
+
+    Use it as the `connection` of a container such as `Parallel`, or as a layer in a `Chain`.
+
+    Args:
+        *arrays: Arrays `(..., features)` with the same leading axes, as separate arguments or as one tuple.
+
+    Returns:
+        An array `(..., total)`, where `total` is the sum of the arrays' numbers of features.
+
+    Examples:
+        >>> lux.concatenate(jnp.ones((5, 2)), jnp.ones((5, 3))).shape
+        (5, 5)
+    """
+    if len(arrays) == 1 and isinstance(arrays[0], tuple):
+        arrays = arrays[0]
+    parts = [as_array(part) for part in arrays]
+    leading_shapes = {part.shape[:-1] for part in parts}
+    if len(leading_shapes) != 1 or any(part.ndim == 0 for part in parts):
         raise ShapeError(
             f"expects shapes that differ in the last axis only, but got {[part.shape for part in parts]}. "
-            "Give them the same leading axes."
+            "Pass arrays with the same leading axes."
         )
     return jnp.concatenate(parts, axis=-1)
 
@@ -35,35 +52,43 @@ def check_connection(value: Any, name: str = "connection") -> Connection:
     """Require None, a function or a layer."""
     if isinstance(value, type):
         check_layer_given(value, name)
-    if any(value is builtin for builtin in (sum, max, min)) or not (value is None or callable(value)):
+    is_python_reduction = any(value is builtin for builtin in (sum, max, min))  # these do not work elementwise
+    if is_python_reduction or not (value is None or callable(value)):
         raise StructureError(
             f"expects a function of arrays, a layer or None for `{name}`, but got {describe(value)}. "
-            "Pass one such as operator.add or lux.concatenate."
+            "Pass a function such as operator.add or lux.concatenate."
         )
     return value
 
 
 class Connected(Layer):
-    """A container whose `connection` joins outputs. If that is a layer, the trees are `layers` and `connection`."""
+    """The base of the containers whose `connection` joins the outputs of their children.
+
+    If the connection is a layer, the params and the state have two entries: `layers` for the other children, and
+    `connection`. Otherwise they hold the children's entries directly. The children other than the connection are called
+    the container's "own" here.
+    """
 
     def _connection(self) -> Connection:
         return self._lux_fields["connection"]
 
     def _own_place(self, address: Path) -> Path:
-        """Return where a child has its trees when the connection has none."""
+        """Return the path of a child's params and state, for a container whose connection is not a layer."""
         return address[1:]
 
     def _lux_place(self, address: Path) -> Path:
         if not isinstance(self._connection(), Layer):
             return self._own_place(address)
-        return address if address == ("connection",) else ("layers", *self._own_place(address))
+        if address == ("connection",):
+            return address
+        return ("layers", *self._own_place(address))
 
     def _own(self, tree: Tree) -> Tree:
-        """Return the part of params or state that is not the connection's."""
+        """Return the part of the params or the state that belongs to the children other than the connection."""
         return tree["layers"] if isinstance(self._connection(), Layer) else tree
 
     def _connect(self, outputs: Sequence[Any], params: Tree, state: Tree, own_state: Tree) -> tuple[Any, Tree]:
-        """Return the joined outputs and the container's whole new state, of which `own_state` is the children's."""
+        """Join the outputs. Return the result and the container's new state, which includes `own_state`."""
         connection = self._connection()
         if connection is None:
             return tuple(outputs), own_state
@@ -72,11 +97,13 @@ class Connected(Layer):
             return y, {"layers": own_state, "connection": connection_state}
         if all(isinstance(output, Padded) for output in outputs):
             mask = functools.reduce(operator.and_, (output.mask for output in outputs))
-            return with_mask(_join(connection, [zero_padding(output) for output in outputs]), mask), own_state
+            joined = _join(connection, [zero_padding(output) for output in outputs])
+            return with_mask(joined, mask), own_state
         return _join(connection, outputs), own_state
 
 
 def _join(connection: Callable[..., Any], outputs: Sequence[Any]) -> Any:
+    """Apply a connection that is a function, and raise if it broadcasts the outputs by accident."""
     if any(connection is fold for fold in _FOLDS):
         arrays = [as_array(output, "an array from each layer") for output in outputs]
         _check_broadcast([array.shape for array in arrays])
@@ -88,15 +115,18 @@ def _join(connection: Callable[..., Any], outputs: Sequence[Any]) -> Any:
             raise
         raise StructureError(
             f"expects its connection to take {len(outputs)} outputs as separate arguments "
-            f"({', '.join(map(describe, outputs))}), but it raised: {error}. Match it to what the layers give."
+            f"({', '.join(map(describe, outputs))}), but the connection raised: {error}. "
+            "Pass a connection that accepts the outputs of the layers."
         ) from error
     shapes = [getattr(output, "shape", ()) for output in outputs]
-    if len(set(map(len, shapes))) > 1 and getattr(joined, "shape", None) == _broadcast(shapes):
+    ranks_differ = len({len(shape) for shape in shapes}) > 1
+    if ranks_differ and getattr(joined, "shape", None) == _broadcast(shapes):
         _check_broadcast(shapes)
     return joined
 
 
 def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | bool:
+    """Return the shape to which `shapes` broadcast, or False if they do not broadcast."""
     try:
         return jnp.broadcast_shapes(*shapes)
     except ValueError:
@@ -104,9 +134,9 @@ def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | bool:
 
 
 def _check_broadcast(shapes: list[tuple[int, ...]]) -> None:
-    """Refuse shapes that do not broadcast, or only to something larger than each, as (N, 1) and (N,) do."""
+    """Require that the shapes broadcast to one of themselves. `(N, 1)` and `(N,)` fail, since they give `(N, N)`."""
     if _broadcast(shapes) not in shapes:
         raise ShapeError(
             f"expects outputs of one shape for its connection, but got {shapes}. "
-            "Give the layers the same output width, or join them with lux.concatenate."
+            "Use layers with the same number of output features, or join the outputs with lux.concatenate."
         )

@@ -1,4 +1,4 @@
-"""One layer applied many times."""
+"""A wrapper that applies one layer several times."""
 
 from dataclasses import KW_ONLY
 from typing import Any
@@ -18,21 +18,26 @@ from luxpy.layers.cells import is_cell
 
 
 class RepeatedLayer(Wrapper):
-    """Applies a layer `repeats` times with the same params, each time to the output before.
+    """Applies a layer `repeats` times with the same params: `layer(layer(...layer(x)))`.
 
-    Once a repeat keeps its input's shapes and dtypes, the rest run as one `lax.scan`, so compile time does not grow
-    with `repeats`.
+    As soon as a repeat preserves the shapes and dtypes of its input, the remaining repeats run as one `lax.scan`. So
+    the compile time does not grow with `repeats`.
+
+    - Input: whatever `layer` takes. The layer must also accept its own output.
+    - Output: the output of the last repeat.
+    - Params: the params of `layer`.
+    - State: the state of `layer`, which passes from each repeat to the next.
 
     Args:
-        layer: A layer or a bare function.
-        repeats: At least 1.
-        input_injection: Give each repeat `(y, x)`, the output before it and the first input, starting from `(x, x)`.
-
-    Params and state: the layer's own. The state passes from each repeat to the next.
+        layer: A layer or a plain function.
+        repeats: The number of times to apply the layer, at least 1.
+        input_injection: Whether each repeat gets `(y, x)`, which is the previous output and the original input. The
+            first repeat then gets `(x, x)`.
 
     Examples:
         >>> model = lux.RepeatedLayer(lambda x: 2 * x, 10)
-        >>> model(jnp.ones(1), *lux.setup(0, model))[0].tolist()
+        >>> y, state = model(jnp.ones(1), *lux.setup(0, model))
+        >>> y.tolist()
         [1024.0]
     """
 
@@ -45,27 +50,31 @@ class RepeatedLayer(Wrapper):
         super().__post_init__()
         if is_cell(self.layer):
             raise StructureError(
-                f"expects a layer that can take its own output, but got the cell {label(self.layer)}, which gives "
+                f"expects a layer that can take its own output, but got the cell {label(self.layer)}, which returns "
                 "(y, carry). Run a cell with Recurrence."
             )
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        # The loop carries only the entries of the state that change, so the other entries stay the same objects.
         def repeat(loop: tuple[Any, Tree], _: None = None) -> tuple[tuple[Any, Tree], None]:
             y, changed = loop
-            y, new_state = self.layer((y, x) if self.input_injection else y, params, with_changes(state, changed))
+            layer_input = (y, x) if self.input_injection else y
+            y, new_state = self.layer(layer_input, params, with_changes(state, changed))
             return (y, changes(new_state, state)), None
 
-        loop = x, changes(state, state)
-        for left in reversed(range(self.repeats)):
-            before, (loop, _) = loop[0], repeat(loop)
-            if left > 1 and _types(loop[0]) == _types(before):
-                loop, _ = jax.lax.scan(repeat, loop, length=left)
+        y, changed = x, changes(state, state)
+        for remaining in reversed(range(self.repeats)):
+            previous = y
+            (y, changed), _ = repeat((y, changed))
+            if remaining > 1 and _types(y) == _types(previous):
+                (y, changed), _ = jax.lax.scan(repeat, (y, changed), length=remaining)
                 break
-        return loop[0], with_changes(state, loop[1])
+        return y, with_changes(state, changed)
 
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         return [0] if self.input_injection else self.layer.lux_sample_axes(x)[:1]
 
 
 def _types(tree: Tree) -> tuple[Any, ...]:
+    """Return the structure, shapes and dtypes of a pytree. These must stay constant in the carry of a scan."""
     return structure_of(tree), [(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in jax.tree.leaves(tree)]

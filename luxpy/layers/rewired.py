@@ -1,7 +1,8 @@
-"""The wrappers behind `freeze` and `share_parameters`.
+"""The wrappers that `freeze` and `share_parameters` return.
 
-Each stores some of a model's weights in another place, and puts them back for the call. So the model itself is not
-changed, and may be of any class. They compose in any order, because `homes` follows a weight through all of them.
+Each wrapper stores some of a model's weights in another place, and puts them back for the call. So the model itself is
+not changed, and may be of any class. The place where a weight is stored is called its home. The wrappers can be nested
+in any order, because `homes` follows each weight through all of them.
 """
 
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from luxpy.layers.wrappers import FROZEN, Transparent
 
 
 class Home(NamedTuple):
-    """Where a weight is stored: in `"params"` or in `"state"`, at a path."""
+    """The place where a weight is stored: the tree (`"params"` or `"state"`), and the path in that tree."""
 
     kind: str
     path: Path
@@ -40,13 +41,14 @@ def homes(layer: Layer) -> Mapping[Path, Home]:
     found = {path: Home("params", path) for path in entries(layout(layer, "params"))}
     for place, child in layer._lux_children.items():
         for path, (kind, stored) in homes(child).items():
-            if subtree(layout(layer, kind), place + stored) is not None:  # WeightNorm, for one, renames weights
+            # A parent may store a child's weight under another name, as WeightNorm does. Such a weight is skipped.
+            if subtree(layout(layer, kind), place + stored) is not None:
                 found[place + path] = Home(kind, place + stored)
     return found
 
 
 class Frozen(Transparent):
-    """A model with the params at `paths` in its state: each under `frozen_params` in the state of its own layer."""
+    """A model whose params at `paths` are stored in the state, under `frozen_params` in the state of their layer."""
 
     paths: tuple[Path, ...]
 
@@ -58,8 +60,11 @@ class Frozen(Transparent):
         return self._outer_trees(params, self.layer.init_state(key, dtype))[1]
 
     def _moves(self) -> dict[Path, Home]:
-        state, moves = layout(self.layer, "state"), {}
+        """Map the path of each frozen param to its home in the state."""
+        state = layout(self.layer, "state")
+        moves = {}
         for path in self.paths:
+            # The param belongs to the deepest layer on its path that has a dict in the state.
             depth = max(n for n in range(len(path)) if isinstance(subtree(state, path[:n]), Mapping))
             moves[path] = Home("state", (*path[:depth], FROZEN, *path[depth:]))
         return moves
@@ -69,6 +74,7 @@ class Frozen(Transparent):
         return with_entries(params, weights), restricted(state, layout(self.layer, "state"))
 
     def _outer_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+        """Convert the wrapped model's params and state to the wrapper's. This is the inverse of `lux_inner_trees`."""
         weights = entries(params)
         frozen = {home.path: weights[path] for path, home in self._moves().items()}
         return without(params, self.paths), with_entries(state, frozen)
@@ -78,7 +84,7 @@ class Frozen(Transparent):
 
 
 class Tied(Transparent):
-    """A model in which, for each `(copy, source)` of `ties`, the param at `copy` is the weight at `source`."""
+    """A model with shared weights. For each `(copy, source)` in `ties`, the path `copy` uses the weight at `source`."""
 
     ties: tuple[tuple[Path, Path], ...]
 
@@ -86,15 +92,18 @@ class Tied(Transparent):
         return without(self.layer.init_params(key, dtype), self._moves())
 
     def _moves(self) -> dict[Path, Home]:
+        """Map the path of each copy to the home of its source."""
         stored = homes(self.layer)
         return {copy: stored[source] for copy, source in self.ties}
 
     def lux_inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
-        params = copied(params)  # a part of it may be a ParamVector
-        return with_entries(params, {copy: home.read(params, state) for copy, home in self._moves().items()}), state
+        params = copied(params)  # gives plain dicts, even where a part of the params is a ParamVector
+        copies = {copy: home.read(params, state) for copy, home in self._moves().items()}
+        return with_entries(params, copies), state
 
     def _outer_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
         return without(params, self._moves()), state
 
     def _lux_arguments(self) -> list[tuple[str | None, Any]]:
-        return [(None, self.layer), ("ties", tuple(f"{dotted(copy)} = {dotted(source)}" for copy, source in self.ties))]
+        ties = tuple(f"{dotted(copy)} = {dotted(source)}" for copy, source in self.ties)
+        return [(None, self.layer), ("ties", ties)]

@@ -1,4 +1,4 @@
-"""Weights stored as a length and a direction."""
+"""Weight normalization, which stores a weight as a length and a direction."""
 
 import functools
 from collections.abc import Sequence
@@ -21,16 +21,21 @@ from luxpy.layers.wrappers import Transparent
 
 
 class WeightNorm(Transparent):
-    """A layer whose weights are `g * v / |v|`, with one length an output feature (Salimans and Kingma, 2016).
+    """Stores a layer's weight as a length `g` and a direction `v`: `weight = g * v / |v|` (Salimans and Kingma, 2016).
 
-    The output features are on a weight's last axis, or where its layer's `lux_weight_by_output` puts them.
+    There is one length per output feature. The output features are on the weight's last axis, unless the layer's
+    `lux_weight_by_output` says otherwise.
+
+    - Input: whatever `layer` takes.
+    - Output: the output of `layer`.
+    - Params: the params of `layer`, with `weight_g (out_features,)` and `weight_v` in place of `weight`. Initially `v`
+      is the layer's initial weight, and `g` is the length of `v`.
+    - State: the state of `layer`.
 
     Args:
         layer: The layer to wrap.
-        names: The weights to store in this way. Inside a container they are paths, such as `"layer_1.weight"`.
-
-    Params: the layer's own, with `weight_g (out,)` and `weight_v` in place of `weight`. At first `v` is the layer's
-    initial weight and `g` its length. State: the layer's own.
+        names: The name or names of the weights to store in this way. For a container, pass paths such as
+            `"layer_1.weight"`.
 
     Examples:
         >>> params, state = lux.setup(0, lux.WeightNorm(lux.Dense(4, 3)))
@@ -43,20 +48,22 @@ class WeightNorm(Transparent):
     def __post_init__(self) -> None:
         super().__post_init__()
         names = (self.names,) if isinstance(self.names, str) else self.names
-        if not (isinstance(names, tuple | list) and names and all(isinstance(name, str) for name in names)):
-            raise ArgumentError(f"expects one or more names, but got {describe(names)}. Give a tuple of strings.")
+        are_strings = isinstance(names, tuple | list) and all(isinstance(name, str) for name in names)
+        if not (are_strings and names):
+            raise ArgumentError(f"expects one or more names, but got {describe(names)}. Pass a tuple of strings.")
         self.names = tuple(sorted(set(names)))
         known = {dotted(path): entry for path, entry in entries(layout(self.layer, "params")).items()}
+        arrays = [name for name, entry in known.items() if getattr(entry, "shape", ())]  # a scalar has no direction
         for name in self.names:
-            if not getattr(known.get(name), "shape", ()):
-                arrays = [other for other, entry in known.items() if getattr(entry, "shape", ())]
+            if name not in arrays:
                 raise ArgumentError(
                     f"expects `names` among the arrays that {label(self.layer)} trains, {arrays[:8]}, but got {name!r}."
-                    + (suggestion(name, arrays) or " Pick from them.")
+                    + (suggestion(name, arrays) or " Pass one of these names.")
                 )
             if f"{name}_g" in known or f"{name}_v" in known:
                 raise ArgumentError(
-                    f"expects the names `{name}_g` and `{name}_v` to be free, but one is taken. Rename it."
+                    f"expects the names `{name}_g` and `{name}_v` to be free, but the layer already has a param with "
+                    "one of these names. Rename that param."
                 )
 
     def init_params(self, key: jax.Array, dtype: DTypeLike) -> Tree:
@@ -75,16 +82,21 @@ class WeightNorm(Transparent):
         return with_entries(without(params, self._paths()), parts)
 
     def lux_inner_trees(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
-        given, weights = entries(params), {}
+        stored = entries(params)
+        weights = {}
         for path in self._paths():
-            g, v = jnp.asarray(given[_part(path, "g")]), jnp.asarray(given[_part(path, "v")])
-            arranged, put_back = jax.vjp(functools.partial(self._by_output, path), v.astype(jnp.result_type(g, v)))
-            scaled, _ = _near_one(arranged)
+            g = jnp.asarray(stored[_part(path, "g")])
+            v = jnp.asarray(stored[_part(path, "v")])
+            # `_by_output` only permutes the entries, so its transpose, which `jax.vjp` gives, is its inverse.
+            columns, restore_layout = jax.vjp(functools.partial(self._by_output, path), v.astype(jnp.result_type(g, v)))
+            scaled, _ = _near_one(columns)
             weight = scaled * (widened(g).reshape(1, -1) / _length(scaled))
-            (weights[path],) = put_back(weight.astype(arranged.dtype))  # a rearrangement's transpose is its inverse
-        return with_entries(without(params, [_part(path, part) for path in weights for part in "gv"]), weights), state
+            (weights[path],) = restore_layout(weight.astype(columns.dtype))
+        part_paths = [_part(path, part) for path in weights for part in ("g", "v")]
+        return with_entries(without(params, part_paths), weights), state
 
     def _paths(self) -> list[Path]:
+        """Return the paths of the normalized weights in the wrapped layer's params."""
         return [path for path in entries(layout(self.layer, "params")) if dotted(path) in self.names]
 
     def _by_output(self, path: Path, v: jax.Array) -> jax.Array:
@@ -95,15 +107,17 @@ class WeightNorm(Transparent):
 
 
 def _part(path: Path, part: str) -> Path:
+    """Return the path at which the part `"g"` or `"v"` of a weight is stored."""
     return (*path[:-1], f"{path[-1]}_{part}")
 
 
 def _near_one(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Scale each output's weights so that their squares stay in range. Return them with their gain."""
+    """Scale each column by a power of two, so that its squares stay in range. Return the result and the factors."""
     columns = widened(columns)
     gain = gain_for(largest(columns, 0))
     return columns * gain, gain
 
 
 def _length(columns: jax.Array) -> jax.Array:
+    """Return the Euclidean norm of each column, with shape `(1, columns)`."""
     return jnp.sqrt(abs_squared(columns).sum(axis=0, keepdims=True))

@@ -1,4 +1,4 @@
-"""Wrappers that change how a layer is computed, and not what it takes or gives."""
+"""Wrappers that change how a layer is computed, but not its input or its output."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ FROZEN = "frozen_params"  # the entry of a layer's state that holds its frozen w
 
 
 class Transparent(Wrapper):
-    """A wrapper with its layer's inputs, outputs and methods."""
+    """The base of the wrappers that have the same input, output and methods as the layer that they wrap."""
 
     layer: Child = checked(as_layer)
 
@@ -27,19 +27,34 @@ class Transparent(Wrapper):
 
     @property
     def initial_carry(self) -> Callable[..., Tree]:
-        """A wrapped cell's `initial_carry`. It stands here so that a subclass can reach it through `super()`."""
+        """The wrapped cell's `initial_carry`. It is defined here so that a subclass can call it through `super()`."""
         return from_child(self, "initial_carry")
 
 
 class Remat(Transparent):
-    """A layer whose inner values are computed again in the backward pass, rather than kept (Chen et al., 2016).
+    """Recomputes a layer's intermediate values in the backward pass, instead of storing them (Chen et al., 2016).
 
-    It trades time for memory, through `jax.checkpoint`. Outputs, random masks and derivatives are the layer's own.
+    This uses `jax.checkpoint`, and saves memory at the cost of time. The outputs, the random masks and the derivatives
+    are those of the wrapped layer.
 
-    Params and state: the layer's own.
+    - Input: whatever `layer` takes.
+    - Output: the output of `layer`.
+    - Params: the params of `layer`.
+    - State: the state of `layer`.
+
+    Args:
+        layer: A layer or a plain function.
+
+    Examples:
+        >>> model = lux.Remat(lux.Dense(3, 2, lux.relu))
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.ones((5, 3)), params, state)
+        >>> y.shape, sorted(params)
+        ((5, 2), ['bias', 'weight'])
     """
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        # Only the changed entries of the state pass through `jax.checkpoint`, so the others stay the same objects.
         def call() -> tuple[Any, Tree]:
             y, new_state = self.layer(x, params, state)
             return y, changes(new_state, state)
@@ -49,18 +64,27 @@ class Remat(Transparent):
 
 
 class MixedPrecision(Transparent):
-    """A layer that computes in `dtype`, while its params stay as they are stored (Micikevicius et al., 2018).
+    """Computes a layer in `dtype`, while its params are stored in their own dtype (Micikevicius et al., 2018).
 
-    The floating inputs and weights, frozen ones too, are cast to `dtype` on the way in. The output is cast back to
-    the dtype to which they would have promoted, and gradients have their params' dtype. The rest of the state, such
-    as running statistics, is not cast. No loss scaling is done, so prefer bfloat16 to float16.
+    The floating-point inputs and weights, including frozen weights, are cast to `dtype` for the call. The rest of the
+    state, such as running statistics, is not cast. Gradients have the dtype of their params. The layer does no loss
+    scaling, so prefer bfloat16 to float16.
 
-    Params and state: the layer's own.
+    - Input: whatever `layer` takes.
+    - Output: the output of `layer`, cast back to the dtype to which the inputs and the weights would have promoted.
+    - Params: the params of `layer`.
+    - State: the state of `layer`.
+
+    Args:
+        layer: A layer or a plain function.
+        dtype: The real floating-point dtype to compute in, such as `jnp.bfloat16`.
 
     Examples:
         >>> model = lux.MixedPrecision(lux.Dense(3, 2), jnp.bfloat16)
-        >>> model(jnp.ones((5, 3)), *lux.setup(0, model))[0].dtype.name
-        'float32'
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.ones((5, 3)), params, state)
+        >>> params["weight"].dtype.name, y.dtype.name
+        ('float32', 'float32')
     """
 
     dtype: DTypeLike
@@ -69,10 +93,10 @@ class MixedPrecision(Transparent):
         super().__post_init__()
         self.dtype = check_dtype(self.dtype)
         if not jnp.issubdtype(self.dtype, jnp.floating):
-            raise DTypeError(f"expects a real dtype, but got {self.dtype}. Use one such as jnp.bfloat16.")
+            raise DTypeError(f"expects a real dtype, but got {self.dtype}. Pass a dtype such as jnp.bfloat16.")
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        dtype = check_dtype(self.dtype)  # x64 may have been turned off since
+        dtype = check_dtype(self.dtype)  # x64 may have been turned off after the layer was created
         frozen = {path: entry for path, entry in entries(state).items() if FROZEN in path}
         inner_state = with_entries(state, {path: cast(entry, dtype) for path, entry in frozen.items()})
         y, state = self.layer(cast(x, dtype), cast(params, dtype), inner_state)
@@ -81,7 +105,11 @@ class MixedPrecision(Transparent):
 
 
 def _cast_back(y: Any, dtype: DTypeLike) -> Any:
-    """Cast an output, and keep its rounding. XLA may otherwise skip that, so that compiled and eager calls differ."""
+    """Cast an output to a wider dtype, and keep it rounded to half precision.
+
+    XLA may remove a cast to half precision that is followed by a cast back. Compiled and eager calls would then give
+    different numbers. XLA does not remove `reduce_precision`.
+    """
     wide = cast(y, dtype)
     if not (isinstance(y, jax.Array) and is_half(y.dtype)):
         return wide
