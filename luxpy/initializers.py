@@ -1,4 +1,8 @@
-"""The initializers that `jax.nn.initializers` lacks. Like those, each is called to make an `f(key, shape, dtype)`."""
+"""Initializers that `jax.nn.initializers` does not have.
+
+Each function here takes settings and returns an initializer, which is a function `(key, shape, dtype)`. Pass the
+initializer to a layer, as in `lux.Dense(10, 3, init_weight=lux.initializers.sparse(0.7))`.
+"""
 
 import functools
 import math
@@ -20,7 +24,10 @@ _F = TypeVar("_F", bound=Callable[..., Initializer])
 
 
 def _maker(make: _F) -> _F:
-    """Name a maker of initializers in its errors, and notice when it is used as an initializer itself."""
+    """Decorate a function that returns an initializer.
+
+    The decorated function puts its name in its errors. It raises if it is called as if it were the initializer.
+    """
 
     @functools.wraps(make)
     @naming(make.__name__)
@@ -28,7 +35,7 @@ def _maker(make: _F) -> _F:
         if len(args) > 1 and isinstance(args[1], tuple):
             raise ArgumentError(
                 f"expects its settings, but got a key and a shape. Call it to make the initializer: "
-                f"{make.__name__}(...)."
+                f"pass {make.__name__}(...) to the layer."
             )
         return make(*args, **kwargs)
 
@@ -39,36 +46,56 @@ def _maker(make: _F) -> _F:
 def sparse(sparsity: float, stddev: float = 0.01) -> Initializer:
     """Return an initializer that connects each output to a few inputs, chosen at random (Martens, 2010).
 
-    The weight is `(in, out)` or a kernel `(*kernel, in, out)`. Of each output's incoming weights, the fraction
-    `sparsity` is zero, rounded up but leaving at least one. The others are normal with deviation `stddev`.
+    Args:
+        sparsity: The fraction of each output's incoming weights that are zero, in `[0, 1)`. The number of zeros is
+            rounded up, but each output keeps at least one nonzero weight.
+        stddev: The standard deviation of the other weights, which are normal with mean 0.
+
+    Returns:
+        A function `(key, shape, dtype)` that draws a weight `(in, out)` or a convolution kernel `(*kernel, in, out)`.
 
     Examples:
-        >>> weight = lux.initializers.sparse(0.7)(jax.random.key(0), (10, 3))
+        >>> init = lux.initializers.sparse(0.7)
+        >>> weight = init(jax.random.key(0), (10, 3))
         >>> (weight == 0).sum(axis=0).tolist()
         [7, 7, 7]
     """
-    sparsity, stddev = check_number("sparsity", sparsity, "[0, 1)"), check_number("stddev", stddev, "(0, inf)")
-    return functools.partial(_sparse, sparsity=sparsity, stddev=stddev)  # layers compare partials by value
+    sparsity = check_number("sparsity", sparsity, "[0, 1)")
+    stddev = check_number("stddev", stddev, "(0, inf)")
+    # Layers compare partials by their contents, so equal settings give equal layers. A closure would not.
+    return functools.partial(_sparse, sparsity=sparsity, stddev=stddev)
 
 
 @_maker
 def identity(gain: float = 1.0, *, groups: int = 1) -> Initializer:
-    """Return an initializer under which a layer passes its input on, times `gain`.
+    """Return an initializer whose weight passes the input through, multiplied by `gain`.
 
-    A weight `(in, out)` is the identity matrix, cut or padded with zeros. A kernel `(*kernel, in / groups, out)` has
-    that matrix at its centre for each of the convolution's `groups`, and is zero elsewhere: with `padding="same"`
-    and no dilation of an even kernel, the convolution is then the identity.
+    A weight `(in, out)` is the identity matrix, cropped or padded with zeros if it is not square. A convolution kernel
+    `(*kernel, in / groups, out)` has that matrix at its centre for each group, and is zero elsewhere. With
+    `padding="same"`, the convolution is then the identity, unless a kernel of even length is dilated. The layer still
+    adds its bias and applies its activation.
+
+    Args:
+        gain: The value on the diagonal.
+        groups: The `groups` of the convolution that uses the initializer.
+
+    Returns:
+        A function `(key, shape, dtype)` that returns the weight. It does not use the key.
 
     Examples:
-        >>> lux.initializers.identity()(jax.random.key(0), (2, 3)).tolist()
+        >>> init = lux.initializers.identity()
+        >>> init(jax.random.key(0), (2, 3)).tolist()
         [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
     """
     return functools.partial(_identity, gain=check_number("gain", gain), groups=check_size("groups", groups))
 
 
 def _weight_shape(shape: Any) -> tuple[int, ...]:
-    if len(shape := check_shape("shape", shape)) < 2:
-        raise ShapeError(f"expects a weight's shape, (..., in, out), but got {shape}. Use another for a bias.")
+    shape = check_shape("shape", shape)
+    if len(shape) < 2:
+        raise ShapeError(
+            f"expects a weight's shape, (..., in, out), but got {shape}. Use another initializer for a bias."
+        )
     return shape
 
 
@@ -76,9 +103,10 @@ def _weight_shape(shape: Any) -> tuple[int, ...]:
 def _sparse(key: jax.Array, shape: Any, dtype: DTypeLike = jnp.float32, *, sparsity: float, stddev: float) -> jax.Array:
     shape, dtype = _weight_shape(shape), check_dtype(dtype)
     fan_in = math.prod(shape[:-1])
-    zeros = min(math.ceil(round(sparsity * fan_in, 6)), fan_in - 1)  # 0.07 * 100 is a little over 7
+    # Round before the ceiling, because 0.07 * 100 is slightly more than 7 in floating point.
+    zero_count = min(math.ceil(round(sparsity * fan_in, 6)), fan_in - 1)
     value_key, place_key = jax.random.split(key)
-    kept = jnp.broadcast_to(jnp.arange(fan_in)[:, None] >= zeros, (fan_in, shape[-1]))
+    kept = jnp.broadcast_to(jnp.arange(fan_in)[:, None] >= zero_count, (fan_in, shape[-1]))
     kept = jax.random.permutation(place_key, kept, independent=True).reshape(shape)
     values = stddev * jax.random.normal(value_key, shape, jnp.promote_types(dtype, jnp.float32))
     return jnp.where(kept, values, 0).astype(dtype)
@@ -89,6 +117,10 @@ def _identity(key: jax.Array, shape: Any, dtype: DTypeLike = jnp.float32, *, gai
     shape, dtype = _weight_shape(shape), check_dtype(dtype)
     *kernel, inputs, outputs = shape
     if outputs % groups:
-        raise ShapeError(f"expects `groups` to divide the {outputs} outputs, but got {groups}. Give the layer's own.")
+        raise ShapeError(
+            f"expects `groups` to divide the {outputs} outputs, but got {groups}. "
+            "Pass the same `groups` as to the layer."
+        )
     matrix = jnp.tile(gain * jnp.eye(inputs, outputs // groups, dtype=dtype), (1, groups))
-    return jnp.zeros(shape, dtype).at[tuple((size - 1) // 2 for size in kernel)].set(matrix)
+    centre = tuple((size - 1) // 2 for size in kernel)
+    return jnp.zeros(shape, dtype).at[centre].set(matrix)

@@ -34,40 +34,49 @@ from luxpy.layers.linear import Dense
 
 
 class MultiHeadAttention(Layer):
-    """Attention in `heads` runs of adjacent features, between four dense projections (Vaswani et al., 2017).
+    """Multi-head attention, with `softmax(q @ k.T / sqrt(head_size)) @ v` in each head (Vaswani et al., 2017).
 
-    The input is `x`, `(q, kv)`, `(q, k, v)` or `(q, k, v, mask)`. The queries are `(batch, q, features)`, the keys and
-    the values are `(batch, kv, kv_features)`, and the output has the shape of the queries.
+    Dense layers project the queries, the keys and the values. Each head takes `head_size = features / heads` adjacent
+    features of the projections. A fourth dense layer projects the joined outputs of the heads.
 
-    The mask is None, or booleans that are true where a query may see a key. It broadcasts to `(batch, heads, q, kv)`
-    from the right: pass `real[:, None, None]` for padding `real (batch, kv)`, and `mask[:, None]` for a mask
-    `(batch, q, kv)`. A 2-D mask is `(q, kv)`, and warns if it could also be `(batch, kv)`. Masked steps must be finite.
-    A query that may see no key has scores of zero and takes nothing from the values.
+    - Input: `x` for self-attention, or a tuple `(q, kv)`, `(q, k, v)` or `(q, k, v, mask)`. The queries are
+      `(batch, q_len, features)`. The keys and the values are `(batch, kv_len, kv_features)`.
+    - Output: an array with the shape of the queries. With `return_scores`, the tuple `(y, scores)`.
+    - Params: `q_proj` and `out_proj` each hold the params of a `Dense(features, features)`. `k_proj` and `v_proj` each
+      hold the params of a `Dense(kv_features, kv_heads * head_size)`.
+    - State: an empty entry for each projection. With `dropout`, also `key` and `mode`.
 
-    Any of the sequences may be a `Padded`. Each sample then gets what it would get with its masked steps left out, and
-    the output is a `Padded` if the queries are.
+    The mask is `None`, or a boolean array that is true where a query may attend to a key. It must broadcast to
+    `(batch, heads, q_len, kv_len)`. So pass `mask[:, None, None]` for a padding mask `(batch, kv_len)`, and
+    `mask[:, None]` for a mask `(batch, q_len, kv_len)`. A 2-D mask is read as `(q_len, kv_len)`, with a warning if it
+    could also be `(batch, kv_len)`. The masked steps must hold finite numbers. A query that may attend to no key has
+    scores of zero, and takes nothing from the values.
+
+    Each sequence may be a `Padded`. Every sample then gets the result that it would get without its masked steps. The
+    output is a `Padded` if the queries are a `Padded`.
 
     Args:
-        kv_heads: The number of heads of the keys and the values, by default `heads`. Each serves `heads / kv_heads`
-            adjacent heads of the queries, as in grouped-query attention. The mask and the scores still have `heads`.
-        kv_features: The number of features of the keys and the values that come in, by default `features`.
-        causal: `True` lets query i see only the keys up to i, and warns if there are fewer queries than keys. `"end"`
-            aligns the last query with the last key, so query i sees the keys up to `i + kv - q`.
-        use_bias: Whether the projections have a bias.
+        features: The number of features of the queries and of the output, for all heads together.
+        heads: The number of heads. It must divide `features`.
+        kv_heads: The number of heads of the keys and the values. The default is `heads`. A smaller number gives
+            grouped-query attention, in which `heads / kv_heads` adjacent query heads share their keys and values. The
+            mask and the scores still have `heads` heads.
+        kv_features: The number of features of the keys and the values in the input. The default is `features`.
+        causal: With `True`, query `i` attends only to the keys up to `i`, and the layer warns if there are fewer
+            queries than keys. `"end"` aligns the last query with the last key, so that query `i` attends to the keys up
+            to `i + kv_len - q_len`.
+        use_bias: Whether the four projections add a bias.
         dropout: The probability of dropping each score in train mode.
-        return_scores: Give `(y, scores)`, with the weights `(batch, heads, q, kv)` that were applied, after dropout.
-        cudnn: On an NVIDIA GPU, use cuDNN's fused kernel, which has a first-order reverse gradient only. It needs
-            float16 or bfloat16, a multiple of 8 features up to 128 in each head, and neither `dropout` nor
-            `return_scores`. Other devices use the plain formula. Params and state are the same either way.
-
-    Params: `q_proj` and `out_proj`, each those of a `Dense(features, features)`; `k_proj` and `v_proj`, each those of a
-    `Dense(kv_features, kv_heads * features / heads)`.
-
-    State: an empty entry for each projection and, with `dropout`, `key` and `mode`.
+        return_scores: Whether to also return the attention weights `(batch, heads, q_len, kv_len)`, after dropout.
+        cudnn: Whether to ask for cuDNN's fused kernel on an NVIDIA GPU. That kernel has only first derivatives in
+            reverse mode. It needs float16 or bfloat16, a head size that is a multiple of 8 and at most 128, and neither
+            `dropout` nor `return_scores`. Other devices use the plain formula. The params and the state do not depend
+            on this option. The kernel has not been run on a GPU.
 
     Examples:
         >>> model = lux.MultiHeadAttention(8, 2, causal=True, return_scores=True)
-        >>> (y, scores), state = model(jnp.ones((3, 5, 8)), *lux.setup(0, model))
+        >>> params, state = lux.setup(0, model)
+        >>> (y, scores), state = model(jnp.ones((3, 5, 8)), params, state)
         >>> y.shape, scores.shape
         ((3, 5, 8), (3, 2, 5, 5))
     """
@@ -88,25 +97,26 @@ class MultiHeadAttention(Layer):
         if self.features % self.heads:
             raise ArgumentError(
                 f"expects `heads` to divide the {self.features} features, but got {self.heads}. "
-                "Give a number that does: `features` counts all heads together."
+                "Pass a divisor of `features`, which is the total for all heads."
             )
-        kv_heads, kv_features = self.kv_heads or self.heads, self.kv_features or self.features
+        kv_heads = self.kv_heads or self.heads
+        kv_features = self.kv_features or self.features
         if self.heads % kv_heads:
             raise ArgumentError(
                 f"expects `kv_heads` to divide the {self.heads} heads, but got {kv_heads}. "
-                "Pass a number that does: each head of the keys serves an equal group of the queries' heads."
+                "Pass a divisor of `heads`, so that the query heads form groups of equal size."
             )
         head_size = self.features // self.heads
         if self.cudnn:
             check_cudnn_options(self.dropout, self.return_scores)
             check_head_size(head_size)
-        # A default that is spelled out gives an equal layer.
+        # Store a default as None, so that the layer compares equal whether or not the default was passed.
         self.kv_heads = None if kv_heads == self.heads else kv_heads
         self.kv_features = None if kv_features == self.features else kv_features
-        whole, grouped = (self.features, self.features), (kv_features, kv_heads * head_size)
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            Dense(*sizes, use_bias=self.use_bias) for sizes in (whole, grouped, grouped, whole)
-        )
+        self.q_proj = Dense(self.features, self.features, use_bias=self.use_bias)
+        self.k_proj = Dense(kv_features, kv_heads * head_size, use_bias=self.use_bias)
+        self.v_proj = Dense(kv_features, kv_heads * head_size, use_bias=self.use_bias)
+        self.out_proj = Dense(self.features, self.features, use_bias=self.use_bias)
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         own_key, key = jax.random.split(key)
@@ -115,55 +125,77 @@ class MultiHeadAttention(Layer):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         if self.kv_features and not isinstance(x, tuple):
             raise StructureError(
-                f"expects queries of {self.features} features and keys of {self.kv_features}, but got one sequence "
-                "for both. Pass (q, kv), or leave `kv_features` out for self-attention."
+                f"expects queries of {self.features} features and keys of {self.kv_features} features, but got one "
+                "sequence for both. Pass (q, kv), or leave `kv_features` out for self-attention."
             )
         *sequences, mask = _unpack(x)
-        real_queries, *real_keys = (x.mask if isinstance(x, Padded) else None for x in sequences)
+        query_mask, key_mask, value_mask = (part.mask if isinstance(part, Padded) else None for part in sequences)
+        kv_features = self.kv_features or self.features
+        kv_noun = "features of keys and values (`kv_features`)"
         q = _sequence(sequences[0], self.features, "features")
-        noun = "features of keys and values (`kv_features`)"
-        k, v = (_sequence(x, self.kv_features or self.features, noun) for x in sequences[1:])
+        k = _sequence(sequences[1], kv_features, kv_noun)
+        v = _sequence(sequences[2], kv_features, kv_noun)
         check_sequences(q, k, v)
-        mask, causal = check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1])), self.causal
+
+        mask = check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
+        causal = self.causal
         if causal is True:
             warn_if_keys_are_hidden(q.shape[1], k.shape[1])
-        if any(isinstance(x, Padded) for x in sequences):
-            allowed = padding_mask(_all_real(q, [real_queries]), _all_real(k, real_keys), causal)
-            mask, causal = allowed if mask is None else mask & allowed, False
-        key, state = next_key(self.dropout, state)
+        if any(isinstance(part, Padded) for part in sequences):
+            allowed = padding_mask(_all_real(q, [query_mask]), _all_real(k, [key_mask, value_mask]), causal)
+            mask = allowed if mask is None else mask & allowed
+            causal = False  # `allowed` already includes the causal mask
+
+        dropout_key, state = next_key(self.dropout, state)
         state = dict(state)
+        head_size = self.features // self.heads
 
         def project(name: str, x: jax.Array) -> jax.Array:
             y, state[name] = getattr(self, name)(x, params[name], state[name])
             return y
 
-        def in_heads(name: str, x: jax.Array) -> jax.Array:
-            y = as_inexact(project(name, x)).reshape(*x.shape[:2], -1, self.features // self.heads)
-            return y if y.shape[2] == self.heads else jnp.repeat(y, self.heads // y.shape[2], axis=2)
+        def project_to_heads(name: str, x: jax.Array) -> jax.Array:
+            y = as_inexact(project(name, x)).reshape(*x.shape[:2], -1, head_size)
+            if y.shape[2] == self.heads:
+                return y
+            return jnp.repeat(y, self.heads // y.shape[2], axis=2)  # grouped-query attention
 
-        queries, keys, values = in_heads("q_proj", q), in_heads("k_proj", k), in_heads("v_proj", v)
+        queries = project_to_heads("q_proj", q)
+        keys = project_to_heads("k_proj", k)
+        values = project_to_heads("v_proj", v)
         check_real(queries, keys, values)
-        keys = jnp.where(jnp.isinf(keys), jnp.nan, keys)  # or a key that overflows could get a weight of zero
+        # A key that has overflowed could get a weight of zero, which would hide the overflow. NaN shows it.
+        keys = jnp.where(jnp.isinf(keys), jnp.nan, keys)
+
         options: dict[str, Any] = {"causal": causal, "scale": queries.shape[-1] ** -0.5}
         if self.cudnn:
             check_cudnn_inputs(queries, keys, values, options["scale"])
-            y, scores = attend_with_cudnn(queries, keys, values, mask, **options), None
+            y = attend_with_cudnn(queries, keys, values, mask, **options)
+            scores = None
         else:
-            rate = 0.0 if key is None else self.dropout
-            y, scores = attend(queries, keys, values, mask, key, rate=rate, return_scores=self.return_scores, **options)
+            rate = 0.0 if dropout_key is None else self.dropout
+            y, scores = attend(
+                queries, keys, values, mask, dropout_key, rate=rate, return_scores=self.return_scores, **options
+            )
+
         y = project("out_proj", y.reshape(q.shape))
-        y = y if real_queries is None else with_mask(y, real_queries)
-        return ((y, scores) if self.return_scores else y), state
+        if query_mask is not None:
+            y = with_mask(y, query_mask)
+        if self.return_scores:
+            return (y, scores), state
+        return y, state
 
 
 def _sequence(x: Any, features: int, noun: str) -> jax.Array:
+    """Check a sequence, and return it as an array `(batch, time, features)` with zeros at the masked steps."""
     x = zero_padding(x) if isinstance(x, Padded) else x
     return with_features(with_axes(x, "batch", "time", "features"), features, noun)
 
 
 def _all_real(x: jax.Array, masks: list[jax.Array | None]) -> jax.Array:
     """Return `(batch, time)` booleans, true for the steps of `x` that none of the masks hides."""
-    return functools.reduce(operator.and_, (mask for mask in masks if mask is not None), jnp.ones(x.shape[:2], bool))
+    given = [mask for mask in masks if mask is not None]
+    return functools.reduce(operator.and_, given, jnp.ones(x.shape[:2], bool))
 
 
 def _unpack(x: Any) -> tuple[Any, Any, Any, Any]:
@@ -172,8 +204,10 @@ def _unpack(x: Any) -> tuple[Any, Any, Any, Any]:
         return x, x, x, None
     expected = "expects x, (q, kv), (q, k, v) or (q, k, v, mask), but got"
     if is_layer_result(x) or not 2 <= len(x) <= 4:
-        fix = UNPACK_FIRST if is_layer_result(x) else "Pass one of those."
+        fix = UNPACK_FIRST if is_layer_result(x) else "Pass the input in one of these forms."
         raise StructureError(f"{expected} {describe(x)}. {fix}")
-    if len(x) < 4 and getattr(x[-1], "dtype", None) == "bool":
-        raise StructureError(f"{expected} a mask as input {len(x)}. It comes fourth, as in (x, x, x, mask).")
-    return x if len(x) == 4 else (x[0], x[1], x[-1], None)
+    if len(x) == 4:
+        return x
+    if getattr(x[-1], "dtype", None) == "bool":
+        raise StructureError(f"{expected} a mask as input {len(x)}. The mask comes fourth, as in (x, x, x, mask).")
+    return x[0], x[1], x[-1], None

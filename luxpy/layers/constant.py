@@ -1,4 +1,4 @@
-"""Initial values that come from data."""
+"""Constant arrays, such as statistics of the data, that a layer holds in a field to initialize its state."""
 
 from typing import Any
 
@@ -15,21 +15,27 @@ from luxpy.core.value import Value
 
 
 def real_array(name: str, value: Any) -> np.ndarray:
-    """Require finite real numbers that can be read now, and return them in float64."""
+    """Require finite real numbers that are not traced, and return them as a float64 NumPy array."""
     array = as_host_array(value)
-    if not is_concrete(array) or np.iscomplexobj(array):
-        got, fix = ("complex", "Split the two parts.") if is_concrete(array) else ("traced", "Do this outside jit.")
-        raise DTypeError(f"expects known real numbers for `{name}`, but got {got} ones. {fix}")
+    if not is_concrete(array):
+        raise DTypeError(
+            f"expects concrete real numbers for `{name}`, but got a traced array. Create the layer outside jit."
+        )
+    if np.iscomplexobj(array):
+        raise DTypeError(
+            f"expects real numbers for `{name}`, but got complex numbers. "
+            "Pass the real and imaginary parts as separate features."
+        )
     array = np.asarray(array, np.float64)
-    check_values(array, np.isfinite, f"finite `{name}`", "Drop or fill such entries.")
+    check_values(array, np.isfinite, f"finite `{name}`", "Remove or replace the NaN and infinite entries.")
     return array
 
 
 class Constant(Value):
-    """An array's numbers, in a form that a layer's field can hold.
+    """An array stored as bytes, so that it is hashable and can be a field of a layer.
 
-    A layer reads it in `init_state` only. So `setup` gives the right state wherever the layer is nested, and the
-    numbers in use are always those of the state.
+    A layer reads these numbers only in `init_state`. So `setup` creates the right state wherever the layer is nested,
+    and a call always uses the numbers in the state.
     """
 
     def __init__(self, array: Any) -> None:

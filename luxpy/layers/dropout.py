@@ -1,4 +1,4 @@
-"""Layers that drop entries at random in train mode, and pass their input on in test mode."""
+"""Layers that drop entries at random in train mode, and change no value in test mode."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
@@ -25,7 +25,10 @@ def random_state(key: jax.Array) -> Tree:
 
 
 def next_key(rate: float, state: Tree) -> tuple[jax.Array | None, Tree]:
-    """Return a key to draw with and the advanced state, or None and the same state if nothing is to be dropped."""
+    """Return a random key for one mask, and the state with its key advanced.
+
+    In test mode, or with a rate of 0, return None and the unchanged state.
+    """
     if not (rate and state["mode"].training):
         return None, state
     kept, used = jax.random.split(state["key"])
@@ -33,6 +36,8 @@ def next_key(rate: float, state: Tree) -> tuple[jax.Array | None, Tree]:
 
 
 class _Dropout(Layer):
+    """The base of the dropout layers."""
+
     rate: float = checked(check_rate)
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
@@ -40,16 +45,19 @@ class _Dropout(Layer):
 
 
 class Dropout(_Dropout):
-    """Zeroes each entry with probability `rate`, and divides the rest by `1 - rate` (Srivastava et al., 2014).
+    """Sets each entry to zero with probability `rate`, and divides the others by `1 - rate` (Srivastava et al., 2014).
 
-    It maps an array to one of its shape, and a `Padded` step by step. In test mode it changes nothing.
+    In test mode the layer changes no value.
+
+    - Input: an array of any shape. A `Padded` is mapped at each time step.
+    - Output: an array with the shape of the input.
+    - Params: none.
+    - State: `key` and `mode`. The same state gives the same mask, so pass the returned state to the next call.
 
     Args:
-        rate: The probability of dropping, from 0 to below 1.
-        shared_axes: The axes, counting the batch, along which the mask is the same. `(1, 2)` drops whole channels of
-            images, and `1` gives a sequence one mask for all its steps.
-
-    No params. State: `key` and `mode`. The same state gives the same mask, so pass the returned one to the next call.
+        rate: The probability of dropping an entry, in `[0, 1)`.
+        shared_axes: The axes along which the mask is constant, where axis 0 is the batch. `(1, 2)` drops whole channels
+            of images. `1` uses the same mask for all time steps of a sequence.
 
     Examples:
         >>> model = lux.Dropout(0.5)
@@ -57,7 +65,8 @@ class Dropout(_Dropout):
         >>> y, state = model(jnp.ones(100), params, state)
         >>> np.unique(y).tolist()
         [0.0, 2.0]
-        >>> model(jnp.ones(3), params, lux.testmode(state))[0].tolist()
+        >>> y, _ = model(jnp.ones(3), params, lux.testmode(state))
+        >>> y.tolist()
         [1.0, 1.0, 1.0]
     """
 
@@ -69,40 +78,62 @@ class Dropout(_Dropout):
         x = as_inexact(x)
         shape = mask_shape(x.shape, check_axes(self.shared_axes))
         key, state = next_key(self.rate, state)
-        return x if key is None else drop(key, x, self.rate, shape), state
+        if key is None:
+            return x, state
+        return drop(key, x, self.rate, shape), state
 
 
 class AlphaDropout(_Dropout):
-    """Dropout for selu networks, which keeps a mean of 0 and a variance of 1 (Klambauer et al., 2017).
+    """Dropout for selu networks, which preserves a mean of 0 and a variance of 1 (Klambauer et al., 2017).
 
-    Each entry is set to selu's lower limit with probability `rate`, and the result is scaled and shifted. It maps an
-    array to one of its shape. In test mode it changes nothing.
+    Each entry is set to the lower limit of selu with probability `rate`. The result is then scaled and shifted. In test
+    mode the layer changes no value.
 
-    No params. State: `key` and `mode`, as Dropout's.
+    - Input: an array of any shape. A `Padded` is mapped at each time step.
+    - Output: an array with the shape of the input.
+    - Params: none.
+    - State: `key` and `mode`. The same state gives the same mask, so pass the returned state to the next call.
+
+    Args:
+        rate: The probability of dropping an entry, in `[0, 1)`.
+
+    Examples:
+        >>> model = lux.AlphaDropout(0.5)
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.zeros(100), params, state)
+        >>> [round(value, 2) for value in np.unique(y).tolist()]  # the dropped and the kept entries
+        [-0.78, 0.78]
     """
 
     @stepwise
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         x = as_inexact(x)
         key, state = next_key(self.rate, state)
-        return x if key is None else alpha_drop(key, x, self.rate), state
+        if key is None:
+            return x, state
+        return alpha_drop(key, x, self.rate), state
 
 
 class VariationalHiddenDropout(_Dropout):
-    """Dropout that keeps one mask from call to call (Gal and Ghahramani, 2016).
+    """Dropout that keeps the same mask from call to call (Gal and Ghahramani, 2016).
 
-    So inside a recurrent cell, a fixed-point iteration or an ODE's field, every step drops the same units. It maps an
-    array to one of its shape. In test mode it changes nothing.
+    Inside a recurrent cell, a fixed-point iteration or the vector field of an ODE, every step then drops the same
+    units. In test mode the layer changes no value.
 
-    A `Recurrence` renews the masks in its cell after each batch of sequences. Anywhere else, call `renew` once a
-    batch, in the objective or in the layer around your loop, or the same units stay dropped for the whole of training.
+    A `Recurrence` renews the masks in its cell after each batch of sequences. Anywhere else, call `renew` once per
+    batch, in the objective or in the layer that contains your loop. Otherwise the same units stay dropped for the whole
+    of training.
+
+    - Input: an array whose trailing axes fit `shape`. A `Padded` is mapped at each time step.
+    - Output: an array with the shape of the input.
+    - Params: none.
+    - State: `mask_key` and `mode`. A call does not change them.
 
     Args:
-        rate: The probability of dropping, from 0 to below 1.
-        shape: The mask's shape, which broadcasts against the input's trailing axes. None stands for the input's own
-            length: `(None, hidden)` gives each sample of any batch its own mask, and `hidden` gives one to all.
-
-    No params. State: `mask_key` and `mode`. A call returns them as they came.
+        rate: The probability of dropping an entry, in `[0, 1)`.
+        shape: The shape of the mask, which broadcasts against the input's trailing axes. `None` stands for the input's
+            length on that axis. So `(None, hidden)` draws a separate mask for each sample, whatever the batch size, and
+            `hidden` draws one mask for all samples.
 
     Examples:
         >>> model = lux.VariationalHiddenDropout(0.5, (None, 16))
@@ -128,23 +159,35 @@ class VariationalHiddenDropout(_Dropout):
     @stepwise
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         assert isinstance(self.shape, tuple)
-        x = as_inexact(with_trailing(x, tuple(size or 1 for size in self.shape), broadcast=True))
+        trailing = tuple(size or 1 for size in self.shape)  # a 1 matches any length
+        x = as_inexact(with_trailing(x, trailing, broadcast=True))
+        if not (self.rate and state["mode"].training):
+            return x, state
         shape = tuple(size or x.shape[axis] for axis, size in enumerate(self.shape, -len(self.shape)))
-        return drop(state["mask_key"], x, self.rate, shape) if self.rate and state["mode"].training else x, state
+        return drop(state["mask_key"], x, self.rate, shape), state
 
     @staticmethod
     def renew(state: Tree) -> Tree:
-        """Return a state, one layer's or a whole model's, with a new mask for each such layer in train mode."""
+        """Draw a new mask for every `VariationalHiddenDropout` that is in train mode.
+
+        Args:
+            state: The state of one such layer, or of a whole model.
+
+        Returns:
+            A state with the same structure, in which each `mask_key` in train mode is advanced.
+        """
         if not isinstance(state, Mapping):
             raise StructureError(
-                f"renew expects a state, but got {describe(state)}. The mask is not in the model: "
+                f"renew expects a state, but got {describe(state)}. The state determines the mask, so "
                 "write `state = lux.VariationalHiddenDropout.renew(state)`."
             )
 
-        def is_ours(node: Any) -> bool:
+        def needs_new_mask(node: Any) -> bool:
             return isinstance(node, Mapping) and node.keys() == {"mask_key", "mode"} and node["mode"].training
 
         def renewed(node: Any) -> Any:
-            return {**node, "mask_key": jax.random.split(node["mask_key"])[0]} if is_ours(node) else node
+            if not needs_new_mask(node):
+                return node
+            return {**node, "mask_key": jax.random.split(node["mask_key"])[0]}
 
-        return jax.tree.map(renewed, state, is_leaf=is_ours)
+        return jax.tree.map(renewed, state, is_leaf=needs_new_mask)

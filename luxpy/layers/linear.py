@@ -1,4 +1,4 @@
-"""Layers that are linear in their input, up to the activation."""
+"""`Dense`, `Scale` and `Bilinear`: layers that are linear in each input, followed by a bias and an activation."""
 
 import math
 from dataclasses import KW_ONLY
@@ -76,10 +76,24 @@ class Dense(Layer):
 class Scale(Layer):
     """The elementwise layer `activation(x * weight + bias)`.
 
-    `shape` broadcasts against the input's trailing axes, and the output has the input's shape. One integer is the
-    size of the last axis. A `Padded` is mapped step by step.
+    - Input: an array whose trailing axes fit `shape`. A `Padded` is mapped at each time step.
+    - Output: an array with the shape of the input.
+    - Params: `weight` and `bias`, both of shape `shape`.
+    - State: none.
 
-    Params: `weight` (ones) and `bias` (zeros), both of `shape`. No state.
+    Args:
+        shape: The shape of the weight, which broadcasts against the input's trailing axes. One integer is the size of
+            the last axis.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        use_bias: Whether the layer adds a bias.
+        init_weight: A function `(key, shape, dtype)` that draws the weight. By default the weight is all ones.
+        init_bias: A function `(key, shape, dtype)` that draws the bias. By default the bias is zero.
+
+    Examples:
+        >>> model = lux.Scale(2, use_bias=False)
+        >>> y, state = model(jnp.ones((1, 2)), {"weight": jnp.array([2.0, 3.0])}, {})
+        >>> y.tolist()
+        [[2.0, 3.0]]
     """
 
     shape: int | tuple[int, ...] = checked(check_shape)
@@ -105,17 +119,29 @@ class Scale(Layer):
 
 
 class Bilinear(Layer):
-    """The layer whose output k is `activation(a @ weight[:, :, k] @ b + bias[k])`.
+    """The layer with two inputs whose output `k` is `activation(a @ weight[:, :, k] @ b + bias[k])`.
 
-    It maps `(a, b)`, of shapes `(..., in1_features)` and `(..., in2_features)` with the same leading axes, to
-    `(..., out_features)`. One array stands for both.
+    - Input: a tuple of arrays `a (..., in1_features)` and `b (..., in2_features)` with the same leading axes. If the
+      two sizes are equal, a single array may be passed, and is used as both `a` and `b`.
+    - Output: an array `(..., out_features)`.
+    - Params: `weight (in1_features, in2_features, out_features)` and `bias (out_features,)`.
+    - State: none.
 
-    Params: `weight (in1_features, in2_features, out_features)` and `bias (out_features,)`, uniform within
-    `1 / sqrt(in1_features)`. No state.
+    Args:
+        in1_features: The size of the last axis of `a`.
+        in2_features: The size of the last axis of `b`.
+        out_features: The size of the output's last axis.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        use_bias: Whether the layer adds a bias.
+        init_weight: A function `(key, shape, dtype)` that draws the weight. By default the weight is uniform within
+            `±1 / sqrt(in1_features)`.
+        init_bias: A function `(key, shape, dtype)` that draws the bias. By default the bias is uniform within the same
+            bounds.
 
     Examples:
         >>> model = lux.Bilinear(3, 4, 2)
-        >>> y, state = model((jnp.ones((5, 3)), jnp.ones((5, 4))), *lux.setup(0, model))
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model((jnp.ones((5, 3)), jnp.ones((5, 4))), params, state)
         >>> y.shape
         (5, 2)
     """
@@ -147,7 +173,7 @@ class Bilinear(Layer):
         if a.shape[:-1] != b.shape[:-1]:
             raise ShapeError(
                 f"expects a and b with the same leading axes, but got shapes {a.shape} and {b.shape}. "
-                "Pair each a with one b, or repeat one with jnp.broadcast_to."
+                "Pass one row of b per row of a, or repeat the smaller input with jnp.broadcast_to."
             )
         return fuse(self.activation, _bilinear, (a, b, params["weight"]), params.get("bias")), state
 
@@ -157,5 +183,6 @@ def _scaled(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _bilinear(a: jax.Array, b: jax.Array, weight: jax.Array) -> jax.Array:
-    dtype = jnp.result_type(a, b, weight)  # first, or two integer inputs could overflow in their product
+    # Promote before multiplying, because the product of two integer inputs could overflow.
+    dtype = jnp.result_type(a, b, weight)
     return jnp.einsum("...i,...j,ijk->...k", a.astype(dtype), b.astype(dtype), weight)

@@ -14,17 +14,26 @@ from luxpy.layers.linear import Dense
 
 
 class ModifiedMLP(Layer):
-    """An MLP whose hidden layers are gates between two encodings of the input, made for physics-informed training.
+    """The gated multilayer perceptron for physics-informed training (Wang, Teng and Perdikaris, 2021).
 
-    It maps `(..., widths[0])` to `(..., widths[-1])`, and takes `MLP`'s arguments, with all hidden widths equal. With
-    `u = encoder_u(x)` and `v = encoder_v(x)`, each hidden layer's output `z` is passed on as `(1 - z) * u + z * v`
-    (Wang, Teng and Perdikaris, 2021).
+    Two dense layers encode the input as `u = encoder_u(x)` and `v = encoder_v(x)`. The output `z` of each hidden layer
+    acts as a gate between the two encodings: the next layer gets `(1 - z) * u + z * v`.
 
-    Params: `encoder_u`, `encoder_v`, `layer_1`, `layer_2`, ..., each a Dense layer's. No state.
+    - Input: an array `(..., widths[0])`. A `Padded` is mapped at each time step.
+    - Output: an array `(..., widths[-1])`.
+    - Params: `encoder_u`, `encoder_v`, `layer_1`, `layer_2`, and so on, each with the params of a `Dense` layer.
+    - State: an empty entry for each of those layers.
+
+    Args:
+        widths: The number of features of the input, of each hidden layer and of the output. There must be at least one
+            hidden layer, and all hidden widths must be equal.
+        activation: The activation of the encoders and the hidden layers, as a function or its name.
+        final_activation: The activation of the last layer. `None` applies no activation.
 
     Examples:
         >>> model = lux.ModifiedMLP((2, 32, 32, 1))
-        >>> y, state = model(jnp.ones((5, 2)), *lux.setup(0, model))
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.ones((5, 2)), params, state)
         >>> y.shape
         (5, 1)
     """
@@ -38,7 +47,7 @@ class ModifiedMLP(Layer):
         if len(set(widths[1:-1])) != 1:
             raise ArgumentError(
                 f"expects one or more hidden widths, all equal, but got the widths {widths}. "
-                "List them as in ModifiedMLP((2, 32, 32, 1))."
+                "Pass the input, hidden and output widths, as in ModifiedMLP((2, 32, 32, 1))."
             )
         encoders = {name: Dense(widths[0], widths[1], activation) for name in ("encoder_u", "encoder_v")}
         self.layers = {**MLP(widths, activation, final_activation=final_activation).layers, **encoders}
@@ -53,9 +62,9 @@ class ModifiedMLP(Layer):
 
         *hidden, last, first_encoder, second_encoder = self.layers
         u = call(first_encoder, x)
-        gap = call(second_encoder, x) - u
+        v_minus_u = call(second_encoder, x) - u
         for name in hidden:
-            x = u + call(name, x) * gap
+            x = u + call(name, x) * v_minus_u  # equal to (1 - z) * u + z * v, with one product fewer
         return call(last, x), new_state
 
     def _lux_place(self, address: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Layers that bring their input to mean 0 and variance 1, and then scale and shift it."""
+"""Layers that normalize their input by its own statistics, and then apply a learnable scale and bias."""
 
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
@@ -28,10 +28,18 @@ from luxpy.kernels.normalization import normalize_channels, normalize_groups, no
 
 
 def _affine(shape: int | tuple[int, ...], dtype: DTypeLike, *, scale: bool, bias: bool) -> Tree:
-    return ({"scale": jnp.ones(shape, dtype)} if scale else {}) | ({"bias": jnp.zeros(shape, dtype)} if bias else {})
+    """Return the initial params of a normalization layer."""
+    params = {}
+    if scale:
+        params["scale"] = jnp.ones(shape, dtype)
+    if bias:
+        params["bias"] = jnp.zeros(shape, dtype)
+    return params
 
 
 class _ChannelNorm(Layer):
+    """The base of `BatchNorm` and `InstanceNorm`, which compute separate statistics for each channel."""
+
     features: int = checked(check_size)
     activation: ActivationLike = checked(resolve, default=None)
     _: KW_ONLY
@@ -48,7 +56,8 @@ class _ChannelNorm(Layer):
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         if not self.track_stats:
             return {}
-        mean, variance = jnp.zeros(self.features, dtype), jnp.ones(self.features, dtype)
+        mean = jnp.zeros(self.features, dtype)
+        variance = jnp.ones(self.features, dtype)
         return {"running_mean": mean, "running_var": variance, "mode": Mode()}
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
@@ -56,11 +65,13 @@ class _ChannelNorm(Layer):
 
     def _lux_normalize(self, x: Any, params: Tree, state: Tree, mask: jax.Array | None = None) -> tuple[Any, Tree]:
         training = self.track_stats and state["mode"].training
-        x = with_channels(with_features(x, self.features, "channels"), 3 if self._per_sample else 1)
+        least_rank = 3 if self._per_sample else 1
+        x = with_channels(with_features(x, self.features, "channels"), least_rank)
         running = state.get("running_mean"), state.get("running_var")
         if training or not self.track_stats:
             check_channel_statistics(x, running, per_sample=self._per_sample, momentum=self.momentum)
-            x = x if mask is None else with_real_steps(x, mask)
+            if mask is not None:
+                x = with_real_steps(x, mask)
         y, mean, variance = normalize_channels(
             x,
             (params.get("scale"), params.get("bias")),
@@ -72,31 +83,41 @@ class _ChannelNorm(Layer):
             epsilon=self.epsilon,
             mask=mask,
         )
-        return y, {**state, "running_mean": mean, "running_var": variance} if training else state
+        if training:
+            state = {**state, "running_mean": mean, "running_var": variance}
+        return y, state
 
 
 class BatchNorm(_ChannelNorm):
     """Normalizes each channel over the batch and all spatial axes (Ioffe and Szegedy, 2015).
 
-    It maps `(batch, ..., features)` to `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`, of that shape.
-    Train mode uses the batch's own statistics, so it needs more than one value a channel. Test mode uses the running
-    ones, and takes any leading axes, or none. In a `Padded`, only the real steps count in the statistics.
+    The output is `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`. Train mode uses the statistics of the
+    batch, so it needs more than one value per channel. Test mode uses the running statistics, and accepts any number of
+    leading axes.
+
+    - Input: an array `(batch, ..., features)` or a `Padded`. Masked steps do not count in the statistics.
+    - Output: the same shape as the input.
+    - Params: with `affine`, `scale (features,)` and `bias (features,)`, which start at 1 and 0.
+    - State: with `track_stats`, `running_mean (features,)` and `running_var (features,)`, which start at 0 and 1, and
+      `mode`. `running_var` follows the unbiased variance of the batches.
+
+    The running statistics keep their dtype and get no gradient. In half precision, small updates to them are lost to
+    rounding, so training warns. Keep them in float32 with `state = lux.f32(state)`.
 
     Args:
-        affine: Whether there are `scale` and `bias`.
-        track_stats: Whether there are running statistics. Without them, test mode uses the batch's own too.
-        momentum: The weight of the new batch: `running = (1 - momentum) * running + momentum * batch`, as in
-            PyTorch. Flax's momentum is one minus this.
-
-    Params: `scale` (ones) and `bias` (zeros), both `(features,)`.
-
-    State: `running_mean` (zeros) and `running_var` (ones; it follows the unbiased variance), both `(features,)`,
-    and `mode`. They keep their dtype and get no gradient. In half precision they stall, so training warns: keep
-    them in float32 with `state = lux.f32(state)`.
+        features: The number of channels, which is the size of the input's last axis.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        affine: Whether the layer has `scale` and `bias`.
+        track_stats: Whether the layer keeps running statistics. If not, test mode also uses the statistics of the
+            batch.
+        epsilon: A small number that is added to the variance, to avoid a division by zero.
+        momentum: The weight of the new batch in `running = (1 - momentum) * running + momentum * batch`, as in PyTorch.
+            Flax's momentum is one minus this number.
 
     Examples:
         >>> model = lux.BatchNorm(1, momentum=0.5)
-        >>> y, state = model(jnp.array([[1.0], [3.0]]), *lux.setup(0, model))
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.array([[1.0], [3.0]]), params, state)
         >>> state["running_mean"].tolist(), state["running_var"].tolist()
         ([1.0], [1.5])
     """
@@ -104,20 +125,37 @@ class BatchNorm(_ChannelNorm):
     _per_sample = False
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        # With the mask for its statistics, the rest of the work treats each step alone.
-        return stepwise(self._lux_normalize)(x, params, state, x.mask if isinstance(x, Padded) else None)
+        # The statistics need the mask. Everything else treats each time step alone, as `stepwise` requires.
+        mask = x.mask if isinstance(x, Padded) else None
+        return stepwise(self._lux_normalize)(x, params, state, mask)
 
 
 class InstanceNorm(_ChannelNorm):
     """Normalizes each channel of each sample over the spatial axes (Ulyanov et al., 2016).
 
-    It maps `(batch, *space, features)`, with at least one spatial axis, to that shape. The arguments are BatchNorm's,
-    but `affine` and `track_stats` are off by default.
+    The output is `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`. Unlike in `BatchNorm`, `affine` and
+    `track_stats` are off by default.
 
-    Params: with `affine`, `scale` and `bias`, both `(features,)`.
+    - Input: an array `(batch, *space, features)`, with at least one spatial axis.
+    - Output: an array with the shape of the input.
+    - Params: with `affine`, `scale (features,)` and `bias (features,)`, which start at 1 and 0.
+    - State: with `track_stats`, `running_mean (features,)`, `running_var (features,)` and `mode`, as in `BatchNorm`.
 
-    State: with `track_stats`, as BatchNorm's. The running statistics follow the mean of the samples' own, and test
-    mode uses them.
+    Args:
+        features: The number of channels, which is the size of the input's last axis.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        affine: Whether the layer has `scale` and `bias`.
+        track_stats: Whether the layer keeps running statistics, which test mode then uses. They follow the samples'
+            statistics, averaged over the batch.
+        epsilon: A small number that is added to the variance, to avoid a division by zero.
+        momentum: The weight of the new batch in `running = (1 - momentum) * running + momentum * batch`.
+
+    Examples:
+        >>> model = lux.InstanceNorm(1)
+        >>> x = jnp.array([[1.0, 3.0], [10.0, 50.0]]).reshape(2, 2, 1)
+        >>> y, state = model(x, *lux.setup(0, model))
+        >>> [round(value, 3) for value in y.ravel().tolist()]
+        [-1.0, 1.0, -1.0, 1.0]
     """
 
     _: KW_ONLY
@@ -128,11 +166,28 @@ class InstanceNorm(_ChannelNorm):
 
 
 class GroupNorm(Layer):
-    """Normalizes each sample over space and each of `groups` runs of adjacent channels (Wu and He, 2018).
+    """Normalizes each sample over the spatial axes and over groups of adjacent channels (Wu and He, 2018).
 
-    It maps `(batch, ..., features)` to `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`, of that shape.
+    The output is `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`, with one mean and one variance per
+    sample and group.
 
-    Params: with `affine`, `scale` (ones) and `bias` (zeros), both `(features,)`. No state.
+    - Input: an array `(batch, ..., features)`.
+    - Output: an array with the shape of the input.
+    - Params: with `affine`, `scale (features,)` and `bias (features,)`, which start at 1 and 0.
+    - State: none.
+
+    Args:
+        features: The number of channels, which is the size of the input's last axis.
+        groups: The number of groups. It must divide `features`.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        affine: Whether the layer has `scale` and `bias`.
+        epsilon: A small number that is added to the variance, to avoid a division by zero.
+
+    Examples:
+        >>> model = lux.GroupNorm(4, groups=2)
+        >>> y, state = model(jnp.array([[1.0, 3.0, 50.0, 10.0]]), *lux.setup(0, model))
+        >>> [round(value, 3) for value in y.ravel().tolist()]
+        [-1.0, 1.0, 1.0, -1.0]
     """
 
     features: int = checked(check_size)
@@ -157,13 +212,15 @@ class GroupNorm(Layer):
 
 
 class _TrailingNorm(Layer):
+    """The base of `LayerNorm` and `RMSNorm`, which normalize over the trailing axes."""
+
     shape: int | tuple[int, ...]
     activation: ActivationLike = checked(resolve, default=None)
     _: KW_ONLY
     affine: bool = checked(check_flag, default=True)
     epsilon: float = checked(check_epsilon, default=1e-05)
 
-    _center: ClassVar[bool]
+    _center: ClassVar[bool]  # whether the layer subtracts the mean and has a bias
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -173,11 +230,13 @@ class _TrailingNorm(Layer):
         return _affine(self.shape, dtype, scale=self.affine, bias=self.affine and self._center)
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        if isinstance(x, Padded) and 0 < x.values.ndim - 2 < len(check_shape("shape", self.shape)):
-            raise ShapeError(
-                f"expects a `shape` within one step of the padded values {x.values.shape}, but got {self.shape}, "
-                f"which would count the padding in its statistics. Use {x.values.shape[2:]}."
-            )
+        if isinstance(x, Padded):
+            step_shape = x.values.shape[2:]
+            if 0 < len(step_shape) < len(check_shape("shape", self.shape)):
+                raise ShapeError(
+                    f"expects a `shape` within one step of the padded values {x.values.shape}, but got {self.shape}, "
+                    f"which would count the padding in the statistics. Use {step_shape} as the `shape`."
+                )
         return self._lux_normalize(x, params, state)
 
     @stepwise
@@ -189,17 +248,26 @@ class _TrailingNorm(Layer):
 
 
 class LayerNorm(_TrailingNorm):
-    """Normalizes over the trailing axes `shape`, and never over the batch (Ba et al., 2016).
+    """Normalizes each sample over its trailing axes (Ba et al., 2016).
 
-    It maps `(..., *shape)` to `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`, of that shape, and a
-    `Padded` step by step. One integer is the size of the last axis.
+    The output is `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`. The mean and the variance are computed
+    over the axes that `shape` describes, separately for each index of the leading axes.
 
-    Params: with `affine`, `scale` (ones) and `bias` (zeros), both of `shape`. No state.
+    - Input: an array `(..., *shape)`. A `Padded` is mapped at each time step.
+    - Output: an array with the shape of the input.
+    - Params: with `affine`, `scale` and `bias`, both of shape `shape`, which start at 1 and 0.
+    - State: none.
+
+    Args:
+        shape: The sizes of the trailing axes to normalize over. One integer is the size of the last axis.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        affine: Whether the layer has `scale` and `bias`.
+        epsilon: A small number that is added to the variance, to avoid a division by zero.
 
     Examples:
         >>> model = lux.LayerNorm(2)
         >>> y, state = model(jnp.array([10.0, 30.0]), *lux.setup(0, model))
-        >>> y.round(3).tolist()
+        >>> [round(value, 3) for value in y.tolist()]
         [-1.0, 1.0]
     """
 
@@ -207,12 +275,26 @@ class LayerNorm(_TrailingNorm):
 
 
 class RMSNorm(_TrailingNorm):
-    """Divides by the root mean square over the trailing axes `shape` (Zhang and Sennrich, 2019).
+    """Divides the input by its root mean square over the trailing axes (Zhang and Sennrich, 2019).
 
-    It maps `(..., *shape)` to `activation(x / sqrt(mean(x**2) + epsilon) * scale)`, of that shape, and a `Padded`
-    step by step. One integer is the size of the last axis.
+    The output is `activation(x / sqrt(mean(x**2) + epsilon) * scale)`.
 
-    Params: with `affine`, `scale` (ones), of `shape`. No state.
+    - Input: an array `(..., *shape)`. A `Padded` is mapped at each time step.
+    - Output: an array with the shape of the input.
+    - Params: with `affine`, `scale` of shape `shape`, which starts at 1.
+    - State: none.
+
+    Args:
+        shape: The sizes of the trailing axes to normalize over. One integer is the size of the last axis.
+        activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
+        affine: Whether the layer has `scale`.
+        epsilon: A small number that is added to the mean square, to avoid a division by zero.
+
+    Examples:
+        >>> model = lux.RMSNorm(2)
+        >>> y, state = model(jnp.array([1.0, 7.0]), *lux.setup(0, model))
+        >>> [round(value, 3) for value in y.tolist()]  # the root mean square is 5
+        [0.2, 1.4]
     """
 
     _center = False

@@ -1,4 +1,4 @@
-"""Standardisation by fixed statistics."""
+"""Standardization by a fixed mean and standard deviation."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
@@ -23,22 +23,31 @@ from luxpy.core.trees import Tree
 from luxpy.kernels.ranges import nan_if_infinite
 from luxpy.layers.constant import Constant, real_array
 
-_LEAST_STEPS = 30  # how many distinct numbers one deviation should span
+_LEAST_STEPS = 30  # one standard deviation should span at least this many floating-point numbers
 
 
 class Standardize(Layer):
     """The layer `(x - mean) / std` for a model's input or, with `inverse`, `x * std + mean` for its output.
 
-    `mean` and `std` are numbers, or arrays shaped as the trailing axes of `x`. `from_data` measures them. A `Padded`
-    is mapped step by step.
+    The statistics are fixed. Use `Standardize.from_data` to compute them from the training data.
 
-    No params. State: `mean` and `std`, which no call changes.
+    - Input: an array whose trailing axes have the shape of the statistics. A `Padded` is mapped at each time step.
+    - Output: an array with the shape of the input.
+    - Params: none.
+    - State: `mean` and `std`. A call does not change them.
+
+    Args:
+        mean: A number, or an array with the shape of the input's trailing axes.
+        std: The standard deviation, as a positive number or an array. If `mean` and `std` are both arrays, they must
+            have the same shape.
+        inverse: Whether the layer undoes the standardization.
 
     Examples:
-        >>> x = np.array([[10.0, 7.0], [30.0, 7.0]])
-        >>> model = lux.Standardize.from_data(x, 2)
-        >>> model(x, *lux.setup(0, model))[0].tolist()
-        [[-1.0, 0.0], [1.0, 0.0]]
+        >>> model = lux.Standardize(mean=20.0, std=4.0)
+        >>> params, state = lux.setup(0, model)
+        >>> y, state = model(jnp.array([12.0, 24.0]), params, state)
+        >>> y.tolist()
+        [-2.0, 1.0]
     """
 
     mean: Constant
@@ -50,7 +59,8 @@ class Standardize(Layer):
         mean, std = real_array("mean", mean), real_array("std", std)
         if mean.ndim and std.ndim and mean.shape != std.shape:
             raise ShapeError(
-                f"expects `mean` and `std` of one shape, but got {mean.shape} and {std.shape}. Match them."
+                f"expects `mean` and `std` of one shape, but got {mean.shape} and {std.shape}. "
+                "Pass arrays of the same shape, or a single number for either statistic."
             )
         check_values(std, lambda std: std > 0, "`std` above 0", "Use 1 for a constant feature.")
         self.mean, self.std = map(Constant, np.broadcast_arrays(mean, std))
@@ -59,50 +69,58 @@ class Standardize(Layer):
     @classmethod
     @naming("Standardize.from_data")
     def from_data(cls, data: Any, shape: int | Sequence[int], *, inverse: bool = False) -> Self:
-        """Return the layer with the statistics of `data`. A feature that is constant gets a `std` of 1.
+        """Create the layer from the mean and the standard deviation of `data`.
+
+        A feature that is constant gets a `std` of 1.
 
         Args:
-            data: Training inputs or, with `inverse`, training targets. An array in a file is read in pieces.
-            shape: The trailing axes whose entries each get their own statistics: the number of features, or `()` for
-                one mean and one `std` in all, as the sensors of one field and a DeepONet's `(batch, points)` need.
-            inverse: Give the layer that undoes the standardisation.
+            data: The training inputs or, with `inverse`, the training targets, with the samples on the first axis. An
+                array that is stored in a file is read in pieces.
+            shape: The shape of the statistics, which must match the trailing axes of `data`. Pass the number of
+                features for separate statistics per feature. Pass `()` for a single mean and `std`, which suits the
+                sensor values of one field and the output `(batch, points)` of a DeepONet.
+            inverse: Whether the layer undoes the standardization.
+
+        Returns:
+            A `Standardize` layer.
+
+        Examples:
+            >>> x = np.array([[10.0, 7.0], [30.0, 7.0]])
+            >>> model = lux.Standardize.from_data(x, 2)
+            >>> y, state = model(x, *lux.setup(0, model))
+            >>> y.tolist()
+            [[-1.0, 0.0], [1.0, 0.0]]
         """
-        shape, data = check_shape("shape", shape), as_stored(data)
-        data = data if isinstance(data, Stored) else as_host_array(data)
+        shape = check_shape("shape", shape)
+        data = as_stored(data)
+        if not isinstance(data, Stored):
+            data = as_host_array(data)
         if data.ndim <= len(shape) or data.shape[data.ndim - len(shape) :] != shape or 0 in data.shape:
             raise ShapeError(
                 f"expects one or more samples whose last axes are {shape}, but got shape {data.shape}. "
-                "Put the samples first, and give `shape=()` for one mean in all."
+                "Put the samples on the first axis. For a single mean and `std`, pass `shape=()`."
             )
         mean, std = _mean_and_std(data, shape)
         eps = float(jnp.finfo(data.dtype).eps) if jnp.issubdtype(data.dtype, jnp.floating) else 0
         varies = std > eps * np.abs(mean)
-        # Nothing tells such a feature from one in very small units, so it is not made constant behind the user's back.
-        if not inverse and (faint := np.argwhere(varies & (std + np.abs(mean) < 4 * eps * std.max()))).size:
-            warn(
-                f"Standardize.from_data finds the feature at {faint[0].tolist()} no larger than the rounding error of "
-                "the others. If it is zero up to rounding, as at a boundary, its noise will be magnified: use "
-                "`shape=()` for the sensors of one field. If its units are small, call Standardize(mean, std)."
-            )
+        if not inverse:
+            # A tiny feature may be rounding noise, or a real quantity in very small units. The data cannot tell which,
+            # so the feature is standardized like any other, with a warning.
+            is_tiny = std + np.abs(mean) < 4 * eps * std.max()
+            tiny_features = np.argwhere(varies & is_tiny)
+            if tiny_features.size:
+                warn(
+                    f"Standardize.from_data found that the feature at {tiny_features[0].tolist()} is no larger than "
+                    "the rounding error of the other features. If this feature is zero up to rounding, as at a "
+                    "boundary, its noise will be magnified: pass `shape=()` for the sensor values of one field. If "
+                    "the feature only has small units, call Standardize(mean, std) to avoid this warning."
+                )
         return cls(mean, np.where(varies, std, 1), inverse=inverse)
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
-        mean, std = self.mean.numbers(), self.std.numbers()
-        blurred = (std != 1) & (std < _LEAST_STEPS * float(jnp.finfo(dtype).eps) * np.abs(mean))
-        if is_concrete(key) and blurred.any():  # a traced call is only after the shapes, in float32
-            warn(
-                f"Standardize has a mean of {mean[blurred][0]:.4g} and a `std` of {std[blurred][0]:.4g}, so "
-                f"{jnp.dtype(dtype)} can hardly tell its values apart. Subtract the offset in NumPy first, or set the "
-                "model up in a wider dtype."
-            )
-        info = jnp.finfo(dtype)
-        outside = (std < float(info.tiny)) | (np.maximum(std, np.abs(mean)) > float(info.max))
-        if is_concrete(key) and outside.any():
-            warn(
-                f"Standardize has a mean of {mean[outside][0]:.4g} and a `std` of {std[outside][0]:.4g}, but "
-                f"{jnp.dtype(dtype)} has its full precision only from {float(info.tiny):.2g} to {float(info.max):.2g}. "
-                "Change the units in NumPy first, or set the model up in a wider dtype."
-            )
+        # A call with a traced key only asks for the shapes. It uses float32, whatever dtype the user will choose.
+        if is_concrete(key):
+            _warn_if_dtype_is_too_narrow(self.mean.numbers(), self.std.numbers(), dtype)
         return {"mean": self.mean.array(dtype), "std": self.std.array(dtype)}
 
     @stepwise
@@ -120,18 +138,47 @@ class Standardize(Layer):
         return y.astype(dtype), state
 
 
+def _warn_if_dtype_is_too_narrow(mean: np.ndarray, std: np.ndarray, dtype: DTypeLike) -> None:
+    """Warn if `dtype` has too little precision or too little range for data with these statistics."""
+    info = jnp.finfo(dtype)
+    # A `std` of exactly 1 marks a constant feature, which has no variation to resolve.
+    unresolved = (std != 1) & (std < _LEAST_STEPS * float(info.eps) * np.abs(mean))
+    if unresolved.any():
+        warn(
+            f"Standardize has a mean of {mean[unresolved][0]:.4g} and a `std` of {std[unresolved][0]:.4g}, so "
+            f"{jnp.dtype(dtype)} can hardly tell the values of that feature apart. Subtract the offset in NumPy first, "
+            "or set the model up in a wider dtype."
+        )
+    out_of_range = (std < float(info.tiny)) | (np.maximum(std, np.abs(mean)) > float(info.max))
+    if out_of_range.any():
+        warn(
+            f"Standardize has a mean of {mean[out_of_range][0]:.4g} and a `std` of {std[out_of_range][0]:.4g}, but "
+            f"{jnp.dtype(dtype)} has its full precision only from {float(info.tiny):.2g} to {float(info.max):.2g}. "
+            "Change the units in NumPy first, or set the model up in a wider dtype."
+        )
+
+
 def _mean_and_std(data: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Measure in float64, one piece at a time. The pieces' sums are joined by the pairwise update of the variance."""
+    """Compute the mean and the standard deviation in float64, reading one piece of the data at a time.
+
+    The pieces are combined by the pairwise update of Chan, Golub and LeVeque. For two parts with `m` and `n` samples,
+    the sum of squared deviations is `squares_1 + squares_2 + (mean_2 - mean_1)**2 * m * n / (m + n)`.
+    """
+    if isinstance(data, jax.Array) and is_concrete(data):
+        data = np.asarray(data)
     origin = mean = squares = np.zeros(shape)
     count = 0
-    for start, piece in pieces(np.asarray(data) if isinstance(data, jax.Array) and is_concrete(data) else data):
+    for start, piece in pieces(data):
         with counted_from(start):
             samples = real_array("data", piece).reshape(-1, *shape)
-        origin = origin if count else samples[0].copy()
-        deviations = samples - origin  # exactly zero for a constant feature
-        own_mean, share = deviations.mean(axis=0), len(samples) / (count + len(samples))
-        squares = squares + np.square(deviations - own_mean).sum(axis=0)
+        if not count:
+            origin = samples[0].copy()
+        shifted = samples - origin  # exactly zero for a constant feature
+        piece_mean = shifted.mean(axis=0)
+        piece_share = len(samples) / (count + len(samples))
+        squares = squares + np.square(shifted - piece_mean).sum(axis=0)
         if count:
-            squares = squares + np.square(own_mean - mean) * count * share
-        mean, count = mean + (own_mean - mean) * share, count + len(samples)
+            squares = squares + np.square(piece_mean - mean) * count * piece_share
+        mean = mean + (piece_mean - mean) * piece_share
+        count += len(samples)
     return origin + mean, np.sqrt(squares / count)

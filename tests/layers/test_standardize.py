@@ -77,7 +77,7 @@ def test_bad_input_is_refused(make, text):
 def test_an_offset_that_the_dtype_cannot_resolve_warns():
     x = 1.7e9 + np.linspace(0, 60, 50)[:, None]
     model = lux.Standardize.from_data(x, 1)
-    with pytest.warns(UserWarning, match="float32 can hardly tell its values apart"):
+    with pytest.warns(UserWarning, match="float32 can hardly tell the values of that feature apart"):
         lux.setup(0, model)
     with jax.enable_x64():
         assert np.std(lux.predict(model, x, *lux.setup(0, model, dtype=np.float64))) == pytest.approx(1)
