@@ -21,7 +21,7 @@ from luxpy.core.checks.settings import check_flag, check_groups, check_number, c
 from luxpy.core.errors import ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.modes import Mode
-from luxpy.core.padded import Padded, stepwise
+from luxpy.core.padded import Padded, refuse_masked_steps, stepwise
 from luxpy.core.trees import Tree
 from luxpy.core.value import checked
 from luxpy.kernels.normalization import normalize_channels, normalize_groups, normalize_trailing
@@ -69,6 +69,8 @@ class _ChannelNorm(Layer):
         x = with_channels(with_features(x, self.features, "channels"), least_rank)
         running = state.get("running_mean"), state.get("running_var")
         if training or not self.track_stats:
+            if mask is None and not self._per_sample:
+                refuse_masked_steps(x)
             check_channel_statistics(x, running, per_sample=self._per_sample, momentum=self.momentum)
             if mask is not None:
                 x = with_real_steps(x, mask)

@@ -116,7 +116,7 @@ def test_wrong_trees_are_named(runner, trees, message):
         (lambda: lux.Recurrence(lux.Dense(2, 3)), "a recurrent cell"),
         (lambda: lux.Dense(2, 3, "ReLU"), "Did you mean 'relu'"),
         (lambda: lux.Dense(2, 3, 4), "a function, a name or None"),
-        (lambda: lux.Dense(2, 3, lux.NoOp()), "a layer goes after this one"),
+        (lambda: lux.Dense(2, 3, lux.NoOp()), "put it next in a Chain"),
         (lambda: lux.Dense(0, 3), "Dense expects `in_features` to be at least 1, but got 0"),
         (lambda: lux.LSTMCell(2, -1), "`hidden_features` to be at least 1"),
         (lambda: lux.Dense(2, 3.0), "Write 3"),

@@ -169,7 +169,7 @@ def test_equal_spellings_are_equal_and_print_short():
         ({"in_features": 0}, "`in_features` to be at least 1"),
         ({"groups": 3}, "divide `in_features`, but got 3 groups for 4 channels"),
         ({"groups": 4}, "divide `out_features`"),
-        ({"stride": (1, 1)}, "`stride` to have one entry a spatial axis, 1 in all"),
+        ({"stride": (1, 1)}, "`stride` to have one entry per spatial axis, 1 in all"),
         ({"stride": 0}, "`stride` to be at least 1"),
         ({"dilation": 1.5}, "an integer for `dilation`"),
         ({"padding": (1, 2)}, r"as in \(\(low, high\),\)"),

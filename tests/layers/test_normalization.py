@@ -150,8 +150,8 @@ PADDED = lux.Padded(normal(2, 3, 4), [3, 1])
 @pytest.mark.parametrize(
     ("layer", "x", "error", "message"),
     [
-        (lux.BatchNorm(4), normal(1, 4), lux.ShapeError, "more than one value a channel.*testmode"),
-        (lux.BatchNorm(4), normal(4), lux.ShapeError, "more than one value a channel"),
+        (lux.BatchNorm(4), normal(1, 4), lux.ShapeError, "more than one value per channel.*testmode"),
+        (lux.BatchNorm(4), normal(4), lux.ShapeError, "more than one value per channel"),
         (lux.BatchNorm(4, track_stats=False), normal(1, 4), lux.ShapeError, "track running statistics"),
         (lux.BatchNorm(4), normal(0, 4), lux.ShapeError, "axis 0 is empty"),
         (lux.BatchNorm(4), normal(2, 4, 5, 5), lux.ShapeError, r"4 channels.*moveaxis\(x, 1, -1\)"),

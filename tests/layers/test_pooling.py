@@ -62,7 +62,7 @@ def test_a_window_is_refused_exactly_when_it_holds_no_input():
         if bins and all(any(0 <= i <= n for i in window) for window in bins):
             assert jax.eval_shape(run, layer, shape).shape == (1, len(bins), 1)
         else:
-            with pytest.raises(lux.ShapeError, match="wholly in the padding" if bins else "the reach of its window"):
+            with pytest.raises(lux.ShapeError, match="wholly in the padding" if bins else "the size of its window"):
                 jax.eval_shape(run, layer, shape)
 
 
