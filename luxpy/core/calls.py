@@ -20,6 +20,7 @@ from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import LuxError, ShapeError, StructureError, lacks_subject, warn
 from luxpy.core.inputs import as_input
 from luxpy.core.node import Node
+from luxpy.core.padded import Padded, poison_invalid_sequences
 from luxpy.core.trees import Path, Tree, describe, dotted, same_leaves, subtree
 from luxpy.core.vector import as_tree
 
@@ -194,6 +195,8 @@ def _run(frame: Frame, call: Call) -> tuple[Any, Tree]:
             f"expects its call to return a pair of the output and the state dict, but got {describe(result)}. "
             "End `__call__` with `return y, state`."
         )
+    if isinstance(frame.x, Padded | tuple):
+        return poison_invalid_sequences(result[0], frame.x), result[1]
     return result
 
 

@@ -47,7 +47,7 @@ class Padded:
 
     Raises:
         RangeError: If a length is out of range. A traced length cannot raise, so the values of its sequence become NaN.
-            Integer values become the most negative integer instead, for which `Embedding` gives NaN.
+            Integer values become the most negative integer instead, and a layer's output for them is NaN.
 
     Examples:
         >>> lux.Padded(jnp.ones((2, 3, 1)), [3, 1]).mask.tolist()
@@ -163,6 +163,23 @@ def _spoiled(values: jax.Array, valid: jax.Array) -> jax.Array:
         return poison(values, valid)
     signed = values.astype(jnp.promote_types(values.dtype, jnp.int32))
     return where(valid, signed, jnp.iinfo(signed.dtype).min)
+
+
+def poison_invalid_sequences(y: Any, x: Any) -> Any:
+    """Make a layer's output `y` NaN for each sequence of integers in its input `x` that `_spoiled` has marked."""
+
+    def poison_leaf(is_valid: jax.Array, leaf: Any) -> Any:
+        if not (isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)):
+            return leaf
+        has_batch_axis = leaf.shape[:1] == is_valid.shape
+        return poison(leaf, is_valid if has_batch_axis else is_valid.all())
+
+    for entry in _entries(x):
+        if isinstance(entry, Padded) and entry.values.dtype in (jnp.int32, jnp.int64):
+            is_marked = where(entry.mask, entry.values == jnp.iinfo(entry.values.dtype).min, False)
+            is_valid = ~is_marked.any(axis=tuple(range(1, is_marked.ndim)))
+            y = jax.tree.map(functools.partial(poison_leaf, is_valid), y)
+    return y
 
 
 def where(mask: jax.Array, real: jax.Array, other: Any = 0) -> jax.Array:

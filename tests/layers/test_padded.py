@@ -157,6 +157,16 @@ def test_tokens_stay_integers_when_their_lengths_are_traced(dtype):
     assert np.isnan(embed(np.array([3, 4]))).all(axis=(1, 2)).tolist() == [False, True]
 
 
+@pytest.mark.parametrize("layer", [lux.Dense(1, 1, lux.tanh), lux.Recurrence(lux.RNNCell(1, 2))], ids=repr)
+def test_integer_features_with_an_invalid_traced_length_give_nan(layer):
+    counts = np.ones((2, 3, 1), np.int32)
+    params, state = lux.setup(0, layer)
+    y = jax.jit(lambda lengths: layer(lux.Padded(counts, lengths), params, state)[0])(np.array([2, 4]))
+    values = y.values if isinstance(y, lux.Padded) else y
+    assert np.isfinite(values[0]).all()
+    assert np.isnan(values[1]).all()
+
+
 def test_stepwise_unpacks_a_tuple():
     a, b = normal(4, 4, 2), normal(4, 4, 2, seed=1)
     y = lux.stepwise(lambda pair: pair[0] * pair[1])((padded(a), padded(b)))

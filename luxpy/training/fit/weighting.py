@@ -10,7 +10,8 @@ A weighted mean may use weights that are not in the batch, such as class weights
 `w = (c - a) / (b - c)`.
 
 Some batches cannot be joined, because their shapes differ or the model carries a state. They are then weighted by the
-number of unmasked entries in their targets, and no experiment confirms that this is right.
+number of unmasked entries in their targets. The experiment then joins the first batch with a copy that has other
+targets. If that fails too, or does not show a mean, there is a warning.
 """
 
 import math
@@ -118,7 +119,7 @@ class _Total:
         self._all_alike = True  # whether all batches so far have the same value
         self._pairs: dict[int, float] = {}  # the value of the first batch joined with each other batch, by its index
         self._has_labels = False  # whether the target may hold class labels
-        self._labels_may_weigh = False  # whether a batch's weight may depend on its labels
+        self._may_not_be_mean = False  # for batches that cannot be joined: whether the test for a plain mean failed
 
     @property
     def _weights(self) -> list[list[float]]:
@@ -156,8 +157,8 @@ class _Total:
         # With labels every batch is tested, since under class weights a way may be right for some batches only.
         if self._has_labels or not self._ways or self._disagree(self._ways, [0, index]):
             self._test(index, batch)
-        if self._has_labels and not (self._can_join or self._labels_may_weigh):
-            self._labels_may_weigh = self._weighs_otherwise(batch)
+        if self._has_labels and not (self._can_join or self._may_not_be_mean):
+            self._may_not_be_mean = not self._is_plain_mean(batch)
 
     def value(self) -> float:
         """Return the value for all batches together. Warn if no way fits the evidence."""
@@ -175,7 +176,9 @@ class _Total:
             # Otherwise assume way 0, the mean over the entries of the likeliest target, unless that is doubtful.
             target_count = min(len(_targets(first)), *map(len, self._weights))
             targets_disagree = self._disagree(list(range(target_count)), rows)
-            is_unclear = targets_disagree or self._labels_may_weigh or 0 not in self._ways
+            _, farthest_batch = self._farthest
+            may_not_be_mean = self._may_not_be_mean or not self._is_plain_mean(farthest_batch)
+            is_unclear = targets_disagree or may_not_be_mean or 0 not in self._ways
             self._ways = [] if is_unclear else [0]
         elif not self._ways:
             mean = self._measured_mean()
@@ -266,16 +269,16 @@ class _Total:
         found = self.batches.as_one(self._name, self.batches.first, self.batches.first, batch)
         return float(mean) if abs(found - expected) <= tolerance / 10 else None
 
-    def _weighs_otherwise(self, batch: Tree) -> bool:
-        """Tell whether a batch's weight may depend on its labels, when `batch` cannot be joined with the first batch.
+    def _is_plain_mean(self, batch: Tree) -> bool:
+        """Test for a mean with equal weights, when `batch` cannot be joined with the first batch.
 
-        A copy of the first batch gets the labels of `batch`, and is joined with the original. If the two have equal
-        weights, the joined value is the plain mean of their values.
+        A copy of the first batch gets the targets of `batch`, and is joined with the original. The joined value must be
+        the plain mean of the two values. It is not for class weights, a maximum or a root mean square.
         """
         first, batch = jax.device_get([self.batches.first, batch])
         leaves, structure = jax.tree.flatten(first)
         for own_target, other_target in zip(_targets(first), _targets(batch), strict=False):
-            if not _may_be_labels(own_target):
+            if is_key(own_target):
                 continue
             labels = _real_values(other_target)
             if labels.size:
@@ -285,8 +288,7 @@ class _Total:
         values = self._values[0], self.batches.as_one(self._name, relabelled)
         together = self.batches.as_one(self._name, first, relabelled)
         tolerance = self._rounding * max(map(abs, values))
-        has_equal_weights = abs(together - sum(values) / 2) <= tolerance  # False for NaN, when a join has failed
-        return not has_equal_weights
+        return abs(together - sum(values) / 2) <= tolerance  # False for NaN, when a join has failed
 
 
 def _targets(batch: Tree) -> list[Any]:

@@ -1,5 +1,6 @@
 """Validation gives the numbers of one big batch."""
 
+import contextlib
 import weakref
 
 import jax
@@ -103,7 +104,8 @@ def test_a_stateful_model_carries_its_state_along_and_training_does_not_see_that
     run = start(lux.StatefulRecurrentCell(cell, 1), optax.sgd(0.0))
     y = lux.Recurrence(cell, return_sequence=True)(x, run.params, {})[0]
     steps = [(x[:, t], y[:, t]) for t in range(7)]
-    run, history = lux.fit(run, objective, steps[:3], epochs=1, validation=steps[3:], metrics={"rmse": rmse})
+    with contextlib.nullcontext() if objective is MSE else pytest.warns(UserWarning, match="could not confirm"):
+        run, history = lux.fit(run, objective, steps[:3], epochs=1, validation=steps[3:], metrics={"rmse": rmse})
     assert_close(history.validation, {"loss": np.zeros(1), "rmse": np.zeros(1)}, 1e-6)
     assert_close(run.state["carry"][0], y[:, 2])
 
@@ -176,3 +178,10 @@ def test_a_part_of_the_prediction_that_has_no_samples_is_kept_once():
     loss = lux.Loss(lambda prediction, target: MSE(prediction[0], target) + prediction[1].sum())
     whole = np.concatenate(XS), np.concatenate(YS)
     assert_close(measure(loss, list(zip(XS, YS, strict=True)), run), measure(loss, whole, run))
+
+
+@pytest.mark.parametrize("loss", [rmse, lambda y, target: jnp.abs(y - target).max()], ids=["rmse", "max"])
+def test_an_objective_that_is_no_mean_warns_when_the_batches_cannot_be_joined(loss):
+    sequences = [(x[None], y[None]) for x, y in zip(XS[4:7], YS[4:7], strict=True)]
+    with pytest.warns(UserWarning, match="could not confirm"):
+        measure(with_loss(loss), sequences)
