@@ -1,4 +1,4 @@
-"""Solving a batch of samples, as one system or each by itself, with the same result."""
+"""Solves a batch of samples for `NeuralODE`, either as one system or one sample at a time under `vmap`."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,12 @@ from luxpy.diffeq.times import Times
 def solve_batch(
     field_of: Callable[[Tree], Field], u0: jax.Array, args: Tree, times: Times, method: Method, dtype: np.dtype
 ) -> jax.Array:
-    """Return the paths, `(batch, time, ...)`, of the field that `field_of(args)` gives for a batch."""
+    """Return the solution of each sample, with shape `(batch, time, ...)`. `field_of(args)` is the batch's field.
+
+    Solving the batch as one system gives the fastest gradient. But an implicit solver would need the Jacobian of the
+    whole batch, and with separate times the system must be saved at the times of all samples. In those two cases each
+    sample is solved alone, unless the field couples the samples.
+    """
 
     def path(u0: jax.Array, args: Tree, times: Times) -> jax.Array:
         return solve_checked(field_of(args), u0, times, method, dtype).u
@@ -33,73 +38,92 @@ def solve_batch(
         return field_of(args)(u, t)
 
     probes = _times_to_probe(times, working_dtype(dtype))
-
-    # One system has the fastest gradient, but an implicit solver would need its whole Jacobian.
     has_own_times = np.ndim(times.ts) > 1
     is_explicit = method.solver == "tsit5" or isinstance(method.solver, diffrax.AbstractERK)
+    prefers_separate_solves = has_own_times or not is_explicit
     u = u0.astype(jnp.promote_types(dtype, jnp.float32))
-    if (has_own_times or not is_explicit) and not couples_rows(functools.partial(rate, probes[0]), u):
-        axis: Any = 0 if has_own_times else None
-        each = jax.vmap(path, (0, 0, Times(None, None, axis, axis)))
-        paths = each(one_by_one(u0), one_by_one(args), times)[:, :, 0]
-        return poison(paths, _check_alone(rate, probes, [u, paths[:, -1].astype(u.dtype)], args))
+
+    if prefers_separate_solves and not couples_rows(functools.partial(rate, probes[0]), u):
+        times_axis: Any = 0 if has_own_times else None
+        solve_each = jax.vmap(path, (0, 0, Times(t0=None, t1=None, ts=times_axis, valid=times_axis)))
+        paths = solve_each(one_by_one(u0), one_by_one(args), times)[:, :, 0]
+        final_states = paths[:, -1].astype(u.dtype)
+        return poison(paths, _check_alone(rate, probes, [u, final_states], args))
     if not has_own_times:
         return jnp.moveaxis(path(u0, args, times), 0, 1)
 
-    # The system is saved at the times of all samples, and each sample takes its own.
+    # The coupled system is saved at the sorted times of all samples. Then each sample picks the rows of its own times.
     ts = jnp.ravel(times.ts)
     order = jnp.argsort(ts * jnp.sign(times.t1 - times.t0))
     rows = path(u0, args, times._replace(ts=ts[order], valid=jnp.all(times.valid)))
-    return rows[jnp.argsort(order).reshape(times.ts.shape), jnp.arange(len(u0))[:, None]]
+    row_of_time = jnp.argsort(order).reshape(times.ts.shape)
+    return rows[row_of_time, jnp.arange(len(u0))[:, None]]
 
 
 def one_by_one(batch: Tree) -> Tree:
-    """Make each sample a batch of one, to be mapped over."""
+    """Insert an axis of length 1 after the batch axis, so that under `vmap` each sample is a batch of size 1."""
     return jax.tree.map(lambda leaf: leaf[:, None], batch)
 
 
 def couples_rows(f: Callable[[jax.Array], Tree], u: jax.Array) -> bool:
-    """Tell whether a row of `f(u)` depends on another row of `u`."""
-    return len(u) > 1 and Dependence(jax.make_jaxpr(f)(u), axes=1, outputs=1, order=0).fault() is not None
+    """Tell from the jaxpr of `f` whether any row of `f(u)` depends on a different row of `u`."""
+    if len(u) <= 1:
+        return False
+    dependence = Dependence(jax.make_jaxpr(f)(u), axes=1, outputs=1, order=0)
+    return dependence.fault() is not None
 
 
 def _times_to_probe(times: Times, dtype: np.dtype) -> jax.Array:
-    """Return times all over the span, at uneven distances, and one between each two stops."""
+    """Return the times at which `_check_alone` evaluates the field: 16 across the span, and one in each piece."""
     start, end = (jnp.asarray(t, dtype) for t in (times.t0, times.t1))
-    spread = start + (end - start) * (np.arange(16) * 0.618 % 1).astype(dtype)
-    edges = jnp.hstack([start, jnp.asarray([] if times.stops is None else times.stops, dtype), end])
-    return constant(jnp.concatenate([spread, (edges[:-1] + edges[1:]) / 2]))
+    # Multiples of the golden ratio are unevenly spaced, so they are unlikely to all miss a periodic input.
+    fractions = (np.arange(16) * 0.618 % 1).astype(dtype)
+    spread = start + (end - start) * fractions
+    stops = jnp.asarray([] if times.stops is None else times.stops, dtype)
+    edges = jnp.hstack([start, stops, end])
+    midpoints = (edges[:-1] + edges[1:]) / 2
+    return constant(jnp.concatenate([spread, midpoints]))
 
 
 def _check_alone(
     rate: Callable[..., jax.Array], probes: jax.Array, batches: list[jax.Array], args: Tree
 ) -> jax.Array | None:
-    """Require that a sample alone has the rate that it has in its batch. For traced values, return whether it has.
+    """Check that the field gives each sample the same `du/dt` alone as in its batch.
 
-    Without any coupling, a field can still read a sample's position in the batch, or the batch's size.
+    A field that does not couple the samples can still depend on a sample's position in the batch, or on the batch
+    size. Concrete values that differ raise an error. For traced values, the result says whether they agree.
     """
 
     def both_ways(u: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return rate(t, u), jax.vmap(functools.partial(rate, t))(*one_by_one((u, args)))[:, 0]
+        together = rate(t, u)
+        alone = jax.vmap(functools.partial(rate, t))(*one_by_one((u, args)))[:, 0]
+        return together, alone
 
     agree = jnp.bool_(True)
     for u in constant(batches):
         together, alone = constant(jax.vmap(both_ways, (None, 0))(u, probes))
         size = sum(jnp.where(jnp.isfinite(x), abs(x), 0).max() for x in (together, u))
-        agree &= ~(abs(together - alone) > jnp.finfo(together.dtype).eps ** (1 / 3) * size).any()
+        tolerance = jnp.finfo(together.dtype).eps ** (1 / 3)
+        differs = abs(together - alone) > tolerance * size  # false for the NaN of a failed sample
+        agree &= ~differs.any()
     if not is_concrete(agree):
         return agree
     if not agree:
         raise StructureError(
-            "expects a field that gives a sample the same rate alone as in its batch, but the rates differ. "
-            'Pass what differs between samples in `args`, or use shared times and solver="tsit5".'
+            "expects a vector field that gives each sample the same rate alone as in its batch, but the rates differ. "
+            "The field may depend on a sample's position in the batch, or on the batch size. Pass the values that "
+            'differ between samples in `args`, or use the same times for all samples with solver="tsit5".'
         )
     return None
 
 
 def fill_padding(times: Padded, tspan: tuple[float, float]) -> jax.Array:
-    """Return the times with each masked one replaced by the real one before it, or by the start of the span."""
+    """Replace each padding time by the last real time before it, or by the start of the span if there is none."""
     if times.values.ndim != 2:
-        raise ShapeError(f"expects padded times of shape (batch, time), but got {times.values.shape}. Drop the rest.")
-    last_real = jax.lax.cummax(jnp.where(times.mask, jnp.arange(times.mask.shape[1]), -1), axis=1)
+        raise ShapeError(
+            f"expects padded times of shape (batch, time), but got {times.values.shape}. "
+            "Pass one row of times for each sample, without a feature axis."
+        )
+    real_indices = jnp.where(times.mask, jnp.arange(times.mask.shape[1]), -1)
+    last_real = jax.lax.cummax(real_indices, axis=1)
     return jnp.where(last_real >= 0, jnp.take_along_axis(times.values, last_real.clip(0), axis=1), tspan[0])

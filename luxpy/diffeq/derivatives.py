@@ -1,4 +1,4 @@
-"""Tools for `grad` and `vmap` that are not special to differential equations."""
+"""Helpers for `grad` and `vmap` that are not specific to differential equations."""
 
 import functools
 from collections.abc import Callable
@@ -13,29 +13,38 @@ from jax.flatten_util import ravel_pytree
 from luxpy.core.errors import ArgumentError
 from luxpy.core.trees import Tree, structure_of
 
-# A function that gives a tree of real arrays, and other results that have no derivative.
+# A function that returns `(values, aux)`: a pytree of real arrays, and other results that have no derivative.
 WithAux: TypeAlias = Callable[[Tree], tuple[Tree, Tree]]
 
 
 def constant(tree: Tree) -> Tree:
-    """Stop the gradient of every floating array in a tree."""
+    """Apply `stop_gradient` to every floating array in a pytree."""
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_inexact_array(leaf) else leaf, tree)
 
 
 def if_any(condition: jax.Array | bool, f: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """Return `f()` if the condition holds for any member of a vmap. A batched `cond` would always run f."""
+    """Return `f()` if the condition is true, or else `otherwise`.
+
+    Under `vmap`, all members get `f()` if the condition is true for any member. A plain `cond` with a batched
+    condition would run `f` even if no member needed it.
+    """
     if condition is False:
         return otherwise
     return jax.lax.cond(unvmap_any(condition), f, lambda: otherwise)
 
 
 def mask_of(tree: Tree, tangents: Tree) -> tuple[bool, ...]:
-    """Tell for each leaf of a tree whether it has a tangent. Equinox gives None for one that has not."""
+    """Tell for each leaf of a pytree whether it has a tangent. Equinox passes None for a leaf without a tangent."""
     return tuple(tangent is not None for tangent in structure_of(tree).flatten_up_to(tangents))
 
 
 class Varied:
-    """The leaves of a tree that a mask marks, as one real vector, `point`."""
+    """A pytree as a function of the leaves that are differentiated, which `mask` marks.
+
+    Attributes:
+        leaves: The pytree with None in place of each leaf that is not differentiated.
+        point: The entries of `leaves` as one real vector.
+    """
 
     def __init__(self, tree: Tree, mask: tuple[bool, ...]) -> None:
         self.leaves, self._fixed = eqx.partition(tree, structure_of(tree).unflatten(mask))
@@ -47,32 +56,43 @@ class Varied:
         return ravel_pytree(as_real(leaves))[0]
 
     def at(self, point: jax.Array) -> Tree:
-        """Return the tree with the numbers of `point` in those leaves."""
+        """Return the whole pytree, with the differentiated leaves taken from the vector `point`."""
         return eqx.combine(from_real(self._unravel(point), self.leaves), self._fixed)
 
 
 def apply_jacobian(jacobian: Tree, tangents: Tree, like: Tree) -> Tree:
-    """Multiply each array of a Jacobian, whose last axis counts the inputs, with the inputs' tangents."""
+    """Return the Jacobian-vector product, with the dtypes of `like`. The inputs are on each Jacobian's last axis."""
     direction = Varied.flatten(tangents)
-    return jax.tree.map(lambda j, y: jnp.matmul(j, direction, precision="highest").astype(y.dtype), jacobian, like)
+
+    def multiply(matrix: jax.Array, output: jax.Array) -> jax.Array:
+        return jnp.matmul(matrix, direction, precision="highest").astype(output.dtype)
+
+    return jax.tree.map(multiply, jacobian, like)
 
 
 def no_tangents(tree: Tree) -> Tree:
-    """Return what tells Equinox that a tree does not vary."""
+    """Return None for each leaf, which tells Equinox that the leaf's tangent is zero."""
     return jax.tree.map(lambda _: None, tree)
 
 
 @eqx.filter_custom_jvp
 def by_jacobian(inputs: Tree, *, f: WithAux, jacobian: Callable[..., Any]) -> tuple[Tree, Tree]:
-    """Return `f(inputs)`, differentiable in both modes, although only `jacobian` (`jacfwd` or `jacrev`) works on f."""
+    """Return `f(inputs)`, with derivatives in both modes although `f` supports only one mode.
+
+    `jacobian` is `jax.jacfwd` or `jax.jacrev`, whichever works on `f`. The JVP is a product with the whole Jacobian,
+    and JAX can transpose that product.
+    """
     return f(inputs)
 
 
 @by_jacobian.def_jvp
 def _by_jacobian_jvp(primals: Tree, tangents: Tree, *, f: WithAux, jacobian: Callable[..., Any]) -> Tree:
-    both = functools.partial(_value_and_jacobian, f, jacobian, mask_of(primals[0], tangents[0]))
-    (values, matrices), aux = by_jacobian(primals[0], f=both, jacobian=jacobian)
-    return (values, aux), (apply_jacobian(matrices, tangents[0], values), no_tangents(aux))
+    (inputs,) = primals
+    (input_tangents,) = tangents
+    # The Jacobian is computed through `by_jacobian` too, so that higher derivatives also work in both modes.
+    value_and_jacobian = functools.partial(_value_and_jacobian, f, jacobian, mask_of(inputs, input_tangents))
+    (values, matrices), aux = by_jacobian(inputs, f=value_and_jacobian, jacobian=jacobian)
+    return (values, aux), (apply_jacobian(matrices, input_tangents, values), no_tangents(aux))
 
 
 def _value_and_jacobian(f: WithAux, jacobian: Callable[..., Any], mask: tuple[bool, ...], inputs: Tree) -> Tree:
@@ -88,34 +108,41 @@ def _value_and_jacobian(f: WithAux, jacobian: Callable[..., Any], mask: tuple[bo
 
 @eqx.filter_custom_jvp
 def differentiated_as(inputs: Tree, *, f: WithAux, substitute: Callable[[Tree], Tree]) -> tuple[Tree, Tree]:
-    """Return `f(inputs)`, with the derivatives of `substitute`, which gives f's first result by another method."""
-    # If JAX ever drops the rule below, this raises rather than let it differentiate f.
+    """Return `f(inputs)`, but with the derivatives of `substitute`, which computes the same values in another way."""
+    # JAX can drop a custom rule, for example inside a scan. This then raises, instead of letting JAX differentiate f.
     return f(nondifferentiable(inputs, name='a gradient of `solve`, unless sensealg is "forward",'))
 
 
 @differentiated_as.def_jvp
 def _differentiated_as_jvp(primals: Tree, tangents: Tree, *, f: WithAux, substitute: Callable[[Tree], Tree]) -> Tree:
     values, aux = differentiated_as(*primals, f=f, substitute=substitute)
-    return (values, aux), (eqx.filter_jvp(substitute, primals, tangents)[1], no_tangents(aux))
+    _, value_tangents = eqx.filter_jvp(substitute, primals, tangents)
+    return (values, aux), (value_tangents, no_tangents(aux))
 
 
 @eqx.filter_custom_jvp
 def spoil_derivatives(result: jax.Array, inputs: Tree, success: jax.Array) -> jax.Array:
-    """Return `result`. Without success its derivatives in all `inputs` are NaN, even if a loss masks what failed."""
+    """Return `result`. If `success` is false, its derivatives with respect to all `inputs` are NaN."""
     return result
 
 
 @spoil_derivatives.def_jvp
 def _spoil_derivatives_jvp(primals: Tree, tangents: Tree) -> Tree:
     result, _, success = primals
-    total = jnp.asarray(sum(leaf.sum() for leaf in jax.tree.leaves(as_real(tangents[1]))), result.dtype)
+    result_tangent, input_tangents, _ = tangents
+    # The tangent gains c * sum(input tangents), where c is 0 after a success and NaN after a failure. In reverse mode
+    # every input then gets c * sum(cotangent). That is NaN even if the loss masks the failed rows, as NaN * 0 is NaN.
+    total = sum(leaf.sum() for leaf in jax.tree.leaves(as_real(input_tangents)))
+    total = jnp.asarray(total, result.dtype)
     spoiled = jnp.broadcast_to(total * jnp.where(success, 0, jnp.nan), result.shape)
-    return result, spoiled if tangents[0] is None else tangents[0] + spoiled
+    if result_tangent is None:
+        return result, spoiled
+    return result, result_tangent + spoiled
 
 
 @eqx.filter_custom_jvp
 def is_differentiated(inputs: Tree) -> jax.Array:
-    """Tell whether a derivative is being taken with respect to any of `inputs`, also from outside compiled code."""
+    """Tell whether a derivative is taken with respect to any of `inputs`, even by a `grad` outside the `jit`."""
     return jnp.bool_(False)
 
 
@@ -126,15 +153,15 @@ def _is_differentiated_jvp(primals: Tree, tangents: Tree) -> Tree:
 
 @jax.custom_jvp
 def fixed_times(times: Tree) -> Tree:
-    """Return `times`, and refuse to differentiate them."""
+    """Return `times`, and raise an error if they are differentiated."""
     return times
 
 
 @fixed_times.defjvp
 def _fixed_times_jvp(primals: Tree, tangents: Tree) -> NoReturn:
     raise ArgumentError(
-        'solve expects `tspan` and `saveat` not to be differentiated under sensealg="backsolve", but they are. '
-        'Use "checkpoint" or "forward", or hold them fixed with jax.lax.stop_gradient.'
+        'solve expects `tspan` and `saveat` not to be differentiated with sensealg="backsolve", but they are. '
+        'Pass sensealg="checkpoint" or "forward", or apply jax.lax.stop_gradient to the times.'
     )
 
 

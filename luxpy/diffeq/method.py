@@ -1,4 +1,4 @@
-"""The settings of a solve."""
+"""The settings of a solve: the solver, the tolerances and the method of differentiation."""
 
 import copy
 import dataclasses
@@ -19,19 +19,24 @@ ADJOINTS = {
     "backsolve": diffrax.BacksolveAdjoint,
     "forward": diffrax.ForwardMode,
 }
-TOLERANCE = 1e-6
-# XLA sets memory aside for the implicit solver's dense Jacobians even where that branch never runs.
+TOLERANCE = 1e-6  # the default `rtol` and `atol`
+# Above this size of the state, "auto" has no implicit solver. XLA would reserve memory for that solver's dense
+# Jacobians even if its branch never ran.
 LARGEST_AUTO_STATE = 2048
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(unsafe_hash=True)
 class Method:
-    """The checked settings of a solve. With `strict` every entry of the state meets the tolerance, not only their RMS.
+    """The checked settings of a solve. The fields up to `dt` are the arguments of `solve` with the same names.
 
-    With fixed steps the tolerances have their defaults, which only an implicit solver's root finder uses.
-    Two settings are found from the problem: `has_kinks` loosens the tolerance of derivatives, and without
-    `has_traced_times` no code is made for derivatives by times.
+    With fixed steps, `rtol` and `atol` have their defaults, and only an implicit solver's root finder and the search
+    for an event use them.
+
+    Attributes:
+        strict: Whether every entry of the state must meet the tolerance. Otherwise the RMS of the errors must.
+        has_kinks: Whether the field's Jacobian has many discontinuities. That loosens the tolerance of derivatives.
+        has_traced_times: Whether any time is traced. If none is, no code is made for derivatives with respect to times.
     """
 
     solver: Any
@@ -46,7 +51,8 @@ class Method:
     has_traced_times: bool = True
 
     def __post_init__(self) -> None:
-        self.sensealg = "checkpoint" if self.sensealg is None else self.sensealg
+        if self.sensealg is None:
+            self.sensealg = "checkpoint"
         _check_named_or("solver", self.solver, SOLVERS, diffrax.AbstractSolver)
         _check_named_or("sensealg", self.sensealg, ADJOINTS, diffrax.AbstractAdjoint)
         if self.dt is not None:
@@ -55,7 +61,7 @@ class Method:
         elif not isinstance(self.solver, str | diffrax.AbstractAdaptiveSolver):
             raise ArgumentError(
                 f"expects a solver that estimates its error, but got {describe(self.solver)}. "
-                "Pass `dt` for fixed steps, wrap it in diffrax.HalfSolver, or pick another."
+                'Pass `dt` for fixed steps, wrap the solver in diffrax.HalfSolver, or pass solver="tsit5".'
             )
         self.rtol = check_number("rtol", TOLERANCE if self.rtol is None else self.rtol, "[0, 1)")
         self.atol = check_number("atol", TOLERANCE if self.atol is None else self.atol, "(0, inf)")
@@ -73,36 +79,45 @@ class Method:
 
     @property
     def gradient(self) -> str | None:
-        """The name of the kind of gradient that `sensealg` asks for, or None for an adjoint that has no name here."""
+        """The name in `ADJOINTS` that `sensealg` stands for, or None for any other Diffrax adjoint."""
         if isinstance(self.sensealg, str):
             return self.sensealg
-        return next((name for name, kind in ADJOINTS.items() if isinstance(self.sensealg, kind)), None)
+        for name, kind in ADJOINTS.items():
+            if isinstance(self.sensealg, kind):
+                return name
+        return None
 
     @property
     def tolerance(self) -> float:
-        """The tolerances as one number without units. A loose `atol` may only show that the state is large."""
+        """One relative tolerance that stands for both `rtol` and `atol`.
+
+        `atol` has the units of the state, so a large `atol` may only mean that the state is large. It therefore counts
+        only up to its default.
+        """
         return max(self.rtol, min(self.atol, TOLERANCE))
 
     def for_state(self, y0: jax.Array) -> "Method":
-        """Check that the state's dtype can reach the tolerances, and settle "auto" where it has no choice."""
-        if max(self.rtol, self.atol) < (rounding := float(jnp.finfo(y0.dtype).eps) / 2):
-            fix = f", or give float64 values and {ENABLE_X64}" if y0.dtype == jnp.float32 else ""
+        """Check that the state's dtype can reach the tolerances, and replace "auto" if it can only use Tsit5."""
+        rounding = float(jnp.finfo(y0.dtype).eps) / 2
+        if max(self.rtol, self.atol) < rounding:
+            fix = f", or pass float64 values and {ENABLE_X64}" if y0.dtype == jnp.float32 else ""
             raise ArgumentError(
                 f"expects tolerances that {y0.dtype} can reach, but got rtol={self.rtol:g} and atol={self.atol:g}, "
-                f"below its rounding error of {rounding:.0e}. Raise `rtol`{fix}."
+                f"which are both below its rounding error of {rounding:.0e}. Pass a larger `rtol`{fix}."
             )
         if self.solver == "auto" and (self.dt is not None or y0.size > LARGEST_AUTO_STATE):
             return self.replace(solver="tsit5")
         return self
 
     def replace(self, **changes: Any) -> "Method":
-        """Return a copy with some settings changed, which are not checked again."""
+        """Return a copy with some settings changed. The new settings are not checked."""
         method = copy.copy(self)
         vars(method).update(changes)
         return method
 
 
 def _check_named_or(name: str, value: Any, names: Any, kind: type) -> None:
+    """Check that the argument `name` is one of the strings in `names`, or an instance of the Diffrax class `kind`."""
     if isinstance(value, type) and issubclass(value, kind):
         raise ArgumentError(f"expects an instance for `{name}`, but got {describe(value)}. Write {value.__name__}().")
     if not isinstance(value, kind):

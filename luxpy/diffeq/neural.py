@@ -1,4 +1,4 @@
-"""A differential equation as a layer."""
+"""The layer `NeuralODE`, which solves an ordinary differential equation whose vector field is a model."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
@@ -24,32 +24,45 @@ from luxpy.layers.basic import Child, as_layer
 
 
 class NeuralODE(Layer):
-    """The solution of `du/dt = model(u) + known(u, t)` that starts from the input (Chen et al., 2018).
+    """The solution of `du/dt = model(u) + known(u, t)`, with the input as the initial state (Chen et al., 2018).
 
-    It maps `(batch, features)` to the end point, `(batch, features)`, or with `saveat` to `(batch, time, features)`.
-    There may be several feature axes, and one sample may come without the batch axis if it has one. On the input
-    `(u0, times)` it saves at those times, `(time,)` for all samples or `(batch, time)` for each sample. `Padded` times
-    give a `Padded` output. On `(u0, times, args)` it calls `known(u, t, args)` for one sample at a time: `args` is a
-    tree with the batch on axis 0, and both it and `u` come without that axis. There `times` may be None.
+    All samples start at `tspan[0]`. The vector field may couple the samples, as on a graph. If the solve fails, the
+    states that it did not reach are NaN.
 
-    All samples start at `tspan[0]`. If the field couples them, as on a graph, they are solved as one system. What a
-    failed solve does not reach is NaN.
+    - Input: the initial states `u0`, of shape `(batch, *features)`, or `(features,)` for one sample. The input can also
+      be `(u0, times)` or `(u0, times, args)`. `times` replaces `saveat`. Its shape is `(time,)` for all samples or
+      `(batch, time)` for each sample, and it may be a `Padded` or None. `args` is a pytree of arrays with the batch
+      on axis 0, which is passed to `known`.
+    - Output: the final states, with the shape of `u0`. With `saveat` or `times`, the states at those times,
+      `(batch, time, *features)`. `Padded` times give a `Padded` output with the same mask.
+    - Params: the params of `model`. If `known` is a layer, there are two entries, `model` and `known`.
+    - State: the state of `model`, or of both layers, in the same way. It is returned unchanged.
 
     Args:
-        model: A layer that keeps its input's shape and leaves its state alone.
-        tspan: `(start, end)`.
-        known: A function `known(u, t)`, or a layer on `(u, t)`. `t` is a scalar. With `args` it gets those too.
-
-    The other arguments are those of `solve`, but the default solver is `"tsit5"`, and every entry of the batch meets
-    the tolerances.
-
-    Params and state: the model's own. If `known` is a layer, they are under `model` and `known`.
+        model: A layer whose output has the shape of its input. It must not change its state, so Dropout and BatchNorm
+            must be in test mode.
+        tspan: The span `(start, end)`.
+        known: The known part of the vector field: a function `known(u, t)` or a layer with the input `(u, t)`, where
+            `t` is a scalar. If the input has `args`, the call is `known(u, t, args)` for one sample at a time, so
+            `u` and `args` have no batch axis.
+        saveat: The times at which the state is saved, or the spacing of a regular grid. By default only the final
+            state is returned.
+        solver: `"tsit5"` (explicit), `"kvaerno5"` (implicit, for stiff problems), `"auto"`, or a Diffrax solver.
+        rtol: The relative tolerance of a step. Every entry of every sample must meet it. The default is 1e-6.
+        atol: The absolute tolerance of a step. The default is 1e-6.
+        sensealg: The method of differentiation, as in `solve`: `"checkpoint"`, `"backsolve"`, `"forward"`, or a
+            Diffrax adjoint.
+        max_steps: The solve fails after this many steps, which are counted as in `solve`.
+        tstops: Times that no step crosses. The vector field may be discontinuous at these times.
+        dtmax: The largest step size. The default is the same as in `solve`.
+        dt: A fixed step size, which turns off error control.
 
     Examples:
         >>> from luxpy.diffeq import NeuralODE
-        >>> model = NeuralODE(lux.MLP((2, 16, 2)), (0, 1), saveat=0.25)
-        >>> y, state = model(jnp.ones((8, 2)), *lux.setup(0, model))
-        >>> y.shape
+        >>> model = NeuralODE(lux.Dense(2, 2, lux.tanh), (0, 1), saveat=0.25)
+        >>> params, state = lux.setup(0, model)
+        >>> paths, state = model(jnp.ones((8, 2)), params, state)
+        >>> paths.shape
         (8, 5, 2)
     """
 
@@ -69,18 +82,28 @@ class NeuralODE(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (self.known is None or callable(self.known)) or isinstance(self.known, type):
-            raise ArgumentError(f"expects a function or a layer for `known`, but got {describe(self.known)}. Give one.")
+        is_function_or_layer = callable(self.known) and not isinstance(self.known, type)
+        if self.known is not None and not is_function_or_layer:
+            raise ArgumentError(
+                f"expects a function or a layer for `known`, but got {describe(self.known)}. "
+                "Pass a function `known(u, t)`, or an instance of a layer."
+            )
         self.tspan, self.saveat, self.tstops = static_times(self.tspan, self.saveat, self.tstops)
+
+        # The checked settings are stored, so that different spellings of the same settings give equal layers.
         method = self._method()
-        self.sensealg, self.max_steps, self.dtmax, self.dt = method.sensealg, method.max_steps, method.dtmax, method.dt
+        self.sensealg = method.sensealg
+        self.max_steps = method.max_steps
+        self.dtmax = method.dtmax
+        self.dt = method.dt
         if self.dt is None:
             self.rtol, self.atol = method.rtol, method.atol
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         u0, saveat, args = self._lux_inputs(x)
-        mask = saveat.mask if isinstance(saveat, Padded) else None
+        mask = None
         if isinstance(saveat, Padded):
+            mask = saveat.mask
             saveat = fill_padding(saveat, self.tspan)
 
         def field_of(args: Tree) -> Field:
@@ -88,60 +111,85 @@ class NeuralODE(Layer):
 
         dtype = widest_dtype(field_of(args), u0, time_dtypes(self.tspan, saveat))
         times = check_times(self.tspan, saveat, working_dtype(dtype), self.tstops)
-        if np.ndim(times.ts) > 1 and (u0.ndim < 2 or times.ts.shape[:-1] != u0.shape[:1]):
+        is_batched = u0.ndim > 1
+        if np.ndim(times.ts) > 1 and (not is_batched or times.ts.shape[:-1] != u0.shape[:1]):
             raise ShapeError(
                 f"expects times of shape (time,) or (batch, time) for states of shape {u0.shape}, but got "
-                f"{times.ts.shape}. Give one row of times for each sample."
+                f"{times.ts.shape}. Pass one row of times for each sample, or a single row for all samples."
             )
 
-        if u0.ndim < 2:
-            u = solve_checked(field_of(args), u0, times, self._method(), dtype).u
-        else:
+        if is_batched:
             u = solve_batch(field_of, u0, args, times, self._method(), dtype)
+        else:
+            u = solve_checked(field_of(args), u0, times, self._method(), dtype).u
         if times.ts is None:
-            u = u.squeeze(int(u0.ndim > 1))
-        return u if mask is None else with_mask(u, mask), state
+            time_axis = 1 if is_batched else 0
+            u = u.squeeze(time_axis)
+        if mask is not None:
+            return with_mask(u, mask), state
+        return u, state
 
     def _lux_inputs(self, x: Any) -> tuple[jax.Array, Any, Tree]:
-        """Return the initial state, the times to save at, and the arguments of `known`."""
+        """Check the input, and return the initial state, the saved times and the arguments of `known`."""
         if not isinstance(x, tuple):
             return as_state(as_array(x)), self.saveat, None
-        u0, times, args = x if len(x) == 3 else (*as_tuple(x, "u0", "times"), None)
+        if len(x) == 3:
+            u0, times, args = x
+        else:
+            u0, times = as_tuple(x, "u0", "times")
+            args = None
         u0 = as_state(as_array(u0))
-        if not (times is None or isinstance(times, Padded)) and as_host_array(times).ndim == 0:
-            raise ShapeError(f"expects an array of times, but got {describe(times)}. Add an axis to it.")
-        if args is not None:
-            if self.known is None:
-                raise ArgumentError(
-                    "expects a `known(u, t, args)` to pass `args` to, but has none. Pass `known`, or leave `args` out."
+
+        if times is None:
+            times = self.saveat
+        elif not isinstance(times, Padded) and as_host_array(times).ndim == 0:
+            raise ShapeError(
+                f"expects an array of times, but got {describe(times)}. For a single time `t`, pass `(u0, [t])`."
+            )
+        if args is None:
+            return u0, times, None
+
+        if self.known is None:
+            raise ArgumentError(
+                "expects a function `known(u, t, args)` to pass `args` to, but `known` is None. "
+                "Pass `known` to the constructor, or leave `args` out of the input."
+            )
+        args = jax.tree.map(as_array, as_input(args))
+        for leaf in jax.tree.leaves(args):
+            if u0.ndim > 1 and leaf.shape[:1] != u0.shape[:1]:
+                raise ShapeError(
+                    f"expects each array of `args` to have the batch size, {len(u0)}, on axis 0, but got shape "
+                    f"{leaf.shape}. If all samples share a value, use it directly inside `known`."
                 )
-            args = jax.tree.map(as_array, as_input(args))
-            for leaf in jax.tree.leaves(args):
-                if u0.ndim > 1 and leaf.shape[:1] != u0.shape[:1]:
-                    raise ShapeError(
-                        f"expects each array of `args` to have the batch, {len(u0)}, on axis 0, but got shape "
-                        f"{leaf.shape}. Let `known` close over what all samples share."
-                    )
-        return u0, self.saveat if times is None else times, args
+        return u0, times, args
 
     def _method(self) -> Method:
         settings = self.solver, self.sensealg, self.rtol, self.atol, self.max_steps, self.dtmax, self.dt
         return Method(*settings, strict=True)
 
     def _lux_arguments(self) -> list[tuple[str | None, Any]]:
-        return [item for item in super()._lux_arguments() if item[0] not in ("rtol", "atol") or item[1] != TOLERANCE]
+        """Leave the default tolerances, which `__post_init__` has filled in, out of the repr."""
+        return [
+            (name, value)
+            for name, value in super()._lux_arguments()
+            if not (name in ("rtol", "atol") and value == TOLERANCE)
+        ]
 
     def _lux_place(self, address: Path) -> Path:
         return address if isinstance(self.known, Layer) else ()
 
     def lux_sample_axes(self, x: Any) -> list[Tree]:
+        """Return the batch axis of each part of the input. Times that all samples share have no batch axis."""
         if not isinstance(x, tuple):
             return [0]
-        has_rows = isinstance(x[1], Padded) or np.ndim(x[1]) > 1
-        return [(0, 0 if has_rows else None, 0)[: len(x)]]
+        has_own_times = isinstance(x[1], Padded) or np.ndim(x[1]) > 1
+        axes = (0, 0 if has_own_times else None, 0)  # of u0, times and args
+        return [axes[: len(x)]]
 
 
 def _rate(u: jax.Array, params: Tree, t: jax.Array, *, ode: NeuralODE, state: Tree, args: Tree) -> jax.Array:
+    """Return `model(u) + known(u, t)`, the vector field of a `NeuralODE`."""
+
     def known(u: jax.Array, *args: Tree) -> jax.Array:
         return check_like_state(_call(ode, "known", (u, t, *args), params, state), u, "`known`")
 
@@ -156,36 +204,46 @@ def _rate(u: jax.Array, params: Tree, t: jax.Array, *, ode: NeuralODE, state: Tr
 
 
 def _call(ode: NeuralODE, name: str, x: Any, params: Tree, state: Tree) -> Any:
+    """Call `ode.model` or `ode.known`. A layer gets `x` as its input, and a function gets `*x` as its arguments."""
     part = getattr(ode, name)
-    return call_as_field(part, ode._lux_place((name,)), x, params, state) if isinstance(part, Layer) else part(*x)
+    if isinstance(part, Layer):
+        return call_as_field(part, ode._lux_place((name,)), x, params, state)
+    return part(*x)
 
 
 def call_as_field(layer: Layer, place: Path, x: Any, params: Tree, state: Tree) -> Any:
-    """Call the child at `place` in params and state, which must leave its state alone."""
+    """Call the child layer whose params and state are at `place`, and check that it does not change its state."""
     y, new_state = layer(x, subtree(params, place), subtree(state, place))
     _check_unchanged(layer, place, subtree(state, place), new_state)
     return y
 
 
 def static_times(tspan: Any, saveat: Any, tstops: Any = None) -> tuple[tuple[float, float], Any, Any]:
-    """Check a layer's times, and return them as Python's numbers."""
+    """Check the times in a layer's settings, and return them as Python numbers and lists."""
     start, end = (check_number("tspan", t) for t in check_span(tspan))
     times = check_times(tspan, saveat, tstops=tstops)
     if not isinstance(times.ts, np.ndarray | None):
-        raise ArgumentError("expects concrete times for `saveat`, but got traced ones. Call it on `(u0, times)`.")
+        raise ArgumentError(
+            "expects concrete times for `saveat`, but got traced times. "
+            "A NeuralODE accepts traced times in its input, as `(u0, times)`."
+        )
     if not isinstance(times.stops, np.ndarray | None):
-        raise ArgumentError("expects concrete times for `tstops`, but got traced ones. `solve` takes those.")
-    ts, stops = (None if ts is None else ts.tolist() for ts in (times.ts, times.stops))
+        raise ArgumentError(
+            "expects concrete times for `tstops`, but got traced times. For traced stops, use luxpy.diffeq.solve."
+        )
+    ts = None if times.ts is None else times.ts.tolist()
+    stops = None if times.stops is None else times.stops.tolist()
     return (start, end), ts, stops
 
 
 def _check_unchanged(layer: Layer, path: Path, old: Tree, new: Tree) -> None:
-    """Raise, naming the innermost layer that changed its state, if any did."""
+    """Raise an error if the state has changed, and name the innermost layer that changed it."""
     if same_leaves(old, new):
         return
     for place, child in layer._lux_children.items():
         _check_unchanged(child, path + place, subtree(old, place), subtree(new, place))
     raise StructureError(
-        f"expects a field that is a fixed function, but {subject(layer, path)} changes its state each time the "
-        "solver calls it. Put it in test mode with lux.testmode, or move it out of the field."
+        f"expects a vector field that is the same function at every step, but {subject(layer, path)} changes its "
+        "state each time the solver calls it. Put that layer in test mode with lux.testmode, or move it out of the "
+        "vector field."
     )

@@ -1,4 +1,4 @@
-"""Fitting a long trajectory in short pieces."""
+"""Multiple shooting, which fits a long trajectory as many short segments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,66 +31,82 @@ def multiple_shooting(
     continuity: Any = 1.0,
     **options: Any,
 ) -> tuple[jax.Array, jax.Array]:
-    """Return the loss of `du/dt = f(u, p, t)` on one trajectory, solved in segments, and its prediction.
+    """Return the multiple shooting loss of `du/dt = f(u, p, t)` on one observed trajectory, and the prediction.
 
-    One long solve from poor params strays far from the data, and its loss has many local minima. Here segment k
-    starts afresh at `times[k * segment_length]`, and predicts the next `segment_length` points, or as many as are
-    left (Bock and Plitt, 1984). The segments are solved side by side.
+    With poor parameters, one long solve moves far away from the data, and its loss has many local minima. Multiple
+    shooting (Bock and Plitt, 1984) solves short segments instead, all in one batch. Segment `k` starts from `starts[k]`
+    at `times[k * segment_length]`, and predicts the next `segment_length` points. The last segment may be shorter.
+
+    The loss is `mean(|prediction - data|²) + continuity * mean(|gaps|²)`. A gap is the difference between the end of
+    a segment and the start of the next segment.
 
     Args:
-        f: The field, as for `solve`.
-        data: The observed states, `(time, ...)`.
-        times: Their times, `(time,)`, in order.
-        p: The field's params.
-        segment_length: The number of intervals in a segment.
-        starts: The segments' initial states. By default they are the data, `data[:-1:segment_length]`; where that
-            is noisy, train a copy of it beside `p`.
-        continuity: The weight of the gaps between each segment's end and the next one's start.
-        options: For `solve`: `args`, `solver`, `rtol`, `atol`, `sensealg` and `max_steps`.
+        f: The vector field `f(u, p, t)`, as in `solve`.
+        data: The observed states, of shape `(time, ...)`.
+        times: The times of the observations, in order, of shape `(time,)`.
+        p: The parameters of `f`.
+        segment_length: The number of intervals between observations that one segment covers.
+        starts: The initial states of the segments, of shape `(segments, ...)`. The default is
+            `data[:-1:segment_length]`. If the data is noisy, train a copy of that array together with `p`.
+        continuity: The weight of the gaps in the loss.
+        **options: Keyword arguments for `solve`, such as `args`, `solver`, `rtol`, `atol`, `sensealg` and `max_steps`.
+            `saveat` and `save_idxs` are not allowed. `tstops` is not supported: every segment gets all the stops, and
+            fails if a stop is outside its span.
 
     Returns:
-        `mean(|prediction - data|²) + continuity * mean(|gaps|²)`, and the prediction, shaped as `data`. Its first
-        point is the first start, and every other comes from the segment that arrives there. If a segment fails the
-        loss is NaN.
+        The scalar loss, and the prediction with the shape of `data`. The first point of the prediction is `starts[0]`.
+            Every other point comes from the segment that arrives at that time. If a segment fails, the loss is NaN.
 
     Examples:
+        The data decays at the rate 1, so the loss is zero for that rate:
+
         >>> from luxpy.diffeq import multiple_shooting
+        >>> def decay(u, rate, t):
+        ...     return -rate * u
         >>> times = np.linspace(0, 4, 11)
-        >>> loss, prediction = multiple_shooting(
-        ...     lambda u, p, t: -p * u, np.exp(-times), times, 1.0, segment_length=4, solver="tsit5"
-        ... )
-        >>> bool(loss < 1e-10), prediction.shape
-        (True, (11,))
+        >>> loss, prediction = multiple_shooting(decay, np.exp(-times), times, 1.0, segment_length=4, solver="tsit5")
+        >>> round(float(loss), 8), prediction.shape
+        (0.0, (11,))
     """
-    data, times, length = as_array(data), as_host_array(times), check_size("segment_length", segment_length)
+    data = as_array(data)
+    times = as_host_array(times)
+    length = check_size("segment_length", segment_length)
     if times.ndim != 1 or len(times) < 2 or data.shape[:1] != times.shape:
         raise ShapeError(
-            f"expects data of shape (time, ...) and two or more times, (time,), but got {data.shape} and "
-            f"{times.shape}. For a batch of trajectories use jax.vmap."
+            f"expects data of shape (time, ...) and at least two times of shape (time,), but got the shapes "
+            f"{data.shape} and {times.shape}. For a batch of trajectories, use jax.vmap."
         )
-    if taken := sorted(options.keys() & {"saveat", "save_idxs"}):
-        raise ArgumentError(f"expects to save whole states at `times`, but got `{taken[0]}`. Leave it out.")
+    for name in ("save_idxs", "saveat"):
+        if name in options:
+            raise ArgumentError(f"expects to save the whole state at `times`, but got `{name}`. Leave out `{name}`.")
     if is_concrete(continuity):
         continuity = check_number("continuity", continuity, "[0, inf)")
-    ordered = check_times((times[0], times[-1]), times, jnp.result_type(float)).valid
+    are_ordered = check_times((times[0], times[-1]), times, jnp.result_type(float)).valid
 
     last = len(times) - 1
     first_points = np.arange(0, last, length)
     starts = data[first_points] if starts is None else as_array(starts)
-    if starts.shape != (expected := (len(first_points), *data.shape[1:])):
+    expected_shape = (len(first_points), *data.shape[1:])
+    if starts.shape != expected_shape:
         raise ShapeError(
-            f"expects `starts` of shape {expected}, one state a segment, but got {starts.shape}. "
-            f"Begin with data[:-1:{length}]."
+            f"expects `starts` of shape {expected_shape}, with one state for each segment, but got {starts.shape}. "
+            f"Pass an array like data[:-1:{length}]."
         )
-    points = np.minimum(first_points[:, None] + np.arange(min(length, last) + 1), last)  # the last point fills up
+    # Row k holds the indices of the times of segment k. A short last segment is padded by repeating its last index.
+    offsets = np.arange(min(length, last) + 1)
+    points = np.minimum(first_points[:, None] + offsets, last)
 
     def segment(u0: jax.Array, ts: jax.Array) -> jax.Array:
         return solve(f, u0, (ts[0], ts[-1]), p, saveat=ts[1:], **options).u
 
-    paths = poison(jax.vmap(segment)(starts, times[points]), jnp.asarray(ordered))
+    paths = jax.vmap(segment)(starts, times[points])
+    paths = poison(paths, jnp.asarray(are_ordered))
     prediction = jnp.concatenate([starts[:1], paths.reshape(-1, *data.shape[1:])[:last]])
-    return _mean_square(prediction - data) + continuity * _mean_square(paths[:-1, -1] - starts[1:]), prediction
+    data_loss = _mean_square(prediction - data)
+    gaps = paths[:-1, -1] - starts[1:]
+    return data_loss + continuity * _mean_square(gaps), prediction
 
 
 def _mean_square(errors: jax.Array) -> jax.Array:
+    """Return the mean of `|errors|²`, or 0 for an empty array, such as the gaps of a single segment."""
     return abs_squared(errors).sum() / max(errors.size, 1)

@@ -1,4 +1,4 @@
-"""What a solve gives, and why it ended."""
+"""The result of a solve, and the reasons why a solve can end."""
 
 import dataclasses
 from typing import Any, Final, NamedTuple
@@ -11,7 +11,7 @@ from luxpy.core.trees import Tree
 
 
 class Ending:
-    """The codes for why a solve ended. Those above `EVENT` are failures."""
+    """The integer codes for why a solve ended. A code above `EVENT` is a failure."""
 
     END: Final = 0
     EVENT: Final = 1
@@ -26,27 +26,42 @@ REASONS = {
     Ending.END: "end",
     Ending.EVENT: "event",
     Ending.MAX_STEPS: (
-        'The solve used up `max_steps`. Raise it, loosen the tolerances, or pass solver="kvaerno5" if it is stiff.'
+        "The solve needed more than `max_steps` steps. Pass a larger `max_steps` or larger tolerances, or pass "
+        'solver="kvaerno5" if the problem is stiff.'
     ),
     Ending.STEP_TOO_SHORT: (
-        "The step size fell to the rounding error of the time. The solution may blow up there, or the field may be "
-        "NaN. If the field is discontinuous, pass that time in `tstops`."
+        "The step size fell to the rounding error of the time. The solution may blow up there, or the vector field may "
+        "be NaN. If the vector field is discontinuous at a known time, pass that time in `tstops`."
     ),
-    Ending.NOT_FINITE: "The state or the event's function is not finite. Check `u0`, `p`, `jump`, and any `dt`.",
-    Ending.SOLVER: "The solver could not make a step. With an implicit solver, pass a smaller `dt`.",
+    Ending.NOT_FINITE: (
+        "The state or the value of `event` is not finite. Check `u0`, `p` and `jump`. With fixed steps, try a smaller "
+        "`dt`."
+    ),
+    Ending.SOLVER: "The solver could not complete a step. With an implicit solver, pass a smaller `dt`.",
     Ending.BAD_TIMES: "The times in `tspan`, `saveat` or `tstops` are not finite, out of order or outside the span.",
 }
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Solution:
-    """What `solve` gives: a pytree, whose shapes are the same whether or not the solve succeeded.
+    """The result of `solve`. It is a pytree, and its shapes are the same whether the solve succeeded or failed.
 
-    Attributes:
-        t: The saved times, `(time,)`.
-        u: The states at those times: `u0`'s structure, with a time axis first. NaN at times that were not reached.
-        success: A boolean scalar, true if the solve reached the end of its span or an event.
-        steps: The number of steps that were tried, rejected ones included.
+    Args:
+        t: The saved times, of shape `(time,)`.
+        u: The states at those times. They have the structure of `u0`, and each array has a first axis for time. The
+            state is NaN at a time that the solve did not reach.
+        success: A boolean scalar. It is true if the solve reached the end of its span or an event.
+        steps: The number of steps that the solver tried, including rejected steps.
+
+    Examples:
+        A solve that is allowed too few steps fails without raising an error:
+
+        >>> from luxpy.diffeq import solve
+        >>> solution = solve(lambda u, p, t: -u, 1.0, (0, 10), solver="tsit5", max_steps=2)
+        >>> bool(solution.success), solution.u.tolist()
+        (False, [nan])
+        >>> solution.reason.split(". ")[0]
+        'The solve needed more than `max_steps` steps'
     """
 
     t: jax.Array
@@ -57,15 +72,19 @@ class Solution:
 
     @property
     def reason(self) -> Any:
-        """Why the solve ended: `"end"`, `"event"`, or after a failure a sentence with the cause and the fix.
+        """Why the solve ended: `"end"`, `"event"`, or a text that gives the cause of a failure and how to fix it.
 
-        For a batch of solves it is an array of strings. Under `jax.jit` it becomes text when it is returned.
+        For a batch of solves, the reason is an array of strings. Inside `jax.jit` it is a placeholder, which becomes
+        a string when the jitted function returns it.
         """
         return None if self._ending is None else _reason(self._ending)
 
 
 class _Outcome(NamedTuple):
-    """How a solve ended, as one node. So `Solution(None, 0, 0)` fits a whole solution as the `out_axes` of a vmap."""
+    """`success`, `steps` and the ending, grouped as one pytree node.
+
+    A solution therefore has three children, and `Solution(None, 0, 0)` is a valid `out_axes` for `jax.vmap`.
+    """
 
     success: Any
     steps: Any
@@ -90,16 +109,19 @@ jax.tree_util.register_pytree_with_keys(Solution, _flatten, _unflatten)
 
 @dataclasses.dataclass(frozen=True)
 class _PendingReason:
-    """A reason that is not known yet, because its code is traced."""
+    """The placeholder for a reason whose code is traced. Unflattening it with a concrete code gives the text."""
 
     ending: Any
 
 
 def _reason(ending: Any) -> Any:
+    """Return the text for each code in `ending`, or a placeholder if the codes are not known yet."""
     if not (isinstance(ending, jax.Array | np.ndarray) and is_concrete(ending)):
         return _PendingReason(ending)
     texts = np.array([REASONS[code] for code in range(len(REASONS))], object)
     return texts[np.asarray(ending)]
 
 
-jax.tree_util.register_pytree_node(_PendingReason, lambda r: ([r.ending], None), lambda _, leaves: _reason(*leaves))
+jax.tree_util.register_pytree_node(
+    _PendingReason, lambda pending: ([pending.ending], None), lambda _, leaves: _reason(*leaves)
+)

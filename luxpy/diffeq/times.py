@@ -1,4 +1,4 @@
-"""The span of a solve, the times at which it is saved, and its stops."""
+"""Checks of a solve's times: its span `tspan`, its saved times `saveat` and its stops `tstops`."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,7 +17,15 @@ from luxpy.core.trees import describe
 
 
 class Times(NamedTuple):
-    """The span, the times to save at or None for the end, whether the traced times are valid, and the stops or None."""
+    """The checked times of a solve.
+
+    Attributes:
+        t0: The start of the span.
+        t1: The end of the span.
+        ts: The saved times, or None to save only the end.
+        valid: Whether the traced times are finite, in order and within the span. Bad concrete times raise instead.
+        stops: The times that no step crosses, or None.
+    """
 
     t0: Any
     t1: Any
@@ -27,35 +35,43 @@ class Times(NamedTuple):
 
 
 def check_span(tspan: Any) -> tuple[Any, Any]:
-    """Require a start and an end."""
+    """Check that `tspan` holds two scalars, and return them."""
     is_sequence = isinstance(tspan, tuple | list) or np.ndim(tspan) == 1
     if not (is_sequence and len(tspan) == 2 and all(np.ndim(t) == 0 for t in tspan)):
         raise ArgumentError(
-            f"expects `tspan` to be (start, end), but got {describe(tspan)}. Times in between go in `saveat`."
+            f"expects `tspan` to be (start, end), but got {describe(tspan)}. "
+            "Pass two numbers. Any times between them go in `saveat`."
         )
     return tspan[0], tspan[1]
 
 
 def time_dtypes(tspan: Any, saveat: Any, tstops: Any = None) -> list[Any]:
-    """Return the floating dtypes that the times were given in. Python's numbers, and a step, have none."""
-    given = jax.tree.leaves([check_span(tspan), saveat if np.ndim(_real("saveat", saveat)) else None, tstops])
-    firm = [t.dtype for t in given if hasattr(t, "dtype") and not getattr(t, "weak_type", False)]
-    return [dtype for dtype in firm if jnp.issubdtype(dtype, jnp.floating)]
+    """Return the floating dtypes of the given times. Weakly typed numbers and a scalar `saveat` do not count."""
+    span = check_span(tspan)
+    saveat_is_array = np.ndim(_real("saveat", saveat)) > 0
+    given = jax.tree.leaves([span, saveat if saveat_is_array else None, tstops])
+    dtypes = [t.dtype for t in given if hasattr(t, "dtype") and not getattr(t, "weak_type", False)]
+    return [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
 
 
 def check_times(tspan: Any, saveat: Any, dtype: Any = np.float64, tstops: Any = None) -> Times:
-    """Return the times in one form, for a solve in `dtype`. `saveat` may have leading axes."""
+    """Check the times of a solve that computes in `dtype`, and return them as arrays. `saveat` may have batch axes."""
     t0, t1 = (_real("tspan", t) for t in check_span(tspan))
-    ts, stops = _real("saveat", saveat), _real("tstops", tstops)
+    ts = _real("saveat", saveat)
+    stops = _real("tstops", tstops)
     rounding = max(float(jnp.finfo(kind).eps) for kind in [dtype, *time_dtypes(tspan, saveat, tstops)])
     t0, t1 = (np.asarray(t, float) if is_concrete(t) else t.astype(dtype) for t in (t0, t1))
-    finite = [check_values(t, lambda t: abs(t) < math.inf, "a finite `tspan`", "Give two numbers.") for t in (t0, t1)]
-    valid = math.prod(mask for mask in finite if mask is not None) == 1
+
+    # `check_values` raises for a bad concrete time, and returns a mask only for a traced time.
+    masks = [check_values(t, _is_finite, "a finite `tspan`", "Pass two finite numbers.") for t in (t0, t1)]
+    valid = math.prod(mask for mask in masks if mask is not None) == 1
     if is_concrete(t0) and is_concrete(t1):
         _check_resolution(float(t0), float(t1), dtype)
 
     if ts is not None and ts.size == 0:
-        raise ShapeError("expects at least one time in `saveat`, but got none. Leave it out to get the end alone.")
+        raise ShapeError(
+            "expects at least one time in `saveat`, but got none. Leave out `saveat` to save only the final state."
+        )
     if ts is not None and ts.ndim == 0:
         ts = _grid(t0, t1, ts, rounding)
     elif ts is not None:
@@ -73,57 +89,73 @@ def check_times(tspan: Any, saveat: Any, dtype: Any = np.float64, tstops: Any = 
     return Times(t0, t1, ts, valid & in_order, stops)
 
 
+def _is_finite(t: Any) -> Any:
+    return abs(t) < math.inf
+
+
 def check_step(name: str, step: float | None, times: Times, dtype: Any) -> None:
-    """Require a step that is long enough to move the time. Otherwise the solve would take almost for ever."""
-    if step is not None and is_concrete(times.t0) and is_concrete(times.t1):
-        latest = max(abs(float(times.t0)), abs(float(times.t1)))
-        if step < 8 * float(jnp.finfo(dtype).eps) * latest:
-            raise ArgumentError(
-                f"expects a `{name}` that {jnp.dtype(dtype)} can add to a time of {latest:g}, but got {step:g}. "
-                f"Pass a longer step, or give float64 values and {ENABLE_X64}."
-            )
+    """Check that a step size is well above the rounding error of the time. Otherwise the solve would hardly advance."""
+    if step is None or not (is_concrete(times.t0) and is_concrete(times.t1)):
+        return
+    largest_time = max(abs(float(times.t0)), abs(float(times.t1)))
+    if step < 8 * float(jnp.finfo(dtype).eps) * largest_time:
+        raise ArgumentError(
+            f"expects a `{name}` that {jnp.dtype(dtype)} can add to a time of {largest_time:g}, but got {step:g}. "
+            f"Pass a larger `{name}`, or pass float64 values and {ENABLE_X64}."
+        )
 
 
 def _within_span(name: str, ts: Any, t0: Any, t1: Any, dtype: Any, rounding: float) -> tuple[Any, Any]:
-    """Require times within the span and in its order. Return them, and whether traced ones are."""
-    xp: Any = np if all(map(is_concrete, (t0, t1, ts))) else jnp
-    ts = xp.asarray(ts, float if xp is np else dtype)
+    """Check that times lie within the span and follow its direction.
+
+    Return the times clipped to the span, and whether they passed. Concrete times that do not pass raise.
+    """
+    are_concrete = all(map(is_concrete, (t0, t1, ts)))
+    xp: Any = np if are_concrete else jnp
+    ts = xp.asarray(ts, float if are_concrete else dtype)
     low, high = xp.minimum(t0, t1), xp.maximum(t0, t1)
-    slack = 2 * rounding * xp.maximum(abs(t0), abs(t1))  # the last of arange(0, 0.4, 0.1) is above 0.3
-    before = xp.concatenate([ts[..., :1], ts[..., :-1]], axis=-1)
-    inside, ordered = (low - slack <= ts) & (ts <= high + slack), (ts - before) * xp.sign(t1 - t0) >= 0
-    if xp is np:
-        check_values(ts, lambda _: inside, f"`{name}` to lie within `tspan`", "Widen the span, or drop that time.")
-        check_values(ts, lambda _: ordered, f"`{name}` to run the way `tspan` does", "Sort it.")
-    return xp.where(ts < low, low, xp.where(ts > high, high, ts)), (inside & ordered).all(axis=-1)
+    # Rounding may put a time just outside the span: the last entry of arange(0, 0.4, 0.1) is above 0.3.
+    slack = 2 * rounding * xp.maximum(abs(t0), abs(t1))
+    previous = xp.concatenate([ts[..., :1], ts[..., :-1]], axis=-1)
+    inside = (low - slack <= ts) & (ts <= high + slack)
+    ordered = (ts - previous) * xp.sign(t1 - t0) >= 0
+    if are_concrete:
+        check_values(ts, lambda _: inside, f"`{name}` to lie within `tspan`", "Widen the span, or remove that time.")
+        check_values(ts, lambda _: ordered, f"`{name}` to be ordered in the direction of `tspan`", "Sort the times.")
+    clipped = xp.where(ts < low, low, xp.where(ts > high, high, ts))
+    return clipped, (inside & ordered).all(axis=-1)
 
 
 def _real(name: str, times: Any) -> Any:
+    """Convert the argument `name` to an array of real numbers. Every argument but `tspan` may be None."""
     if times is None and name != "tspan":
         return None
     array = as_host_array(times)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
-        raise DTypeError(f"expects real numbers for `{name}`, but got {array.dtype}. Convert them.")
+        raise DTypeError(f"expects real numbers for `{name}`, but got {array.dtype}. Pass floats or integers.")
     return array
 
 
 def _check_resolution(t0: float, t1: float, dtype: Any) -> None:
+    """Check that the span is empty, or at least 1000 times as long as the rounding error of its times."""
     if 0 < abs(t1 - t0) < 1000 * float(jnp.finfo(dtype).eps) * max(abs(t0), abs(t1)):
         raise ArgumentError(
             f"expects a span whose times {jnp.dtype(dtype)} can tell apart, but got ({t0}, {t1}). "
-            f"Count time from the start of the span, or give float64 values and {ENABLE_X64}."
+            f"Shift the times so that the span starts at 0, or pass float64 values and {ENABLE_X64}."
         )
 
 
 def _grid(t0: Any, t1: Any, step: Any, rounding: float) -> np.ndarray:
-    """Return the times a step apart from the start, and the end."""
+    """Return the times `t0, t0 ± step, t0 ± 2 step, ...` that come before `t1`, followed by `t1`."""
     if not all(map(is_concrete, (t0, t1, step))):
         raise ArgumentError(
-            "expects `tspan` and the step to be concrete when `saveat` is a step, as they set the result's shape, "
-            "but got a traced one. Give an array of times, such as jnp.linspace(t0, t1, 11)."
+            "expects `tspan` and `saveat` to be concrete when `saveat` is a step, because they set the shape of the "
+            "result, but got a traced value. Pass an array of times as `saveat`, such as jnp.linspace(t0, t1, 11)."
         )
     if jnp.issubdtype(step.dtype, jnp.floating):
         rounding = max(rounding, float(jnp.finfo(step.dtype).eps))
     step = check_number("saveat", step, "(0, inf)")
-    count = math.ceil((abs(t1 - t0) - 2 * rounding * max(abs(t0), abs(t1))) / step)
+    # A grid point within rounding error of the end is left out, so that the end does not appear twice.
+    slack = 2 * rounding * max(abs(t0), abs(t1))
+    count = math.ceil((abs(t1 - t0) - slack) / step)
     return np.append(t0 + np.sign(t1 - t0) * step * np.arange(count), t1)

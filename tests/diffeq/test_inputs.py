@@ -176,7 +176,7 @@ def test_a_divergence_names_a_failed_solve_as_a_likely_cause():
     ("given", "message"),
     [
         ({"tstops": [0.5, 2]}, "`tstops` to lie within `tspan`, but got 2"),
-        ({"tstops": [0.7, 0.3]}, "`tstops` to run the way `tspan` does.*Sort it"),
+        ({"tstops": [0.7, 0.3]}, "`tstops` to be ordered in the direction of `tspan`.*Sort the times"),
         ({"tstops": [[0.5]]}, "`tstops` to have one axis"),
         ({"jump": decay}, "`tstops` with `jump`"),
         ({"tstops": [0.5], "jump": 1.0}, r"a function `jump\(u, p, t\)`"),

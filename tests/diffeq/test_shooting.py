@@ -46,7 +46,7 @@ def test_every_point_counts_when_the_last_segment_is_short():
     ("given", "message"),
     [
         ({"data": DATA.T}, r"data of shape \(time, ...\)"),
-        ({"times": TIMES[[0, 1, 3, 2, 4, 5, 6, 7]]}, "Sort it"),
+        ({"times": TIMES[[0, 1, 3, 2, 4, 5, 6, 7]]}, "Sort the times"),
         ({"segment_length": 0}, "at least 1"),
         ({"starts": DATA[:2]}, r"`starts` of shape \(3, 2\)"),
         ({"continuity": -1}, "`continuity`"),

@@ -133,8 +133,8 @@ def test_auto_keeps_no_jacobian_of_a_large_state():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"saveat": [0, 0.7, 0.3]}, r"run the way `tspan` does, but got 0.3 at \[2\]"),
-        ({"saveat": [0, 1], "tspan": (1, 0)}, "run the way `tspan` does"),
+        ({"saveat": [0, 0.7, 0.3]}, r"be ordered in the direction of `tspan`, but got 0.3 at \[2\]"),
+        ({"saveat": [0, 1], "tspan": (1, 0)}, "be ordered in the direction of `tspan`"),
         ({"saveat": [0.5, 1.001]}, "within `tspan`, but got 1.001"),
         ({"saveat": [np.nan]}, "within `tspan`"),
         ({"saveat": []}, "at least one time"),
