@@ -1,7 +1,7 @@
-"""Telling whether a field's Jacobian jumps at many places, as that of a ReLU network does.
+"""Detects a field with many kinks, such as a ReLU network.
 
-The state is smooth enough there for the solver's usual tolerance. Its derivatives lose one order of accuracy, so the
-same tolerance would cost them dozens of steps at each kink.
+At a *kink* the field is continuous but its Jacobian jumps. The state is still smooth enough for the usual tolerance.
+But its derivatives lose one order of accuracy, so the same tolerance would cost them dozens of steps at each kink.
 """
 
 from typing import Any
@@ -13,18 +13,22 @@ from luxpy.backend.fingerprint import WITH_CUSTOM_RULES
 from luxpy.backend.jaxprs import body_of
 from luxpy.diffeq.traced import TracedField
 
-SWITCHES = frozenset({"gt", "ge", "lt", "le", "max", "min", "abs", "sign", "clamp"})
+SWITCHES = frozenset({"gt", "ge", "lt", "le", "max", "min", "abs", "sign", "clamp"})  # primitives that can make a kink
 MANY = 8
-_MARK = 7919  # the length of a mapped axis, which shows in the shape of every value that depends on the state
+# The field is traced under `vmap`, over a batch of states of this unusual size. So a value depends on the state if
+# this number is in its shape.
+_MARK = 7919
 
 
 def has_many_kinks(field: TracedField, y: jax.Array) -> bool:
-    """Tell whether the field's derivative switches on many values that depend on the state."""
+    """Tell whether the field's VJP applies one of `SWITCHES` to at least `MANY` numbers that depend on the state."""
 
     def derivative(y: jax.Array, t: jax.Array) -> Any:
-        return jax.vjp(lambda y: field(y, t), y)[1](y)
+        _, pull_back = jax.vjp(lambda y: field(y, t), y)
+        return pull_back(y)
 
-    states, t = jax.ShapeDtypeStruct((_MARK, *y.shape), y.dtype), jax.ShapeDtypeStruct((), y.dtype)
+    states = jax.ShapeDtypeStruct((_MARK, *y.shape), y.dtype)
+    t = jax.ShapeDtypeStruct((), y.dtype)
     try:
         program = jax.make_jaxpr(jax.vmap(derivative, (0, None)))(states, t)
     except Exception:  # a field need not have a gradient, or work under vmap
@@ -33,7 +37,11 @@ def has_many_kinks(field: TracedField, y: jax.Array) -> bool:
 
 
 def _switches(jaxpr: Any) -> int:
-    """Count the values that are switched on. A function with a custom rule is as smooth as that rule."""
+    """Count the entries that the `SWITCHES` in a jaxpr compute from the state.
+
+    The body of a function with a custom derivative rule is skipped, because the rule decides how smooth the function
+    is. For example, softplus uses `max` but has a smooth derivative.
+    """
     count = 0
     for eqn in jaxpr.eqns:
         if eqn.primitive.name in SWITCHES and _MARK in eqn.outvars[0].aval.shape:

@@ -1,7 +1,8 @@
-"""Derivatives by times.
+"""Derivatives with respect to times: the ends of the span, saved times, stops and the time of an event.
 
-A piece is solved between fixed times. A time that is differentiated is that fixed time plus a shift whose value is
-zero. Following the field for the length of that shift changes no value, and gives the state its derivatives by time.
+A piece is solved between fixed times. A time that is differentiated is written as `t + shift`, where `t` is fixed and
+the *shift* has the value zero but carries the derivatives. One Runge-Kutta step of length `shift` leaves the value of
+the state unchanged, and adds `f(y, t) * d(shift)` to its derivative. The same step gives the higher derivatives.
 """
 
 from typing import Any
@@ -10,12 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# The classical Runge-Kutta method, with which the first four derivatives by a time are exact.
-_NODES, _WEIGHTS = np.array([0, 0.5, 0.5, 1]), np.array([1, 2, 2, 1]) / 6
+# The classical Runge-Kutta method. It has order 4, so the first four derivatives with respect to a time are exact.
+_NODES = np.array([0, 0.5, 0.5, 1])
+_WEIGHTS = np.array([1, 2, 2, 1]) / 6
 
 
 def shift_of(t: jax.Array) -> jax.Array:
-    """Return zero, with the derivatives of `t`."""
+    """Return an array whose value is zero and whose derivatives are those of `t`."""
     return t - jax.lax.stop_gradient(t)
 
 
@@ -23,16 +25,26 @@ def moved(field: Any, y: jax.Array, t: jax.Array, shift: jax.Array) -> jax.Array
     """Return the state at `t + shift` from the state `y` at `t`, for a shift whose value is zero."""
 
     def stage(carry: tuple[jax.Array, jax.Array], coefficients: jax.Array) -> tuple[Any, None]:
-        (total, k), (node, weight) = carry, coefficients
+        total, k = carry
+        node, weight = coefficients
         k = shift * field(y + node * k, t + node * shift)
         return (total + weight * k, k), None
 
     coefficients = jnp.asarray(np.stack([_NODES, _WEIGHTS], axis=1), y.dtype)
-    return jax.lax.scan(stage, (y, jnp.zeros_like(y)), coefficients)[0][0]
+    (total, _), _ = jax.lax.scan(stage, (y, jnp.zeros_like(y)), coefficients)
+    return total
 
 
 def shift_of_event(field: Any, event: Any, y: jax.Array, t: jax.Array, is_event: jax.Array) -> jax.Array:
-    """Return the shift that keeps `event` at its root. Each iteration makes one more derivative of it exact."""
+    """Return the shift of an event's time that keeps the event function `g` at zero.
+
+    By the implicit function theorem, a change `dg` at a fixed time moves the root of `g(y(t), t)` by
+
+        dt = -dg / slope,   where   slope = (dg/dy) f + dg/dt.
+
+    That is one Newton iteration with a constant slope. Each further iteration makes one more order of derivatives
+    exact, so four iterations match the order of `moved`.
+    """
 
     def along_the_solution(shift: jax.Array) -> jax.Array:
         return event(moved(field, y, t, shift), t + shift)
@@ -44,4 +56,5 @@ def shift_of_event(field: Any, event: Any, y: jax.Array, t: jax.Array, is_event:
         change = jnp.where(is_event, shift_of(along_the_solution(shift)), 0)
         return shift - change * jnp.where(slope == 0, 1, 1 / slope), None
 
-    return jax.lax.scan(improve, jnp.zeros_like(t), length=len(_NODES))[0]
+    shift, _ = jax.lax.scan(improve, jnp.zeros_like(t), length=len(_NODES))
+    return shift

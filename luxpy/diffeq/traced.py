@@ -1,7 +1,7 @@
-"""A field as a traced program.
+"""The user's functions as traced programs, which can be compared for equality.
 
-Tracing a solver and its adjoint takes seconds, and tracing a field takes milliseconds. So `fit` traces only the field
-again at each call. The solver's trace is reused if the field's program has not changed.
+Tracing a solver and its adjoint takes seconds, but tracing a field takes milliseconds. So each call of `fit` traces
+only the field again. If the field's jaxpr has not changed, the solver's trace is reused.
 """
 
 import dataclasses
@@ -22,14 +22,18 @@ from luxpy.backend.programs import Code, Program, trace
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class TracedField:
-    """A function of `(y, t)`. Every array that it uses is a leaf, so that an adjoint can see it."""
+    """A traced function of `(y, t)`.
+
+    Every array that the function closes over is a leaf of this pytree, so a custom derivative rule can differentiate
+    with respect to that array.
+    """
 
     code: Code = dataclasses.field(metadata={"static": True})
     arrays: list[Any]
 
     @classmethod
     def of(cls, f: Callable[..., jax.Array], y: jax.Array, t: jax.Array) -> "TracedField":
-        """Trace `f`."""
+        """Trace `f` for arguments with the shapes and dtypes of `y` and `t`."""
         program = trace(f, y, t)
         key = program.code.key, _key_of_custom_rules(program, y, t)
         return cls(dataclasses.replace(program.code, key=key, eager=None), program.constants)
@@ -39,22 +43,24 @@ class TracedField:
 
     @property
     def reads_time(self) -> bool:
-        """Whether the result depends on `t`. Passing it on to a function that ignores it does not count."""
-        _, is_used = dce_jaxpr(self.code.jaxpr, [True])
-        return is_used[-1]
+        """Whether the result depends on `t`, which is so if `t` is still used after dead code is removed."""
+        _, is_input_used = dce_jaxpr(self.code.jaxpr, [True])
+        return is_input_used[-1]
 
     @property
     def has_custom_vjp(self) -> bool:
-        """Whether it holds a `jax.custom_vjp`, on which forward mode fails."""
+        """Whether the function calls a `jax.custom_vjp`, which forward mode cannot differentiate."""
         return any(eqn.primitive.name == "custom_vjp_call" for eqn in all_equations(self.code.jaxpr))
 
 
 def _key_of_custom_rules(program: Program, y: jax.Array, t: jax.Array) -> Any:
-    """Return what compares the field's `custom_jvp` and `custom_vjp` rules, which its own program does not show.
+    """Return a key that is equal for two fields only if their `custom_jvp` and `custom_vjp` rules are equal.
 
-    They show in the program of its gradient. Where that may not be all, the key is new, so nothing is reused.
+    The rules do not appear in the field's own jaxpr, but they do appear in the jaxpr of its gradient. If even that
+    jaxpr may hide a difference, the key is a new object that equals no other key, so no trace is reused.
     """
-    if not (rules := _custom_rules(program)):
+    rules = _custom_rules(program)
+    if not rules:
         return None
 
     def gradient(program: Program, y: jax.Array, t: jax.Array) -> Any:
@@ -63,13 +69,14 @@ def _key_of_custom_rules(program: Program, y: jax.Array, t: jax.Array) -> Any:
         return jax.tree.leaves(pull_back(rate))
 
     try:
-        derived = trace(gradient, program, y, t)
+        gradient_program = trace(gradient, program, y, t)
     except Exception:  # a field need not have a gradient
         return object()
-    if _custom_rules(derived) - rules or not all(map(is_concrete, derived.constants)):
+    further_rules = _custom_rules(gradient_program) - rules
+    if further_rules or not all(map(is_concrete, gradient_program.constants)):
         return object()
-    # The arrays that a rule closes over become part of the compiled code, so their values count.
-    return derived.code.key, tuple(map(_digest, derived.constants))
+    # The arrays that a rule closes over become constants of the compiled code, so their values are part of the key.
+    return gradient_program.code.key, tuple(map(_digest, gradient_program.constants))
 
 
 def _digest(array: Any) -> bytes:
@@ -78,6 +85,6 @@ def _digest(array: Any) -> bytes:
 
 
 def _custom_rules(program: Program) -> set[str]:
-    """Return the name and the place in the source of each function with a custom rule."""
+    """Return the name and the source location of each function in the program that has a custom derivative rule."""
     calls = (eqn for eqn in all_equations(program.code.jaxpr) if eqn.primitive.name in WITH_CUSTOM_RULES)
     return {body_of(eqn.params["call_jaxpr"]).debug_info.func_src_info for eqn in calls}
