@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Any
+from typing import Any, get_origin
 
 import diffrax
 import jax
@@ -55,6 +55,11 @@ class Method:
             self.sensealg = "checkpoint"
         _check_named_or("solver", self.solver, SOLVERS, diffrax.AbstractSolver)
         _check_named_or("sensealg", self.sensealg, ADJOINTS, diffrax.AbstractAdjoint)
+        if not isinstance(self.solver, str) and _needs_several_terms(self.solver):
+            raise ArgumentError(
+                f"expects a solver that takes the vector field as a single term, but got {describe(self.solver)}, "
+                'which needs several terms. Pass another solver, such as "tsit5", or "kvaerno5" for a stiff problem.'
+            )
         if self.dt is not None:
             self.dt = check_number("dt", self.dt, "(0, inf)")
             self._refuse_step_control()
@@ -114,6 +119,11 @@ class Method:
         method = copy.copy(self)
         vars(method).update(changes)
         return method
+
+
+def _needs_several_terms(solver: diffrax.AbstractSolver) -> bool:
+    """Tell whether a solver needs the equation split into parts, such as drift and noise, or position and momentum."""
+    return isinstance(solver.term_structure, tuple) or get_origin(solver.term_structure) is diffrax.MultiTerm
 
 
 def _check_named_or(name: str, value: Any, names: Any, kind: type) -> None:
