@@ -1,7 +1,7 @@
 """Reverse mode for one piece: the `custom_vjp` rule that connects a solve to its backward pass in `sweep.py`.
 
-JAX cannot differentiate the loops of either pass. So if the gradient is itself differentiated, as in `jax.hessian`,
-both passes take their derivatives from the forward sensitivities in `sensitivities.py`.
+The steps of the two passes do not control the error of second derivatives. So if the gradient is itself
+differentiated, as in `jax.hessian`, both passes take their derivatives from the rule in `sensitivities.py`.
 """
 
 import functools
