@@ -7,6 +7,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections]
 
+extra_css: [wide.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.snippets: { check_paths: true }
@@ -25,6 +27,7 @@ plugins:
             extensions: [scripts/signatures.py]
             filters: ["!^_"]
             heading_level: 3
+            line_length: 100
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

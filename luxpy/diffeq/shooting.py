@@ -50,8 +50,7 @@ def multiple_shooting(
             `data[:-1:segment_length]`. If the data is noisy, train a copy of that array together with `p`.
         continuity: The weight of the gaps in the loss.
         **options: Keyword arguments for `solve`, such as `args`, `solver`, `rtol`, `atol`, `sensealg` and `max_steps`.
-            `saveat` and `save_idxs` are not allowed. `tstops` is not supported: every segment gets all the stops, and
-            fails if a stop is outside its span.
+            Each segment gets the `tstops` within its span. `saveat`, `save_idxs` and `jump` are not allowed.
 
     Returns:
         The scalar loss, and the prediction with the shape of `data`. The first point of the prediction is `starts[0]`.
@@ -79,9 +78,15 @@ def multiple_shooting(
     for name in ("save_idxs", "saveat"):
         if name in options:
             raise ArgumentError(f"expects to save the whole state at `times`, but got `{name}`. Leave out `{name}`.")
+    if options.get("jump") is not None:
+        raise ArgumentError(
+            "expects a continuous trajectory, but got `jump`. Call multiple_shooting once for each interval between "
+            "two jumps, or use `solve`."
+        )
+    stops = options.pop("tstops", None)
     if is_concrete(continuity):
         continuity = check_number("continuity", continuity, "[0, inf)")
-    are_ordered = check_times((times[0], times[-1]), times, jnp.result_type(float)).valid
+    are_ordered = check_times((times[0], times[-1]), times, jnp.result_type(float), stops).valid
 
     last = len(times) - 1
     first_points = np.arange(0, last, length)
@@ -97,7 +102,9 @@ def multiple_shooting(
     points = np.minimum(first_points[:, None] + offsets, last)
 
     def segment(u0: jax.Array, ts: jax.Array) -> jax.Array:
-        return solve(f, u0, (ts[0], ts[-1]), p, saveat=ts[1:], **options).u
+        # A stop outside the segment moves to the segment's nearest end, where it has no effect.
+        own_stops = None if stops is None else jnp.clip(as_array(stops), ts.min(), ts.max())
+        return solve(f, u0, (ts[0], ts[-1]), p, saveat=ts[1:], tstops=own_stops, **options).u
 
     paths = jax.vmap(segment)(starts, times[points])
     paths = poison(paths, jnp.asarray(are_ordered))

@@ -56,3 +56,21 @@ def test_every_point_counts_when_the_last_segment_is_short():
 def test_bad_input(given, message):
     with pytest.raises(lux.LuxError, match=f"^multiple_shooting expects .*{message}"):
         multiple_shooting(decay, **{"data": DATA, "times": TIMES, "p": 1.0, "segment_length": 3} | given)
+
+
+def test_each_segment_gets_its_own_stops():
+    times, stops = np.linspace(0, 4, 9), [1.3, 1.31]
+
+    def pulse(u, height, t):
+        return jnp.where((t >= 1.3) & (t < 1.31), height, 0.0)
+
+    def loss(height):
+        return multiple_shooting(pulse, 1.0 * (times > 1.31), times, height, segment_length=2, **options)[0]
+
+    options = {"tstops": stops, "solver": "tsit5", "continuity": 0}
+    # Only the points at t = 1.5 and t = 2 depend on the pulse, and each is off by `0.01 * height - 1`.
+    value, slope = jax.jit(jax.value_and_grad(loss))(300.0)
+    np.testing.assert_allclose([value, slope], [2 * 2**2 / 9, 2 * 2 * 2 * 0.01 / 9], rtol=1e-3)
+    options["jump"] = lambda u, p, t: u + 1
+    with pytest.raises(lux.ArgumentError, match="got `jump`"):
+        loss(300.0)
