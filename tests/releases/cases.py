@@ -15,7 +15,7 @@ import optax
 
 import luxpy as lux
 from luxpy import bijectors as bj
-from luxpy.diffeq import NeuralODE
+from luxpy.diffeq import NeuralODE, NeuralSDE
 from luxpy.interop import FlaxLayer, export
 from tests.helpers import normal, start
 
@@ -84,6 +84,10 @@ def models():
         "flow": (bj.Flow(bj.Compose(*couplings, bj.Permute([1, 0, 3, 2]), bj.Affine()), 4), ROWS),
         "bijectors": (bj.Stacked([bj.Exp(), bj.Sigmoid(), bj.Inverse(bj.Log()), bj.Tanh()], [1] * 4), ROWS),
         "linen": (FlaxLayer(nn.LayerNorm(), ROWS), ROWS),
+        "ensemble": (lux.Ensemble(dense, 2), ROWS),
+        "grouped": (lux.MultiHeadAttention(4, 2, kv_heads=1, causal="end"), SEQUENCES),
+        "bounded": (lux.FourierNeuralOperator(2, 1, 2, (2, 2), layers=1, grid=True, padding=0.25), IMAGES),
+        "sde": (NeuralSDE(dense, dense, (0, 1), 0.5), ROWS),
     }
     cases = {name: (model, x, *lux.setup(0, model)) for name, (model, x) in plain.items()}
     mlp = lux.MLP((4, 4, 4))
@@ -102,7 +106,7 @@ def losses():
     """Return every loss. All take the prediction and the target that `probabilities` gives."""
     names = [name for name in lux.__all__ if name.endswith("Loss") and name != "Loss"]
     built_in = [getattr(lux, name)(**{"logits": False} if "CrossEntropy" in name else {}) for name in names]
-    return [*built_in, lux.Loss(fourth_power)]
+    return [*built_in, lux.Loss(fourth_power), lux.CrossEntropyLoss(logits=False, weights=[1, 2, 3, 4])]
 
 
 def probabilities():
@@ -148,6 +152,7 @@ JOBS = {
     "unsized": (Unsized, {"epochs": 4}),
     "iterator": (lambda: iter(BATCHES * 4), {"steps": 12}),
     "operator": (lambda: lux.OperatorBatches(X, POINTS[:2], Y, functions=8), {"steps": 12}),
+    "averaged": (lambda: (X, Y), {"steps": 12}),
 }
 
 
@@ -156,7 +161,7 @@ def train(job, **options):
     model, held_out = lux.Chain(lux.Dense(3, 2, lux.tanh), lux.BatchNorm(2), lux.Dropout(0.2)), (X, Y)
     if job == "operator":
         model, held_out = lux.DeepONet(model, lux.Dense(1, 2)), ((X, POINTS[:2]), Y)
-    run = start(model, optax.adam(1e-2))
+    run = start(model, lux.averaged(optax.adam(1e-2), 0.9) if job == "averaged" else optax.adam(1e-2))
     return lux.fit(run, with_aux, data(), validation=held_out, evaluate_every=2, patience=9, **length, **options)
 
 

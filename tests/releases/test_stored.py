@@ -61,6 +61,8 @@ def test_an_export_runs(release):
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("job", cases.JOBS)
 def test_a_half_done_run_resumes_to_the_end_that_it_would_have_had(release, job, tmp_path):
+    if (release.name, job) == ("0.1.0", "averaged"):
+        pytest.skip("that release had no `averaged`")
     path = shutil.copy(release / f"half_{job}.safetensors", tmp_path)
     assert lux.load(path)["run"]["step"] == cases.STOPPED_AT
     saved_steps = lux.load(path)["history"]["validation_steps"]
