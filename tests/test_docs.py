@@ -29,6 +29,7 @@ def test_the_gallery_has_the_figure_and_the_command_of_each_example():
     for example in ROOT.glob("examples/*.py"):
         assert f"python examples/{example.name}" in gallery
         assert f"(figures/{example.stem}.png)" in gallery
+        assert f'--8<-- "examples/{example.name}"' in (ROOT / "docs/example-scripts.md").read_text()
         assert (ROOT / f"docs/figures/{example.stem}.png").exists()
 
 

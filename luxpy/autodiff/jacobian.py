@@ -125,7 +125,10 @@ def _mixes_samples(linear: Callable[[jax.Array], jax.Array], like: Any) -> jax.A
     noise = jnp.asarray(np.random.default_rng(0).normal(size=like.shape), like.dtype)
 
     def leaks(is_moved: jax.Array) -> jax.Array:
-        response = linear(where(is_moved, noise))
-        return where(~is_moved, jnp.abs(response) > 0).any()
+        response = jnp.abs(linear(where(is_moved, noise)))
+        # A dependence that cancels, such as that on the shift in `softmax(x - x.max())`, leaves only rounding errors.
+        epsilon = min(jnp.finfo(response.dtype).eps, jnp.finfo(jnp.float32).eps)
+        rounding = 100 * float(epsilon) * jnp.nanmax(response)
+        return where(~is_moved, response > rounding).any()
 
     return jax.vmap(leaks)(np.concatenate([has_bit, ~has_bit])).any()

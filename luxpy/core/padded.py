@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.backend.leaves import is_concrete
 from luxpy.core.checks.inputs import as_array, is_layer_result
 from luxpy.core.checks.values import check_values, poison
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError, naming
@@ -178,6 +179,8 @@ def poison_invalid_sequences(y: Any, x: Any) -> Any:
         if isinstance(entry, Padded) and entry.values.dtype in (jnp.int32, jnp.int64):
             is_marked = where(entry.mask, entry.values == jnp.iinfo(entry.values.dtype).min, False)
             is_valid = ~is_marked.any(axis=tuple(range(1, is_marked.ndim)))
+            if is_concrete(is_valid) and is_valid.all():
+                continue
             y = jax.tree.map(functools.partial(poison_leaf, is_valid), y)
     return y
 
@@ -231,8 +234,8 @@ def stepwise(f: Any = None, /, *, scalar_steps: bool = False) -> Any:
     becomes a `Padded` with the same mask and with zeros at the masked steps. Other arguments are passed unchanged.
 
     In the array that the function receives, each masked step holds a copy of the first real step of its sequence. So
-    the masked steps cause no NaN unless the real steps do. A sequence with no real step holds distinct numbers between
-    0 and 1, or zeros if its values are integers.
+    the masked steps cause no NaN unless the real steps do. A sequence with no real step holds zeros. If the function is
+    not finite at zero, as a logarithm is not, such a sequence makes the gradient NaN.
 
     Batch statistics mix the time steps, so a `BatchNorm` that computes them inside the function raises an error.
 
@@ -290,11 +293,11 @@ def refuse_masked_steps(x: jax.Array) -> None:
     The function may have reshaped its input, so any array with a whole number of entries per step is refused.
     """
     steps = _step_count.get()
-    if steps is not None and steps != 0 and math.prod(x.shape[:-1]) % steps == 0:
+    if steps not in (None, 0, 1) and math.prod(x.shape[:-1]) % steps == 0:
         raise StructureError(
             f"expects a Padded, but got a plain array of shape {x.shape} inside a function that is marked with "
-            "lux.stepwise, so the batch statistics would count the padding. Remove lux.stepwise from the enclosing "
-            "layer, so that this layer receives the Padded."
+            "lux.stepwise, so the batch statistics could count the padding. Remove lux.stepwise from the enclosing "
+            "layer, so that this layer receives the Padded. Normalize other inputs outside that function."
         )
 
 
@@ -325,19 +328,7 @@ def _filled(padded: Padded, scalar_steps: bool) -> jax.Array:
         )
     is_first = mask & (jnp.cumsum(mask, axis=1) == 1)
     first = where(is_first, jax.lax.stop_gradient(values)).sum(axis=1, keepdims=True)
-    if jnp.issubdtype(values.dtype, jnp.inexact):
-        first = where(mask.any(axis=1), first, _harmless_step(values))
     return where(mask, values, first)
-
-
-def _harmless_step(values: jax.Array) -> jax.Array:
-    """Return distinct numbers between 0 and 1, to fill the steps of a sequence that has no real step.
-
-    Zeros would make a logarithm or a norm infinite or NaN there. The output is masked, but the gradient of a parameter
-    would still be `0 * NaN`. A copy of another sequence's step would make the samples depend on each other.
-    """
-    features = values.shape[-1] if values.ndim > 2 else 1
-    return (jnp.arange(features) + 1) / (features + 1)
 
 
 def _steps_as_padded(mask: jax.Array, y: Any) -> Padded:

@@ -107,6 +107,9 @@ def _free_shapes(model: Layer, x: Tree, params: Tree, state: Tree) -> Tree:
     if found is None:
         return _with_symbols(x, declared)
 
+    def output_ranks(x: Tree) -> list[int]:
+        return [leaf.ndim for leaf in jax.tree.leaves(jax.eval_shape(predict, model, x, params, state))]
+
     # Tracing cannot follow an axis of length 1, so an example with a single point is also tried with two points.
     examples = [x] if 1 in found else _with_one_axis_doubled(x)
     for example in examples:
@@ -115,8 +118,8 @@ def _free_shapes(model: Layer, x: Tree, params: Tree, state: Tree) -> Tree:
             cuts = checked_cuts(model, example, params, state)
             if cuts and 1 in cuts:
                 shapes = _with_symbols(example, {0: _batch_cut(example, declared[0], cuts), 1: cuts[1]})
-                jax.eval_shape(predict, model, shapes, params, state)
-                return shapes
+                if output_ranks(shapes) == output_ranks(x):  # a model may drop the axis of a single point
+                    return shapes
     return _with_symbols(x, {0: _batch_cut(x, declared[0], found)})
 
 

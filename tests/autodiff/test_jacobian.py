@@ -81,6 +81,14 @@ def test_independent_samples_need_no_proof():
         assert_close(jax.jit(lambda x, f=f: lux.batched_jacobian(f, x))(X), 2 * X[:, :, None] * np.eye(3))
 
 
+def test_a_dependence_that_cancels_is_allowed():
+    def softmax(x):
+        shifted = jnp.exp(x - x.max())
+        return shifted / shifted.sum(-1, keepdims=True)
+
+    assert_close(jax.jit(lambda x: lux.batched_jacobian(softmax, x))(X), jax.vmap(jax.jacobian(jax.nn.softmax))(X))
+
+
 def test_a_network_is_not_tested_at_run_time():
     net = lux.MLP((3, 5, 2))
     f = lux.Stateful(net, *lux.setup(0, net))

@@ -1,29 +1,10 @@
 """What a stepwise function gets at the masked steps."""
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import luxpy as lux
-from tests.helpers import assert_close, normal
-
-NORMS = {
-    "length": lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True),
-    "deviation": lambda x: x / x.std(axis=-1, keepdims=True),
-    "logarithm": lambda x: jnp.log(abs(x)),
-}
-
-
-@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
-def test_an_empty_sequence_adds_nothing_to_the_gradient(norm):
-    x = normal(2, 3, 4)
-
-    @jax.jit
-    @jax.grad
-    def gradient(gain):
-        return lux.stepwise(lambda x: gain * norm(x))(lux.Padded(x, [2, 0])).values.sum()
-
-    assert_close(gradient(1.0), norm(x[0, :2]).sum())
+from tests.helpers import normal
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 4), (6, 4)])
@@ -35,7 +16,7 @@ def test_batch_norm_refuses_to_count_the_masked_steps_of_a_stepwise_layer(shape)
 
     x = lux.Padded(normal(2, 3, 4), [3, 1])
     params, state = lux.setup(0, model)
-    with pytest.raises(lux.StructureError, match=r"^norm = BatchNorm\(4\).*would count the padding"):
+    with pytest.raises(lux.StructureError, match=r"^norm = BatchNorm\(4\).*could count the padding"):
         lux.apply(model, x, params, state)
     assert jax.eval_shape(model, x, params, lux.testmode(state))[0].values.shape == (2, 3, 4)
     assert jax.eval_shape(model, x.values, params, state)[0].shape == (2, 3, 4)

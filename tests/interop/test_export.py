@@ -65,6 +65,13 @@ def test_an_example_with_one_point_leaves_the_number_of_points_free(y, other_y, 
     assert_close(function.call(x), predict(x))
 
 
+def test_a_model_that_drops_the_axis_of_one_point_is_exported_as_it_is(path):
+    net = lux.DeepONet(lux.MLP([5, 4]), lux.MLP([2, 4]))
+    x = normal(3, 5), lux.Shared(normal(1, 2))
+    function, predict = exported(lux.Chain(net, lambda s: s[:, 0] if s.shape[1] == 1 else s), x, path)
+    assert_close(function.call((x[0], x[1].array)), predict(x))
+
+
 def test_an_example_with_one_sample_tells_points_from_the_batch(path):
     model = lux.Chain(lux.DeepONet(lux.MLP([5, 4]), lux.MLP([2, 4])), lux.tanh)
     batch, points = (array.shape[0] for array in exported(model, (normal(1, 5), normal(1, 2)), path)[0].in_avals)

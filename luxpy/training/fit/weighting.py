@@ -112,6 +112,7 @@ class _Total:
         dtype = jnp.result_type(first_value, 0.0)
         self._epsilon = float(max(jnp.finfo(dtype).eps, jnp.finfo(jnp.float32).eps))
         self._rounding = max(rounding, 4 * self._epsilon)
+        self._is_random = rounding == NOISE
         # The index and the batch whose value differs most from the first value. It tells the ways apart best.
         self._farthest = 0, batches.first
         self._ways: list[int] = []
@@ -177,8 +178,9 @@ class _Total:
             target_count = min(len(_targets(first)), *map(len, self._weights))
             targets_disagree = self._disagree(list(range(target_count)), rows)
             _, farthest_batch = self._farthest
-            may_not_be_mean = self._may_not_be_mean or not self._is_plain_mean(farthest_batch)
-            is_unclear = targets_disagree or may_not_be_mean or 0 not in self._ways
+            if not (self._may_not_be_mean or self._is_random):  # random numbers would often fail this test
+                self._may_not_be_mean = not self._is_plain_mean(farthest_batch)
+            is_unclear = targets_disagree or self._may_not_be_mean or 0 not in self._ways
             self._ways = [] if is_unclear else [0]
         elif not self._ways:
             mean = self._measured_mean()
@@ -273,22 +275,32 @@ class _Total:
         """Test for a mean with equal weights, when `batch` cannot be joined with the first batch.
 
         A copy of the first batch gets the targets of `batch`, and is joined with the original. The joined value must be
-        the plain mean of the two values. It is not for class weights, a maximum or a root mean square.
+        the plain mean of the two values. It is not for class weights, a maximum or a root mean square. If other targets
+        do not change the value, as in a residual loss, the copy gets the inputs of `batch` too.
         """
         first, batch = jax.device_get([self.batches.first, batch])
-        leaves, structure = jax.tree.flatten(first)
-        for own_target, other_target in zip(_targets(first), _targets(batch), strict=False):
-            if is_key(own_target):
-                continue
-            labels = _real_values(other_target)
-            if labels.size:
-                array = own_target.values if isinstance(own_target, Padded) else own_target
-                leaves = [np.resize(labels, array.shape) if leaf is array else leaf for leaf in leaves]
-        relabelled = jax.tree.unflatten(structure, leaves)
-        values = self._values[0], self.batches.as_one(self._name, relabelled)
-        together = self.batches.as_one(self._name, first, relabelled)
-        tolerance = self._rounding * max(map(abs, values))
-        return abs(together - sum(values) / 2) <= tolerance  # False for NaN, when a join has failed
+        for nodes_of in (_targets, sample_nodes):
+            copy = _refilled(first, nodes_of(first), nodes_of(batch))
+            values = self._values[0], self.batches.as_one(self._name, copy)
+            tolerance = self._rounding * max(map(abs, values))
+            if abs(values[0] - values[1]) <= tolerance:
+                continue  # every way gives the same result for this pair
+            together = self.batches.as_one(self._name, first, copy)
+            return abs(together - sum(values) / 2) <= tolerance  # False for NaN, when a join has failed
+        return True
+
+
+def _refilled(batch: Tree, nodes: list[Any], sources: list[Any]) -> Tree:
+    """Return a copy of a batch in which each of `nodes` keeps its shape, but holds the values of its source."""
+    leaves, structure = jax.tree.flatten(batch)
+    for node, source in zip(nodes, sources, strict=False):
+        if is_key(node) or shape_of(node)[0] != batch_size(batch):  # such as a grid that all samples share
+            continue
+        values = _real_values(source)
+        if values.size:
+            array = node.values if isinstance(node, Padded) else node
+            leaves = [np.resize(values, array.shape) if leaf is array else leaf for leaf in leaves]
+    return structure.unflatten(leaves)
 
 
 def _targets(batch: Tree) -> list[Any]:

@@ -185,3 +185,20 @@ def test_an_objective_that_is_no_mean_warns_when_the_batches_cannot_be_joined(lo
     sequences = [(x[None], y[None]) for x, y in zip(XS[4:7], YS[4:7], strict=True)]
     with pytest.warns(UserWarning, match="could not confirm"):
         measure(with_loss(loss), sequences)
+
+
+def test_a_maximum_of_residuals_warns_although_the_targets_are_constant():
+    sequences = [(x[None], 0 * x[None, :, :1]) for x in XS[4:7]]
+    with pytest.warns(UserWarning, match="could not confirm"):
+        measure(with_loss(lambda y, target: jnp.abs(y - target).max()), sequences)
+
+
+def test_a_mean_on_grids_of_unequal_size_does_not_warn():
+    def objective(model, params, state, batch):
+        x, grid, target = batch
+        y, state = model(x, params, state)
+        return MSE(y + grid, target), state, {}
+
+    batches = [(normal(4, n, 2), normal(n, 1, seed=1), normal(4, n, 1, seed=2)) for n in (8, 16)]
+    short, long = (objective(RUN.model, RUN.params, {}, batch)[0] for batch in batches)
+    assert_close(measure(objective, batches)["loss"], (8 * short + 16 * long) / 24)
