@@ -131,4 +131,4 @@ def _mixes_samples(linear: Callable[[jax.Array], jax.Array], like: Any) -> jax.A
         rounding = 100 * float(epsilon) * jnp.nanmax(response)
         return where(~is_moved, response > rounding).any()
 
-    return jax.vmap(leaks)(np.concatenate([has_bit, ~has_bit])).any()
+    return jax.vmap(leaks)(jnp.concatenate([has_bit, ~has_bit])).any()

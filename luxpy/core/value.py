@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.backend.equality import ComparedByContents, _is_hashable, key_of
-from luxpy.core.errors import StructureError, naming
+from luxpy.core.errors import LuxError, StructureError, naming
 from luxpy.core.trees import describe
 
 T = TypeVar("T")
@@ -74,7 +74,14 @@ def _sealing(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def sealed(self: "Value", /, *args: Any, **kwargs: Any) -> None:
         with naming(type(self).__name__):
-            init(self, *args, **kwargs)
+            try:
+                init(self, *args, **kwargs)
+            except TypeError as error:
+                # Python's own message for a wrong argument may name a private base class, and lists no arguments.
+                if not isinstance(error, LuxError) and type(self).__init__ is sealed:
+                    names = list(inspect.signature(init).parameters)[1:]
+                    error.add_note(f"The arguments of {type(self).__name__} are: {', '.join(names) or 'none'}.")
+                raise
             if type(self).__init__ is sealed:
                 self._lux_seal(dict(vars(self)))
 

@@ -4,6 +4,7 @@ In this package, the *field* is the vector field: the right-hand side `f` of `du
 """
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from luxpy.backend.leaves import is_concrete
 from luxpy.backend.programs import jit_for_users_code, result_shapes
 from luxpy.core.checks.inputs import UNPACK_FIRST, as_array, is_layer_result
 from luxpy.core.dtypes import full_precision
-from luxpy.core.errors import ArgumentError, DTypeError, RangeError, ShapeError, StructureError, naming
+from luxpy.core.errors import ArgumentError, DTypeError, RangeError, ShapeError, StructureError, naming, warn
 from luxpy.core.inputs import as_host_tree, as_input
 from luxpy.core.trees import Tree, describe, dotted, structure_of
 from luxpy.diffeq.derivatives import as_real, from_real
@@ -133,12 +134,22 @@ def solve(
     return dataclasses.replace(solution, u=flat_states[:, save_idxs])
 
 
+def _takes_time_first(f: Callable[..., Any]) -> bool:
+    """Tell whether a function looks as if it were written for SciPy or Diffrax, which pass the time first."""
+    return inspect.isfunction(f) and list(inspect.signature(f).parameters)[:1] == ["t"]
+
+
 def _check_functions(f: Any, args: Any, jump: Any, event: Any) -> None:
     """Check that `f`, `jump` and `event` can be called, and that `args` holds keyword arguments."""
     if not callable(f):
         raise ArgumentError(
             f"expects a function `f(u, p, t)` as its first argument, but got {describe(f)}. "
             "Pass the arguments in the order `solve(f, u0, tspan, p)`."
+        )
+    if _takes_time_first(f):
+        warn(
+            "solve calls the vector field as `f(u, p, t)`, but the first argument of this function is named `t`. "
+            "If it has SciPy's order `f(t, u, ...)`, reorder its arguments. If `t` is the state, rename it."
         )
     are_keywords = isinstance(args, Mapping) and all(isinstance(name, str) for name in args)
     if args is not None and not are_keywords:

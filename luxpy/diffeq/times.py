@@ -11,8 +11,9 @@ from luxpy.backend.leaves import is_concrete
 from luxpy.core.checks.settings import check_number
 from luxpy.core.checks.values import check_values
 from luxpy.core.dtypes import ENABLE_X64
-from luxpy.core.errors import ArgumentError, DTypeError, ShapeError
+from luxpy.core.errors import ArgumentError, DTypeError, ShapeError, StructureError
 from luxpy.core.inputs import as_host_array
+from luxpy.core.padded import Padded
 from luxpy.core.trees import describe
 
 
@@ -130,6 +131,11 @@ def _real(name: str, times: Any) -> Any:
     """Convert the argument `name` to an array of real numbers. Every argument but `tspan` may be None."""
     if times is None and name != "tspan":
         return None
+    if isinstance(times, Padded):
+        raise StructureError(
+            f"expects an array for `{name}`, but got a Padded. To give several solves equally many times, fill up "
+            "each list of times with the end of the span, and use jax.vmap."
+        )
     array = as_host_array(times)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
         raise DTypeError(f"expects real numbers for `{name}`, but got {array.dtype}. Pass floats or integers.")

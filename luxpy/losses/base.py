@@ -317,6 +317,8 @@ def check_same_shape(p: jax.Array, t: jax.Array) -> None:
         fix = "Pass `target[..., None]`, or drop the prediction's last axis."
     elif t.shape == (*p.shape, 1):
         fix = "Pass `target[..., 0]`."
+    elif p.size == t.size and p.shape[:1] == t.shape[:1] and p.ndim < t.ndim:
+        fix = f"If the target is on a grid, flatten the grid with `target.reshape{(-1, *p.shape[1:])}`."
     else:
         fix = "Change the model's last layer so that its output has the target's shape."
         if t.ndim and p.shape[1:] == t.shape:

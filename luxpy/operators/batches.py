@@ -211,7 +211,7 @@ def _check_shapes(u_shapes: list[tuple[int, ...]], y_shape: tuple[int, ...], s_s
         raise ShapeError(
             "expects u (count, ...), y (points, dim) or (count, points, dim), and s (count, points, ...), but got "
             f"the shapes {', '.join(map(str, u_shapes))}, {y_shape} and {s_shape}. "
-            "For points on a line, pass `y[..., None]`."
+            "For points on a line, pass `y[..., None]`. If s is on a grid, flatten the grid to one axis of points."
         )
 
 

@@ -352,7 +352,8 @@ def _inner_product(coefficients: jax.Array, basis: jax.Array, outputs: int | Non
             expected = "as many features from its branch as from its trunk"
         raise ShapeError(
             f"expects {expected}, but got {branch_width} and {trunk_width}. "
-            "Change the width of the last layer of the branch or of the trunk."
+            "Change the width of the last layer of the branch or of the trunk. For several output fields, "
+            "pass their number as `outputs`."
         )
     if outputs is None:
         return jnp.einsum(f"bp,{points}p->bn", coefficients, basis)

@@ -20,7 +20,10 @@ from luxpy.losses.base import Loss
 from luxpy.training.signatures import accepts, asks_for
 
 _FORM = "`objective(model, params, state, batch) -> (loss, state, aux)`"
-FAILED_SOLVE = "If the loss solves a differential equation, a failed solve is a likely cause: check `solution.reason`."
+FAILED_SOLVE = (
+    "If the loss solves a differential equation, a failed solve is a likely cause: check `solution.reason`. "
+    "A solve also fails if its `saveat` or `tstops` are out of order."
+)
 
 
 def as_objective(objective: Any) -> Loss | Static:

@@ -163,3 +163,13 @@ def test_the_checks_add_nothing_to_compiled_code():
     params, state = lux.setup(0, model)
     flops = jax.jit(model).lower(np.ones((5, 2)), params, state).cost_analysis()["flops"]
     assert flops == 5 * (2 * 2 * 3 + 3 + 2 * 3 * 4 + 4)
+
+
+def test_an_unknown_keyword_lists_the_arguments_of_the_public_class():
+    with pytest.raises(TypeError, match=r"The arguments of BatchNorm are: .*epsilon"):
+        lux.BatchNorm(3, eps=1e-3)
+
+
+def test_a_target_on_a_grid_is_told_to_be_flattened():
+    with pytest.raises(lux.ShapeError, match=r"`target.reshape\(-1, 12, 2\)`"):
+        lux.MSELoss()(np.ones((5, 12, 2)), np.ones((5, 3, 4, 2)))

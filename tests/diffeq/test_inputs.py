@@ -242,3 +242,15 @@ def test_a_solution_of_three_axes_describes_a_mapped_solve():
     each = jax.vmap(lambda rate: solve(decay, 1.0, (0, 1), rate, solver="tsit5"), out_axes=Solution(None, 0, 0))
     solution = each(jnp.array([1.0, 2.0]))
     assert (solution.t.shape, solution.steps.shape, solution.reason.tolist()) == ((1,), (2,), ["end", "end"])
+
+
+def test_a_field_in_the_order_of_scipy_warns():
+    with pytest.warns(UserWarning, match="SciPy's order"), pytest.raises(TypeError):
+        solve(lambda t, u, p: -p["rate"] * u, 1.0, (0, 1), {"rate": 1.0})
+
+
+@pytest.mark.parametrize("name", ["saveat", "tstops"])
+def test_padded_times_are_refused_with_the_way_to_pad_them(name):
+    times = lux.Padded.from_sequences([[0.2, 0.5], [0.7]])
+    with pytest.raises(lux.StructureError, match=f"an array for `{name}`.*the end of the span"):
+        solve(lambda u, p, t: -u, 1.0, (0, 1), **{name: times})

@@ -300,7 +300,7 @@ def _refilled(batch: Tree, nodes: list[Any], sources: list[Any]) -> Tree:
         if values.size:
             array = node.values if isinstance(node, Padded) else node
             leaves = [np.resize(values, array.shape) if leaf is array else leaf for leaf in leaves]
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _targets(batch: Tree) -> list[Any]:
