@@ -189,7 +189,7 @@ def test_a_saved_rate_that_overrides_the_scripts_warns_each_time(tmp_path):
 
     train(0.1, 1, "fixed")
     for epochs in 2, 3:
-        with pytest.warns(UserWarning, match=r"saved learning_rate of 0\.1, and not with this run's 0\.01"):
+        with pytest.warns(UserWarning, match=r"saved learning_rate of 0\.1, and ignores the value 0\.01"):
             train(0.01, epochs, "fixed")
     for epochs in 1, 2:  # a schedule is code, so the script's own is used
         train(optax.linear_schedule(0.1 / epochs, 0, 20), epochs, "scheduled")
@@ -198,7 +198,7 @@ def test_a_saved_rate_that_overrides_the_scripts_warns_each_time(tmp_path):
 def test_other_changes_that_the_checkpoint_replaces_warn(tmp_path):
     options = {"checkpoint": tmp_path / "job", "resume": True}
     fit(optax.rprop(0.1), **options)
-    with pytest.warns(UserWarning, match="saved state of the optimizer"):
+    with pytest.warns(UserWarning, match="saved optimizer state"):
         run, _ = fit(optax.rprop(0.001), **options)
     with pytest.warns(UserWarning, match="saved params"):
         lux.fit(run.replace(params=PARAMS), objective, BATCHES, epochs=1, **options)
