@@ -11,22 +11,21 @@ from luxpy.backend.jaxprs import body_of
 from luxpy.core.value import rebuild
 from luxpy.core.vector import as_tree
 from luxpy.tools.cuts import checked_cuts
-from tests.helpers import assert_close, assert_identical, normal
+from tests.helpers import assert_close, assert_identical
 from tests.releases import cases
 
 
 @functools.cache
 def all_cases():
-    """Return the models that the releases have stored, and those with layers that are newer."""
-    ensemble = lux.Ensemble(lux.MLP((4, 3, 2)), 3)
-    return cases.models() | {"ensemble": (ensemble, normal(5, 4), *lux.setup(0, ensemble))}
+    """Return the models that a release stores."""
+    return cases.models()
 
 
 NAMES = [
     *("dense", "bilinear", "containers", "fusion", "wrappers", "compact", "standardize", "dropout", "conv", "norms"),
     *("pools", "upsampling", "shape", "lstm", "rnn", "stateful", "attention", "embedding", "sinusoidal", "rotary"),
     *("deeponet", "mionet", "nomad", "fourier", "ode", "flow", "bijectors", "linen", "frozen", "shared"),
-    *("vector", "pod", "ensemble"),
+    *("vector", "pod", "ensemble", "grouped", "bounded", "sde"),
 ]
 
 
