@@ -70,7 +70,7 @@ def kernels():
 
 def options():
     def untuned(train, steps):
-        with mock.patch("luxpy.training.placement.Placement.is_one_cpu", return_value=False):
+        with mock.patch("luxpy.data.placement.Placement.is_one_cpu", return_value=False):
             return train(steps)
 
     for name, workload in WORKLOADS.items():

@@ -60,6 +60,8 @@ from luxpy.core.samples import Shared
 from luxpy.core.stateful import Stateful
 from luxpy.core.vector import ParamVector
 from luxpy.core.wrapper import Wrapper
+from luxpy.data.loader import DataLoader
+from luxpy.data.operator_batches import OperatorBatches
 from luxpy.layers.attention import MultiHeadAttention
 from luxpy.layers.basic import NoOp, Parameter, WrappedFunction
 from luxpy.layers.branches import BranchLayer, Maxout, PairwiseFusion, SkipConnection
@@ -105,10 +107,11 @@ from luxpy.losses.classification import (
     SquaredHingeLoss,
 )
 from luxpy.losses.regression import HuberLoss, MAELoss, MSELoss, MSLELoss, PoissonLoss, RelativeL2Loss
-from luxpy.operators.batches import OperatorBatches
 from luxpy.operators.deeponet import NOMAD, DeepONet, MIONet
 from luxpy.operators.fourier import FourierNeuralOperator, SpectralConv
 from luxpy.operators.pod import PODDeepONet
+from luxpy.optimize.least_squares import least_squares
+from luxpy.optimize.minimize import MinimizeResult, minimize
 from luxpy.tools.debug import debug
 from luxpy.tools.devices import cpu_device, gpu_device
 from luxpy.tools.intermediates import intermediates
@@ -120,9 +123,6 @@ from luxpy.training.csv_log import CSVLog
 from luxpy.training.ensemble import Ensemble
 from luxpy.training.fit import fit
 from luxpy.training.history import History
-from luxpy.training.least_squares import least_squares
-from luxpy.training.loader import DataLoader
-from luxpy.training.minimize import MinimizeResult, minimize
 from luxpy.training.step import TrainState, apply_gradients, compute_gradients, train_step
 
 if _typing.TYPE_CHECKING:

@@ -14,6 +14,7 @@ _MOVED = {
     "core.inputs": "core.samples",
     "core.jacobian": "autodiff.jacobian",
     "core.model": "tools.predict",
+    "core.stored": "data.files",
     "core.summary": "tools.summary",
     "kernels.activations": "activations",
     "kernels.attention": "kernels.public",
@@ -23,11 +24,16 @@ _MOVED = {
     "kernels.normalization": "kernels.public",
     "layers.debug": "tools.debug",
     "layers.surgery": "tools.surgery",
+    "operators.batches": "data.operator_batches",
     "operators.derivatives": "autodiff.derivatives",
+    "operators.streamed": "data.streamed",
     "training.checkpoint.files": "checkpoint.files",
+    "training.least_squares": "optimize.least_squares",
+    "training.loader": "data.loader",
     "training.losses.base": "losses.base",
     "training.losses.classification": "losses.classification",
     "training.losses.regression": "losses.regression",
+    "training.minimize": "optimize.minimize",
 }
 
 

@@ -51,9 +51,9 @@ def watching(*, is_gpu=True):
         return call
 
     with (
-        mock.patch("luxpy.training.placement.Placement.is_gpu", return_value=is_gpu),
+        mock.patch("luxpy.data.placement.Placement.is_gpu", return_value=is_gpu),
         mock.patch("luxpy.training.compiling.executable", watched_executable),
-        mock.patch("luxpy.training.fit.loop.executable", watched_executable),
+        mock.patch("luxpy.training.fit.dispatch.executable", watched_executable),
         mock.patch("luxpy.training.blocks._SECONDS_A_CALL", 1e9),
         mock.patch("luxpy.training.fit.iterables._SECONDS_A_READ", 1e9),
     ):

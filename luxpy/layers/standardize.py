@@ -18,8 +18,8 @@ from luxpy.core.errors import ShapeError, naming, warn
 from luxpy.core.inputs import as_host_array
 from luxpy.core.layer import Layer
 from luxpy.core.padded import stepwise
-from luxpy.core.stored import Stored, as_stored, counted_from, pieces
 from luxpy.core.trees import Tree
+from luxpy.data.files import Stored, as_stored, counted_from, pieces
 from luxpy.kernels.ranges import nan_if_infinite
 from luxpy.layers.constant import Constant, real_array
 

@@ -19,8 +19,8 @@ from luxpy.core.errors import ShapeError, naming, warn
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.modes import testmode
 from luxpy.core.samples import unshare
-from luxpy.core.stored import PIECE_BYTES, Cursor, Stored, as_stored_tree, in_memory, stored_in
 from luxpy.core.trees import Tree
+from luxpy.data.files import PIECE_BYTES, Cursor, Stored, as_stored_tree, in_memory, stored_in
 from luxpy.tools.cuts import Cuts, checked_cuts, declared_cuts, lengths_along, sparing_shared
 
 _MOST_STORED_ROWS = 1024  # the largest piece that is read from a file when no `batch_size` is given

@@ -17,7 +17,7 @@ import numpy as np
 from luxpy.backend.leaves import numbers_of
 from luxpy.backend.programs import Program, is_jit_disabled, trace
 from luxpy.core.trees import Tree
-from luxpy.training.placement import Placement
+from luxpy.data.placement import Placement
 from luxpy.training.tuning import compile_tuned
 
 MAX_PROGRAMS = 32

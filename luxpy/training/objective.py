@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from luxpy.backend.equality import Static
+from luxpy.backend.signatures import accepts, asks_for
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import DTypeError, ShapeError, StructureError
 from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree, describe, dotted, named_leaves, structure_of
 from luxpy.core.value import show
 from luxpy.losses.base import Loss
-from luxpy.training.signatures import accepts, asks_for
 
 _FORM = "`objective(model, params, state, batch) -> (loss, state, aux)`"
 FAILED_SOLVE = (

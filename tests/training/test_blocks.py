@@ -10,8 +10,8 @@ import pytest
 
 import luxpy as lux
 from luxpy.backend.programs import trace
+from luxpy.data.placement import Placement
 from luxpy.training import blocks
-from luxpy.training.placement import Placement
 from tests.helpers import assert_close, assert_identical, start
 from tests.training.fit.test_data import KINDS, RUN, plain_loop
 from tests.training.fit.test_fit import BATCHES, MSE, X, Y, assert_like_a_loop

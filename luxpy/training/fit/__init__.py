@@ -23,22 +23,22 @@ from luxpy.checkpoint.atomic import FilePath
 from luxpy.core.checks.settings import as_key, check_flag
 from luxpy.core.errors import ArgumentError, CheckpointError, StructureError, attach, naming
 from luxpy.core.trees import describe
+from luxpy.data.placement import Placement
 from luxpy.training.callbacks import Callback
 from luxpy.training.fit.batches import Kind, kind_of
 from luxpy.training.fit.bookmarks import forget_unused_iterators
+from luxpy.training.fit.checkpointing import Checkpoint, Standing, ready_to_train
+from luxpy.training.fit.dispatch import Loop
 from luxpy.training.fit.evaluation import Evaluate, Evaluation
+from luxpy.training.fit.host_loop import Trainer
 from luxpy.training.fit.iterables import FromIterable
-from luxpy.training.fit.loop import Loop
 from luxpy.training.fit.progress import Progress
-from luxpy.training.fit.resume import Checkpoint, Standing, ready_to_train
 from luxpy.training.fit.schedule import NEVER, Schedule
 from luxpy.training.fit.sources import FromBatch, FromFunction, Source
 from luxpy.training.fit.streams import FromDraws, is_streamed, loader_source
-from luxpy.training.fit.trainer import Trainer
 from luxpy.training.fit.validation import Metrics, Validation
 from luxpy.training.history import History
 from luxpy.training.objective import as_objective
-from luxpy.training.placement import Placement
 from luxpy.training.step import TrainState, check_run
 
 

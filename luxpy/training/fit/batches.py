@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from luxpy.backend.signatures import accepts, asks_for
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.inputs import as_host_tree, is_stored
 from luxpy.core.samples import sample_arrays
 from luxpy.core.trees import Tree, describe
 from luxpy.core.value import show
-from luxpy.training.loader import DataLoader, as_batch, is_pytree
-from luxpy.training.placement import Placement
-from luxpy.training.signatures import accepts, asks_for
+from luxpy.data.loader import DataLoader, as_batch, is_pytree
+from luxpy.data.placement import Placement
 
 # NumPy arrays of these dtypes need no check and no conversion.
 _READY = frozenset(map(np.dtype, ["float32", "float64", "int32", "uint8", "bool"]))

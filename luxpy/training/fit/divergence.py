@@ -9,8 +9,8 @@ import numpy as np
 
 from luxpy.core.errors import DivergenceError, LuxError
 from luxpy.core.trees import Tree, named_leaves
-from luxpy.training.fit.advance import stays_finite
-from luxpy.training.fit.loop import Loop
+from luxpy.training.fit.device_loop import stays_finite
+from luxpy.training.fit.dispatch import Loop
 from luxpy.training.fit.sources import Chunk
 from luxpy.training.objective import FAILED_SOLVE
 from luxpy.training.optimizers import all_finite

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.backend.signatures import accepts
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError, suggestion, warn
 from luxpy.core.trees import describe
 from luxpy.training.fit.validation import Validation
-from luxpy.training.signatures import accepts
 from luxpy.training.step import TrainState
 
 Evaluate = Callable[[TrainState], Mapping[str, Any]]

@@ -21,13 +21,13 @@ import jax.numpy as jnp
 from luxpy.backend.host import aligned_zeros
 from luxpy.core.errors import ArgumentError, warn
 from luxpy.core.trees import Tree
+from luxpy.data.placement import Placement
 from luxpy.training.compiling import Form, flatten
 from luxpy.training.fit.batches import no_batches, read
 from luxpy.training.fit.bookmarks import Bookmark, bookmark_of
 from luxpy.training.fit.feeds import MAX_STEPS, Stacked
 from luxpy.training.fit.sources import STREAMED_BYTES_A_CALL, Chunk, Part, Source, streamed_capacity
 from luxpy.training.history import History
-from luxpy.training.placement import Placement
 
 _END = object()  # marks the end of a pass
 

@@ -11,11 +11,11 @@ import numpy as np
 from luxpy.core.errors import warn
 from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree
+from luxpy.data.placement import Placement
 from luxpy.losses.base import Formula, Loss
 from luxpy.training.fit.batches import batch_size
 from luxpy.training.fit.joining import joined, steps_as_samples
 from luxpy.training.fit.weighting import ROUNDING, real_samples
-from luxpy.training.placement import Placement
 
 
 def measured(

@@ -15,12 +15,12 @@ import numpy as np
 from luxpy.backend.programs import Program
 from luxpy.core.samples import is_shared, map_samples, sample_arrays
 from luxpy.core.trees import Tree
+from luxpy.data.loader import DataLoader, as_batch
+from luxpy.data.placement import Placement
 from luxpy.training.compiling import Form, differs, flatten, placed, snapshot
 from luxpy.training.fit.batches import batch_size, drawing, size_in_bytes, takes_run
 from luxpy.training.fit.feeds import MAX_STEPS, Drawn, Feed, OneBatch, Table
 from luxpy.training.history import History
-from luxpy.training.loader import DataLoader, as_batch
-from luxpy.training.placement import Placement
 from luxpy.training.step import TrainState
 
 # Data is *streamed* if it stays on the host and goes to the device a few batches at a time. These two limits apply to

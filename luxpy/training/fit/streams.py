@@ -9,14 +9,14 @@ import numpy as np
 
 from luxpy.backend.host import aligned_zeros
 from luxpy.core.samples import map_samples, sample_arrays
-from luxpy.core.stored import PIECE_BYTES, rows_to_read_ahead, stored_in
 from luxpy.core.trees import Tree
+from luxpy.data.files import PIECE_BYTES, rows_to_read_ahead, stored_in
+from luxpy.data.loader import DataLoader
+from luxpy.data.placement import Placement
 from luxpy.training import seeds
 from luxpy.training.compiling import flatten
 from luxpy.training.fit.feeds import MAX_STEPS, Stacked
 from luxpy.training.fit.sources import Chunk, FromLoader, Part, Source, streamed_capacity
-from luxpy.training.loader import DataLoader
-from luxpy.training.placement import Placement
 
 _INDICES_DRAWN_AT_ONCE = 2**20
 

@@ -19,6 +19,8 @@ from luxpy.core.errors import ArgumentError, StructureError
 from luxpy.core.modes import testmode
 from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree, describe, structure_of
+from luxpy.data.loader import as_batch
+from luxpy.data.placement import Placement
 from luxpy.losses.base import Loss
 from luxpy.training import seeds
 from luxpy.training.compiling import Compiled
@@ -26,9 +28,7 @@ from luxpy.training.fit.batches import Kind, batch_size, drawing, kind_of, no_ba
 from luxpy.training.fit.joining import joined
 from luxpy.training.fit.metrics import measured
 from luxpy.training.fit.weighting import NOISE, ROUNDING, Totals
-from luxpy.training.loader import as_batch
 from luxpy.training.objective import check_scalar, evaluate, named_aux, split_batch, takes_key
-from luxpy.training.placement import Placement
 from luxpy.training.step import TrainState
 
 Metrics = Mapping[str, Callable[[Any, Any], Any]]

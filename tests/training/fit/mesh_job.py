@@ -24,7 +24,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import luxpy as lux
-from luxpy.training.fit import resume
+from luxpy.training.fit import checkpointing
 from tests.helpers import assert_close, assert_identical, normal, start
 
 MODEL = lux.DeepONet(
@@ -107,7 +107,7 @@ def one_host(folder):
 def two_hosts(folder):
     run, mesh = start(MODEL, optax.sgd(0.05, momentum=0.9)), jax.make_mesh((4,), ("data",))
     if jax.process_index() == 1:
-        resume.save = lambda *arguments, **options: pytest.fail("the second host wrote")
+        checkpointing.save = lambda *arguments, **options: pytest.fail("the second host wrote")
     got = train(run, mesh=mesh, progress=True)
     assert_close(got, train(run))
     check_files(f"{folder}/data{jax.process_index()}.h5", mesh)

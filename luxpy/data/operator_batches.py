@@ -18,9 +18,9 @@ from luxpy.core.errors import ArgumentError, ShapeError, naming
 from luxpy.core.inputs import as_host_array, is_number_list, is_stored
 from luxpy.core.padded import Padded, where
 from luxpy.core.samples import unshare
-from luxpy.core.stored import Stored, as_stored, in_memory
 from luxpy.core.trees import Tree
-from luxpy.operators.streamed import OnHost, check_mask_shape
+from luxpy.data.files import Stored, as_stored, in_memory
+from luxpy.data.streamed import OnHost, check_mask_shape
 
 
 @jax.tree_util.register_pytree_node_class

@@ -17,12 +17,12 @@ from luxpy.core.checks.settings import check_number, check_size
 from luxpy.core.dtypes import full_precision, widened
 from luxpy.core.errors import DivergenceError, StructureError, naming
 from luxpy.core.trees import Tree, describe
+from luxpy.data.placement import Placement
 from luxpy.training import optimizers
 from luxpy.training.blocks import FixedLengths, block_length, repeat, steps_for_next_call
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.compiling import Compiled, is_debugging
 from luxpy.training.objective import FAILED_SOLVE, check_scalar
-from luxpy.training.placement import Placement
 
 # The search has stalled after this many iterations in a row that leave the params unchanged. One is not enough,
 # because L-BFGS often recovers from a failed line search.

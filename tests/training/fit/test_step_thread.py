@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import luxpy as lux
-from luxpy.training.fit import loop, sources
+from luxpy.training.fit import dispatch, sources
 from tests.helpers import assert_identical
 from tests.training.fit.test_data import RUN
 from tests.training.fit.test_fit import BATCHES, MSE, X, Y
@@ -19,14 +19,14 @@ BATCH = BATCHES[0]
 @pytest.fixture
 def around_calls(monkeypatch):
     """Make every compiled call block, as on a GPU, and return a list for functions to run within each."""
-    hooks, call = [], loop._AnyLength.__call__
+    hooks, call = [], dispatch._AnyLength.__call__
 
     def blocking(self, run, feed, record, part):
         for hook in hooks:
             hook(part.steps)
         return jax.block_until_ready(call(self, run, feed, record, part))
 
-    monkeypatch.setattr(loop._AnyLength, "__call__", blocking)
+    monkeypatch.setattr(dispatch._AnyLength, "__call__", blocking)
     return hooks
 
 

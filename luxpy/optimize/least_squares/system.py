@@ -17,7 +17,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from luxpy.training.least_squares.problem import Piece, Point, Problem
+from luxpy.optimize.least_squares.problem import Piece, Point, Problem
 
 _ENTRIES_KEPT = 2**27  # About this many entries of J are kept in memory while J Jᵀ is built.
 # JᵀJ is built in square blocks with a side of up to `_BLOCK`. The blocks grow if more than `_MOST_BLOCKS` of them would

@@ -7,18 +7,18 @@ import jax
 import numpy as np
 
 from luxpy.core.errors import CheckpointError, DivergenceError, StructureError, attach, warn
+from luxpy.data.placement import Placement
 from luxpy.training.blocks import steps_for_next_call
 from luxpy.training.callbacks import Callback, asks_to_stop
 from luxpy.training.fit import divergence
+from luxpy.training.fit.checkpointing import Checkpoint, Standing, ready_to_train
+from luxpy.training.fit.dispatch import Loop, Results
 from luxpy.training.fit.evaluation import Evaluation
-from luxpy.training.fit.loop import Loop, Results
-from luxpy.training.fit.overlap import Overlap
 from luxpy.training.fit.progress import Progress
-from luxpy.training.fit.resume import Checkpoint, Standing, ready_to_train
 from luxpy.training.fit.schedule import NEVER, Schedule
 from luxpy.training.fit.sources import Chunk, Source
+from luxpy.training.fit.step_thread import Overlap
 from luxpy.training.history import History
-from luxpy.training.placement import Placement
 from luxpy.training.step import TrainState
 
 

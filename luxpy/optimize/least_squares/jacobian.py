@@ -15,9 +15,9 @@ from luxpy.backend.programs import Program, trace
 from luxpy.core.errors import ShapeError, warn
 from luxpy.core.samples import map_samples, unshare
 from luxpy.core.trees import Tree
+from luxpy.optimize.least_squares.packing import Packing
+from luxpy.optimize.least_squares.terms import Term, sample_count
 from luxpy.training.compiling import Compiled, differs, snapshot
-from luxpy.training.least_squares.packing import Packing
-from luxpy.training.least_squares.terms import Term, sample_count
 
 # The rows of J are computed in pieces. A piece has as many rows as can be computed with this many numbers in memory.
 PIECE_ENTRIES = 2**25

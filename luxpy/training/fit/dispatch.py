@@ -11,12 +11,12 @@ import numpy as np
 
 from luxpy.backend.equality import Static
 from luxpy.backend.programs import Program
+from luxpy.data.placement import Placement
 from luxpy.training import optimizers
 from luxpy.training.blocks import BLOCK, FixedLengths, block_length
 from luxpy.training.compiling import Form, differs, executable, flatten, placed, snapshot
-from luxpy.training.fit.advance import Record, advance, advance_by, checked_step, empty_record
+from luxpy.training.fit.device_loop import Record, advance, advance_by, checked_step, empty_record
 from luxpy.training.fit.sources import Chunk, Part
-from luxpy.training.placement import Placement
 from luxpy.training.step import TrainState
 
 # The losses and the aux of consecutive steps whose aux has the same names and shapes.

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import luxpy as lux
-from luxpy.training.least_squares import jacobian, system
-from luxpy.training.least_squares.problem import Problem
-from luxpy.training.least_squares.terms import read_terms
+from luxpy.optimize.least_squares import jacobian, system
+from luxpy.optimize.least_squares.problem import Problem
+from luxpy.optimize.least_squares.terms import read_terms
 from tests.helpers import assert_close, assert_identical, normal
 
 

@@ -13,8 +13,8 @@ from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.inputs import as_host_array
 from luxpy.core.samples import sample_arrays, unshare
 from luxpy.core.trees import Tree, describe
-from luxpy.training.least_squares.packing import Packing, real_parts
-from luxpy.training.loader import DataLoader, as_batch, is_pytree
+from luxpy.data.loader import DataLoader, as_batch, is_pytree
+from luxpy.optimize.least_squares.packing import Packing, real_parts
 
 
 class Term(NamedTuple):

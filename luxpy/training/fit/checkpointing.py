@@ -13,9 +13,9 @@ from luxpy.checkpoint.atomic import check_path
 from luxpy.core.dtypes import with_firm_dtypes
 from luxpy.core.errors import CheckpointError, warn
 from luxpy.core.trees import Tree
+from luxpy.data.placement import Placement, checksum
 from luxpy.training import optimizers
 from luxpy.training.history import History
-from luxpy.training.placement import Placement, checksum
 from luxpy.training.step import TrainState
 
 _SECONDS_BETWEEN_SAVES = 60

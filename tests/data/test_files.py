@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import luxpy as lux
-from luxpy.core import stored
+from luxpy.data import files as stored
 from tests.helpers import assert_close, assert_identical, normal, start
 
 MSE = lux.MSELoss()

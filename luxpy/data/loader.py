@@ -11,8 +11,8 @@ from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError, naming
 from luxpy.core.inputs import as_host_array, as_host_tree, is_number_list
 from luxpy.core.samples import is_shared, map_samples, unshare
-from luxpy.core.stored import as_stored_tree, in_memory, rows_to_read_ahead, stored_in, take
 from luxpy.core.trees import Tree, describe, dotted
+from luxpy.data.files import as_stored_tree, in_memory, rows_to_read_ahead, stored_in, take
 
 _INDICES_SHUFFLED_AT_ONCE = 2**15
 _MANY_SAMPLES = 2**20  # above this number of samples, a shuffled order is stored in 32 bits to save memory

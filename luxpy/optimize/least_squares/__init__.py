@@ -20,13 +20,13 @@ from luxpy.backend.platforms import tracing_for
 from luxpy.core.checks.settings import as_key, check_number, check_size
 from luxpy.core.errors import DivergenceError, attach, naming, warn
 from luxpy.core.trees import Tree
+from luxpy.optimize.least_squares.damping import next_point
+from luxpy.optimize.least_squares.problem import Point, Problem, norm
+from luxpy.optimize.least_squares.system import System
+from luxpy.optimize.least_squares.terms import read_terms
+from luxpy.optimize.minimize import MinimizeResult, check_callback
 from luxpy.training import optimizers
 from luxpy.training.callbacks import asks_to_stop
-from luxpy.training.least_squares.damping import next_point
-from luxpy.training.least_squares.problem import Point, Problem, norm
-from luxpy.training.least_squares.system import System
-from luxpy.training.least_squares.terms import read_terms
-from luxpy.training.minimize import MinimizeResult, check_callback
 from luxpy.training.objective import FAILED_SOLVE
 
 _DRAW_EVERY = 5  # The number of iterations after which a data function draws new samples.

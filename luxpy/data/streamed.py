@@ -12,8 +12,8 @@ import numpy as np
 from luxpy.core.checks.values import check_values
 from luxpy.core.errors import ShapeError, naming
 from luxpy.core.padded import Padded
-from luxpy.core.stored import counted_from, in_memory, pieces, take
 from luxpy.core.trees import Tree
+from luxpy.data.files import counted_from, in_memory, pieces, take
 
 
 def check_mask_shape(mask: tuple[int, ...], s: tuple[int, ...]) -> None:

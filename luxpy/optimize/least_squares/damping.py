@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from luxpy.training.least_squares.problem import Point
-from luxpy.training.least_squares.system import System
+from luxpy.optimize.least_squares.problem import Point
+from luxpy.optimize.least_squares.system import System
 
 _FIRST = 0.1  # The first λ of a search, relative to the largest diagonal entry of the matrix.
 _FACTOR = 3.0  # λ is divided by this after an accepted step, and multiplied by it after the first rejected step.
