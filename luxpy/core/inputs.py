@@ -1,8 +1,12 @@
-"""Converting user data, such as lists, data frames and arrays in files, to NumPy and JAX arrays."""
+"""The intake: converting a user's lists, data frames and arrays in files to NumPy and JAX arrays.
+
+Every array that a user passes to luxpy goes through `as_host_array`. It is in `core` because a layer's call needs it.
+"""
 
 import contextlib
+import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +20,7 @@ from luxpy.core.trees import Tree, describe
 
 # Attributes of tensors, data frames and sparse matrices. These objects are in memory and have their own indexing rules.
 _MARKS_OF_MEMORY = "__dlpack__", "iloc", "toarray"
+_NUMBERS = frozenset({bool, int, float, complex})
 
 
 class ReadError(LuxError, OSError, ValueError, RuntimeError):
@@ -48,8 +53,12 @@ def is_stored(value: Any) -> bool:
         return False
     if jax.tree_util.is_tree_node(kind) or any(hasattr(kind, name) for name in _MARKS_OF_MEMORY):
         return False
-    # Look at the class first, because the properties of an array in a closed file raise.
-    return all(hasattr(kind, name) or hasattr(value, name) for name in ("shape", "dtype"))
+
+    def has(name: str) -> bool:  # The class comes first, because the properties of an array in a closed file raise.
+        return hasattr(kind, name) or hasattr(value, name)
+
+    # Something with a shape but no dtype is an array, unless it says how to iterate over it, as a loader does.
+    return has("shape") and (has("dtype") or not has("__iter__"))
 
 
 def is_number_list(value: Any) -> bool:
@@ -61,22 +70,21 @@ def is_number_list(value: Any) -> bool:
     return isinstance(value, int | float | complex | np.generic)
 
 
-def as_host_array(value: Any) -> Any:
-    """Convert a value to a numeric NumPy array, without a copy if possible. A JAX array is returned unchanged."""
+def as_host_array(value: Any, *, allows_missing: bool = False) -> Any:
+    """Convert a value to a numeric NumPy array, without a copy if possible. A JAX array is returned unchanged.
+
+    A *missing* entry is a masked entry of a NumPy array, None, or a data frame's marker for an unknown value. It raises
+    an error, or becomes NaN with `allows_missing`.
+    """
     if isinstance(value, jax.Array):
         return value
-    if not isinstance(value, np.ndarray) and is_stored(value):
-        with reading(value):
-            value = np.asanyarray(value if hasattr(value, "__array__") else value[0 : value.shape[0]])
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise DTypeError(
-            "expects a plain array, but got a NumPy array with masked entries. Fill them with `.filled(value)`."
-        )
     try:
-        array = np.asarray(value)
+        array = np.asarray(_plain(value, allows_missing))
     except jax.errors.TracerArrayConversionError:  # a list that contains tracers
         return jnp.asarray(value)
-    except ValueError as error:
+    except ReadError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise ShapeError(
             "expects an array, but got a list whose entries differ in shape. Pass several inputs as a tuple, and "
             "sequences of unequal length as `lux.Padded.from_sequences(sequences)`."
@@ -94,6 +102,39 @@ def as_host_array(value: Any) -> Any:
                 "Rescale the values, or turn on `jax_enable_x64`."
             )
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _plain(value: Any, allows_missing: bool) -> Any:
+    """Return a value that `np.asarray` converts correctly. On its own it would drop masks, also inside a list."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        if _NUMBERS.issuperset(map(type, value)):
+            return value
+        return [_missing(allows_missing) if entry is None else _plain(entry, allows_missing) for entry in value]
+
+    if not isinstance(value, np.ndarray) and is_stored(value):
+        with reading(value):
+            value = np.asanyarray(value[0 : value.shape[0]] if value.shape else value[...])
+    array = np.asanyarray(value)
+    if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+        array = np.where(np.ma.getmaskarray(array), _missing(allows_missing), np.ma.getdata(array))
+    if array.dtype != object:
+        return array
+    if array.ndim:  # NumPy gives Python objects for a data frame whose columns have several dtypes
+        return _plain(array.tolist(), allows_missing)
+    is_unknown = (value != value) is value  # comparing an unknown value, such as `pandas.NA`, gives that value again
+    return _missing(allows_missing) if is_unknown else array
+
+
+def _missing(is_allowed: bool) -> float:
+    """Return the number that stands for a missing entry, or raise."""
+    if not is_allowed:
+        raise DTypeError(
+            "expects a number in every entry, but got missing or masked entries. Fill them, as in `array.filled(0)` or "
+            "`frame.fillna(0)`. To leave them out of a loss, pass the target as `lux.Padded(filled, mask=is_known)`."
+        )
+    return math.nan
 
 
 def as_host_tree(tree: Tree) -> Tree:

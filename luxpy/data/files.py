@@ -9,7 +9,6 @@ import functools
 import itertools
 import math
 import mmap
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +26,9 @@ _WINDOW_BYTES = 2**26  # the largest amount of data that is read ahead
 _INDICES_A_REQUEST = 256  # the most scattered rows in a request; HDF5's time grows with the square of this number
 _LARGEST_PAGE = 2**21  # bytes in a huge page, which the system may map for a single read
 _MAPPED_BYTES = 2**26  # how much of a memory map is read before its pages are released
+# The attributes or methods under which an array gives, for each axis, the length of its chunks or a length for each
+# chunk. They are tried in this order, because `chunks` may raise for an array whose chunks are uneven.
+_NAMES_FOR_CHUNKS = "read_chunk_sizes", "chunks", "chunking"
 
 
 class Stored:
@@ -34,21 +36,23 @@ class Stored:
 
     The rows are checked and converted like an array in memory. The source only has to support slices of axis 0.
 
+    `allows_missing` is the option of `as_host_array`. With it, integers are read as floats, since they may become NaN.
+
     Attributes:
         chunk_rows: The number of rows in a chunk. Reading one row of a chunk costs as much as reading the whole chunk.
     """
 
-    def __init__(self, source: Any) -> None:
+    _allows_missing = False
+
+    def __init__(self, source: Any, *, allows_missing: bool = False) -> None:
         self._source = source
+        self._allows_missing = allows_missing
         with reading(source):
             self.shape = tuple(map(int, source.shape))
-            chunks = getattr(source, "chunks", None)
-        self.chunk_rows = 1
-        if isinstance(chunks, tuple | list) and chunks and isinstance(chunks[0], numbers.Integral):
-            self.chunk_rows = max(1, min(int(chunks[0]), len(self)))
+            self.chunk_rows = max(1, min(_rows_of_a_chunk(source), len(self)))
         # A source may return a dtype other than the declared dtype, as netCDF does when it unpacks integers.
         first = self._slice(0, min(1, len(self)))
-        self.dtype = as_host_array(first[:0]).dtype
+        self.dtype = self._converted(first[:0]).dtype
         self.ndim = len(self.shape)
         self.row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
         self.nbytes = len(self) * self.row_bytes
@@ -171,16 +175,30 @@ class Stored:
             )
         return block
 
+    def _converted(self, values: np.ndarray) -> np.ndarray:
+        array = as_host_array(values, allows_missing=self._allows_missing)
+        return array.astype(float) if self._allows_missing and array.dtype.kind in "biu" else array
+
     def _checked(self, values: np.ndarray) -> np.ndarray:
         """Validate and convert rows as `as_host_array` does, and check that their dtype has not changed."""
         is_ready = type(values) is np.ndarray and values.dtype == self.dtype and self.dtype.kind == "f"
-        array = values if is_ready else as_host_array(values)
+        array = values if is_ready else self._converted(values)
         if array.dtype != self.dtype:
             raise DTypeError(
                 f"expects one dtype from a {type(self._source).__name__}, but got {self.dtype} and then {array.dtype}. "
                 "Convert all rows to the same dtype in its `__getitem__`."
             )
         return array
+
+
+def _rows_of_a_chunk(source: Any) -> int:
+    """Return the number of rows in an array's longest chunk, or 1 if the array does not say that it has chunks."""
+    for name in _NAMES_FOR_CHUNKS:
+        sizes = getattr(source, name, None)
+        sizes = sizes() if callable(sizes) else sizes
+        if isinstance(sizes, tuple | list) and sizes:
+            return int(np.max(sizes[0]))
+    return 1
 
 
 def _release(view: np.ndarray) -> None:
@@ -199,13 +217,13 @@ def _release(view: np.ndarray) -> None:
         owner.base.madvise(mmap.MADV_DONTNEED, start, high + _LARGEST_PAGE - start)
 
 
-def as_stored(value: Any) -> Any:
+def as_stored(value: Any, *, allows_missing: bool = False) -> Any:
     """Wrap an array in a file in a `Stored`, and return any other value unchanged. Empty and 0-d arrays are read."""
     if not is_stored(value):
         return value
     with reading(value):
         has_rows = bool(value.shape) and 0 not in value.shape
-    return Stored(value) if has_rows else as_host_array(value)
+    return Stored(value, allows_missing=allows_missing) if has_rows else as_host_array(value)
 
 
 def as_stored_tree(tree: Tree) -> Tree:

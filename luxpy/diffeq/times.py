@@ -51,7 +51,8 @@ def time_dtypes(tspan: Any, saveat: Any, tstops: Any = None) -> list[Any]:
     span = check_span(tspan)
     saveat_is_array = np.ndim(_real("saveat", saveat)) > 0
     given = jax.tree.leaves([span, saveat if saveat_is_array else None, tstops])
-    dtypes = [t.dtype for t in given if hasattr(t, "dtype") and not getattr(t, "weak_type", False)]
+    arrays = [as_host_array(t) for t in given if not isinstance(t, int | float) or isinstance(t, np.generic)]
+    dtypes = [array.dtype for array in arrays if not getattr(array, "weak_type", False)]
     return [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
 
 

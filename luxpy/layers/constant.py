@@ -14,7 +14,7 @@ from luxpy.core.inputs import as_host_array
 from luxpy.core.value import Value
 
 
-def real_array(name: str, value: Any) -> np.ndarray:
+def real_array(name: str, value: Any, *, allows_nan: bool = False) -> np.ndarray:
     """Require finite real numbers that are not traced, and return them as a float64 NumPy array."""
     array = as_host_array(value)
     if not is_concrete(array):
@@ -27,7 +27,8 @@ def real_array(name: str, value: Any) -> np.ndarray:
             "Pass the real and imaginary parts as separate features."
         )
     array = np.asarray(array, np.float64)
-    check_values(array, np.isfinite, f"finite `{name}`", "Remove or replace the NaN and infinite entries.")
+    is_allowed = (lambda array: ~np.isinf(array)) if allows_nan else np.isfinite
+    check_values(array, is_allowed, f"finite `{name}`", "Remove or replace that entry.")
     return array
 
 

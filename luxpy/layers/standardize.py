@@ -14,10 +14,10 @@ from luxpy.backend.leaves import is_concrete
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_flag, check_shape
 from luxpy.core.checks.values import check_values
-from luxpy.core.errors import ShapeError, naming, warn
+from luxpy.core.errors import ArgumentError, DTypeError, ShapeError, naming, warn
 from luxpy.core.inputs import as_host_array
 from luxpy.core.layer import Layer
-from luxpy.core.padded import stepwise
+from luxpy.core.padded import Padded, spread, stepwise
 from luxpy.core.trees import Tree
 from luxpy.data.files import Stored, as_stored, counted_from, pieces
 from luxpy.kernels.ranges import nan_if_infinite
@@ -30,6 +30,9 @@ class Standardize(Layer):
     """The layer `(x - mean) / std` for a model's input or, with `inverse`, `x * std + mean` for its output.
 
     The statistics are fixed. Use `Standardize.from_data` to compute them from the training data.
+
+    The input is rounded to the model's dtype before the layer sees it. So `setup` raises a `DTypeError` if that dtype
+    has fewer than about 30 numbers within one `std` of the mean, as float32 has for the Julian dates of one night.
 
     - Input: an array whose trailing axes have the shape of the statistics. A `Padded` is mapped at each time step.
     - Output: an array with the shape of the input.
@@ -71,7 +74,8 @@ class Standardize(Layer):
     def from_data(cls, data: Any, shape: int | Sequence[int], *, inverse: bool = False) -> Self:
         """Create the layer from the mean and the standard deviation of `data`.
 
-        A feature that is constant gets a `std` of 1.
+        The padding of a `Padded` is left out. So are missing values: NaN, and the masked entries of a NumPy array. A
+        feature that is constant gets a `std` of 1.
 
         Args:
             data: The training inputs or, with `inverse`, the training targets, with the samples on the first axis. An
@@ -92,9 +96,11 @@ class Standardize(Layer):
             [[-1.0, 0.0], [1.0, 0.0]]
         """
         shape = check_shape("shape", shape)
-        data = as_stored(data)
+        if isinstance(data, Padded):
+            data = np.where(spread(np.asarray(data.mask), data.values.shape), np.asarray(data.values), np.nan)
+        data = as_stored(data, allows_missing=True)
         if not isinstance(data, Stored):
-            data = as_host_array(data)
+            data = as_host_array(data, allows_missing=True)
         if data.ndim <= len(shape) or data.shape[data.ndim - len(shape) :] != shape or 0 in data.shape:
             raise ShapeError(
                 f"expects one or more samples whose last axes are {shape}, but got shape {data.shape}. "
@@ -120,7 +126,7 @@ class Standardize(Layer):
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         # A call with a traced key only asks for the shapes. It uses float32, whatever dtype the user will choose.
         if is_concrete(key):
-            _warn_if_dtype_is_too_narrow(self.mean.numbers(), self.std.numbers(), dtype)
+            _check_dtype(self.mean.numbers(), self.std.numbers(), dtype)
         return {"mean": self.mean.array(dtype), "std": self.std.array(dtype)}
 
     @stepwise
@@ -138,47 +144,51 @@ class Standardize(Layer):
         return y.astype(dtype), state
 
 
-def _warn_if_dtype_is_too_narrow(mean: np.ndarray, std: np.ndarray, dtype: DTypeLike) -> None:
-    """Warn if `dtype` has too little precision or too little range for data with these statistics."""
+def _check_dtype(mean: np.ndarray, std: np.ndarray, dtype: DTypeLike) -> None:
+    """Raise if `dtype` has too little precision or too little range for data with these statistics."""
     info = jnp.finfo(dtype)
     # A `std` of exactly 1 marks a constant feature, which has no variation to resolve.
     unresolved = (std != 1) & (std < _LEAST_STEPS * float(info.eps) * np.abs(mean))
     if unresolved.any():
-        warn(
-            f"Standardize has a mean of {mean[unresolved][0]:.4g} and a `std` of {std[unresolved][0]:.4g}, so "
-            f"{jnp.dtype(dtype)} can hardly tell the values of that feature apart. Subtract the offset in NumPy first, "
-            "or set the model up in a wider dtype."
+        raise DTypeError(
+            f"Standardize expects statistics that {jnp.dtype(dtype)} can resolve, but got a mean of "
+            f"{mean[unresolved][0]:.4g} and a `std` of {std[unresolved][0]:.4g}. Rounding would merge the values of "
+            "that feature. Subtract the offset in NumPy first, or set the model up in a wider dtype."
         )
     out_of_range = (std < float(info.tiny)) | (np.maximum(std, np.abs(mean)) > float(info.max))
     if out_of_range.any():
-        warn(
-            f"Standardize has a mean of {mean[out_of_range][0]:.4g} and a `std` of {std[out_of_range][0]:.4g}, but "
-            f"{jnp.dtype(dtype)} has its full precision only from {float(info.tiny):.2g} to {float(info.max):.2g}. "
-            "Change the units in NumPy first, or set the model up in a wider dtype."
+        raise DTypeError(
+            f"Standardize expects statistics within the range of {jnp.dtype(dtype)}, {float(info.tiny):.2g} to "
+            f"{float(info.max):.2g}, but got a mean of {mean[out_of_range][0]:.4g} and a `std` of "
+            f"{std[out_of_range][0]:.4g}. Change the units in NumPy first, or set the model up in a wider dtype."
         )
 
 
 def _mean_and_std(data: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Compute the mean and the standard deviation in float64, reading one piece of the data at a time.
+    """Compute the mean and the standard deviation in float64, one piece of the data at a time. NaN is left out.
 
     The pieces are combined by the pairwise update of Chan, Golub and LeVeque. For two parts with `m` and `n` samples,
     the sum of squared deviations is `squares_1 + squares_2 + (mean_2 - mean_1)**2 * m * n / (m + n)`.
     """
     if isinstance(data, jax.Array) and is_concrete(data):
         data = np.asarray(data)
-    origin = mean = squares = np.zeros(shape)
-    count = 0
+    mean = squares = count = np.zeros(shape)
+    origin = np.full(shape, np.nan)  # a value of each feature, which makes the deviations of a constant feature zero
     for start, piece in pieces(data):
         with counted_from(start):
-            samples = real_array("data", piece).reshape(-1, *shape)
-        if not count:
-            origin = samples[0].copy()
-        shifted = samples - origin  # exactly zero for a constant feature
-        piece_mean = shifted.mean(axis=0)
-        piece_share = len(samples) / (count + len(samples))
-        squares = squares + np.square(shifted - piece_mean).sum(axis=0)
-        if count:
-            squares = squares + np.square(piece_mean - mean) * count * piece_share
+            samples = real_array("data", piece, allows_nan=True).reshape(-1, *shape)
+        if not count.all():
+            origin = np.where(count > 0, origin, np.fmax.reduce(samples, axis=0))
+        is_known = ~np.isnan(samples)
+        piece_count = is_known.sum(axis=0)
+        shifted = samples - origin
+        piece_mean = shifted.sum(axis=0, where=is_known) / np.maximum(piece_count, 1)
+        piece_share = piece_count / np.maximum(count + piece_count, 1)
+        squares = squares + np.square(shifted - piece_mean).sum(axis=0, where=is_known)
+        squares = squares + np.square(piece_mean - mean) * count * piece_share
         mean = mean + (piece_mean - mean) * piece_share
-        count += len(samples)
+        count = count + piece_count
+    if not count.all():
+        place = f" for the feature at {np.argwhere(count == 0)[0].tolist()}" if shape else ""
+        raise ArgumentError(f"expects at least one value{place}, but all are missing or padding. Remove that feature.")
     return origin + mean, np.sqrt(squares / count)

@@ -170,7 +170,7 @@ def test_statistics_from_pieces_are_numpys_despite_an_offset_and_a_trend(shape):
     np.testing.assert_allclose(layer.mean.numbers() - 1e6, (x - 1e6).mean(axes), rtol=1e-9)
     np.testing.assert_allclose(layer.std.numbers(), (x - 1e6).std(axes), rtol=1e-9)
     assert max(source.reads) < 4500
-    x[8000, 0, 0] = np.nan
+    x[8000, 0, 0] = np.inf
     with pytest.raises(lux.RangeError, match="finite") as caught:
         lux.Standardize.from_data(source, shape)
     assert sum(map(int, re.search(r"at \[(\d+),.* from row (\d+)", str(caught.value)).groups())) == 8000

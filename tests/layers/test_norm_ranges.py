@@ -189,10 +189,9 @@ def test_standardize_in_every_unit(inverse, dtype):
         assert_rounded(lux.predict(layer, x, {}, state), want, dtype, size=np.abs(want).max(), note=unit)
 
 
-@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 @pytest.mark.parametrize(("mean", "std"), [(0, 1e5), (0, 1e-7), (1e5, 1e4)])
-def test_statistics_beyond_the_range_of_the_dtype_warn(mean, std):
-    with pytest.warns(UserWarning, match="float16 has its full precision only from"):
+def test_statistics_beyond_the_range_of_the_dtype_are_refused(mean, std):
+    with pytest.raises(lux.DTypeError, match="within the range of float16"):
         lux.setup(0, lux.Standardize(mean, std), dtype=jnp.float16)
 
 

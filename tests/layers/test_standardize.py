@@ -73,11 +73,10 @@ def test_bad_input_is_refused(make, text):
         make()
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_offset_that_the_dtype_cannot_resolve_warns():
+def test_an_offset_that_the_dtype_cannot_resolve_is_refused():
     x = 1.7e9 + np.linspace(0, 60, 50)[:, None]
     model = lux.Standardize.from_data(x, 1)
-    with pytest.warns(UserWarning, match="float32 can hardly tell the values of that feature apart"):
+    with pytest.raises(lux.DTypeError, match="statistics that float32 can resolve"):
         lux.setup(0, model)
     with jax.enable_x64():
         assert np.std(lux.predict(model, x, *lux.setup(0, model, dtype=np.float64))) == pytest.approx(1)
