@@ -26,7 +26,7 @@ _MOVED = {
     "layers.surgery": "tools.surgery",
     "operators.batches": "data.operator_batches",
     "operators.derivatives": "autodiff.derivatives",
-    "operators.streamed": "data.streamed",
+    "operators.streamed": "data.operator_batches",
     "training.checkpoint.files": "checkpoint.files",
     "training.least_squares": "optimize.least_squares",
     "training.loader": "data.loader",

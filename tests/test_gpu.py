@@ -10,9 +10,9 @@ import pytest
 
 import luxpy as lux
 from luxpy.backend.programs import trace
+from luxpy.data.batch import OneBatch
 from luxpy.data.placement import Placement
 from luxpy.training.fit.device_loop import advance, checked_step, empty_record
-from luxpy.training.fit.feeds import OneBatch
 from tests.helpers import assert_close, has_gpu, normal, small_deeponet, spiral_classifier, start
 
 JOBS = {

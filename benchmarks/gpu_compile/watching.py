@@ -55,7 +55,7 @@ def watching(*, is_gpu=True):
         mock.patch("luxpy.training.compiling.executable", watched_executable),
         mock.patch("luxpy.training.fit.dispatch.executable", watched_executable),
         mock.patch("luxpy.training.blocks._SECONDS_A_CALL", 1e9),
-        mock.patch("luxpy.training.fit.iterables._SECONDS_A_READ", 1e9),
+        mock.patch("luxpy.data.iterable._SECONDS_A_READ", 1e9),
     ):
         yield programs
 

@@ -28,8 +28,8 @@ class Fingerprint:
 
     Attributes:
         operations: A description of each distinct jaxpr, nested jaxprs included, with digests of its constants.
-        objects: The equation parameters that only Python can compare, such as callbacks. An object that does not
-            define `==` differs from every other object.
+        objects: The equation parameters that only Python can compare, such as callbacks, each with the name of its
+            primitive. An object that does not define `==` differs from every other object.
     """
 
     operations: tuple[Any, ...]
@@ -80,7 +80,7 @@ class _Walk:
                 (atom.aval, _digest(atom.val)) if isinstance(atom, Literal) else places[atom] for atom in atoms
             )
 
-        constants = tuple(map(self._setting, getattr(program, "consts", ())))
+        constants = tuple(self._setting(value) for value in getattr(program, "consts", ()))
         inputs = define([*jaxpr.constvars, *jaxpr.invars])
         equations = tuple(
             (eqn.primitive, self._settings(eqn), eqn.ctx, read(eqn.invars), define(eqn.outvars)) for eqn in jaxpr.eqns
@@ -91,22 +91,22 @@ class _Walk:
         """Describe the parameters of an equation."""
         if eqn.primitive.name in WITH_CUSTOM_RULES:
             return self.program(eqn.params["call_jaxpr"]), eqn.params["num_consts"]
-        return tuple((name, self._setting(value)) for name, value in sorted(eqn.params.items()))
+        return tuple((name, self._setting(value, eqn.primitive.name)) for name, value in sorted(eqn.params.items()))
 
-    def _setting(self, value: Any) -> Any:
+    def _setting(self, value: Any, primitive: str = "") -> Any:
         """Describe one parameter or constant. An opaque object goes into `objects`, and `object` marks its position."""
         if value is None or isinstance(value, int | str | np.dtype):
             return value
         if isinstance(value, tuple | list):
-            return tuple(map(self._setting, value))
+            return tuple(self._setting(entry, primitive) for entry in value)
         if isinstance(value, Jaxpr | ClosedJaxpr):
             return Jaxpr, self.program(value)
         if isinstance(value, jax.core.Tracer):
-            self.objects.append(Same(value))
+            self.objects.append((primitive, Same(value)))
         elif isinstance(value, float | complex | np.generic | np.ndarray | jax.Array):
             return _digest(value)
         else:
-            self.objects.append(key_of(value))
+            self.objects.append((primitive, key_of(value)))
         return object
 
 

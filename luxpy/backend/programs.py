@@ -12,11 +12,13 @@ from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from luxpy.backend.fingerprint import fingerprint
 from luxpy.backend.jaxprs import body_of
-from luxpy.backend.leaves import Tree, is_concrete, structure_of
+from luxpy.backend.leaves import Tree, is_concrete, numbers_of, structure_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,9 +41,10 @@ class Code:
     outputs: Tree = dataclasses.field(compare=False)
     eager: Callable[..., Tree] | None = None
 
-    def is_sure_to_differ(self, other: "Code") -> bool:
-        """Return whether the operations differ. Callbacks are ignored, because each trace may recreate them."""
-        return fingerprint(self.jaxpr).operations != fingerprint(other.jaxpr).operations
+    @property
+    def operations(self) -> tuple[Any, ...]:
+        """The description of the jaxpr's equations, without Python objects such as callbacks."""
+        return self.key[0].operations
 
 
 @jax.tree_util.register_dataclass
@@ -57,6 +60,13 @@ class Program:
             return self.code.eager(*jax.tree.leaves(arguments))
         results = jax.core.eval_jaxpr(self.code.jaxpr, [], *self.constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(structure_of(self.code.outputs), results)
+
+    def reads(self, outputs: int | None = None) -> list[bool]:
+        """Tell for each leaf of the arguments whether the result, or its first `outputs` leaves, may depend on it."""
+        jaxpr = self.code.jaxpr
+        is_wanted = [outputs is None or index < outputs for index in range(len(jaxpr.outvars))]
+        _, is_read = dce_jaxpr(jaxpr, is_wanted)
+        return is_read[len(self.constants) :]
 
 
 def is_jit_disabled() -> bool:
@@ -94,6 +104,36 @@ def trace(f: Callable[..., Tree], *arguments: Tree) -> Program:
     return Program(Code(key, jaxpr, outputs, eager), list(traced.consts))
 
 
+def snapshot(f: Callable[..., Tree], *arguments: Tree) -> Program:
+    """Trace `f`, and copy the NumPy arrays that it closes over, so that later writes do not change the program."""
+    program = trace(f, *arguments)
+    return jax.tree.map(lambda array: array if isinstance(array, jax.Array | jax.Ref) else np.array(array), program)
+
+
+def differs(a: Program, b: Program) -> bool:
+    """Return whether two snapshots certainly differ, in their operations or in the values of their constants."""
+    return a.code.operations != b.code.operations or not all(map(_is_same_constant, a.constants, b.constants))
+
+
+def _is_same_constant(a: Any, b: Any) -> bool:
+    if a is b or isinstance(a, jax.Ref):
+        return a is b
+    # The operations have shown that the dtypes are equal, as JAX sees them.
+    first, second = numbers_of(a), numbers_of(b)
+    dtype = jax.dtypes.canonicalize_dtype(first.dtype)
+    return first.astype(dtype, copy=False).tobytes() == second.astype(dtype, copy=False).tobytes()
+
+
+def is_same(a: Program, b: Program) -> bool:
+    """Return whether two snapshots certainly give the same results. Debug callbacks give none, so they may differ."""
+
+    def opaque_parts(program: Program) -> tuple[Any, ...]:
+        found, structure = program.code.key
+        return structure, [entry for entry in found.objects if entry[0] != "debug_callback"]
+
+    return not differs(a, b) and opaque_parts(a) == opaque_parts(b)
+
+
 def jit_for_users_code(f: F, **options: Any) -> F:
     """Return `jax.jit(f)`, except that inside `tracing_afresh` the function is traced again at each call."""
     jitted = jax.jit(f, **options)
@@ -106,7 +146,7 @@ def jit_for_users_code(f: F, **options: Any) -> F:
         leaves = jax.tree.leaves(arguments)
         # A fingerprint leaves out custom derivative rules, so compiled code is reused only if no input is a tracer.
         if all(map(is_concrete, program.constants + leaves)):
-            return _run(program, leaves)
+            return run_program(program, leaves)
         return program(leaves)
 
     return cast(F, call)
@@ -120,4 +160,4 @@ def result_shapes(f: Callable[..., Tree], *arguments: Tree) -> Tree:
 
 
 _jitted = functools.cache(jax.jit)
-_run = jax.jit(Program.__call__)
+run_program = jax.jit(Program.__call__)

@@ -65,7 +65,7 @@ def differences(saved: Node, like: Node, place: Place = ()) -> Iterator[str]:
     for key, child in wanted.items():
         if key in found:
             yield from differences(found[key], child, (*place, key))
-        else:
+        elif key not in like.get("optional", ()):
             yield from _ends("missing from the file", child, (*place, key))
     for key, child in found.items():
         if key not in wanted:

@@ -107,6 +107,8 @@ def outline(tree: Tree, on_array: Callable[[Any, Place], Node], place: Place = (
         node = {"type": type(tree).__name__}
     else:
         node = {"type": "object", "name": type(tree).__name__}
+    if template:  # A class of luxpy's may have gained fields since a file was saved. It fills them in itself.
+        node["optional"] = getattr(type(tree), "_lux_added_fields", ())
     if type(tree) not in (list, tuple):
         node["keys"] = list(children)
     node["children"] = []
@@ -254,7 +256,7 @@ def build(node: Node, like: Tree, buffers: dict[str, np.ndarray], place: Place =
     for key, child in children_of(node).items():
         children[key] = build(child, like_children.get(key, ...), buffers, (*place, key), layout=layout)
     if structure is not None:  # The template provides the class.
-        return jax.tree.unflatten(structure, [children[key] for key in like_children])
+        return jax.tree.unflatten(structure, [children.get(key) for key in like_children])
     match node["type"]:
         case "list":
             return list(children.values())

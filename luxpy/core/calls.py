@@ -85,6 +85,25 @@ class Frame:
 
 _frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
 _interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+_outdated: ContextVar[dict[int, Tree] | None] = ContextVar("outdated", default=None)
+
+
+@contextlib.contextmanager
+def outdated_states() -> Iterator[dict[int, Tree]]:
+    """Yield a dict that gains, by `id`, each state that a model in this block gets and replaces with a new state."""
+    found: dict[int, Tree] = {}
+    token = _outdated.set(found)
+    try:
+        yield found
+    finally:
+        _outdated.reset(token)
+
+
+def note_new_state(old: Tree, new: Tree) -> None:
+    """Report the result of a model's call to the enclosing `outdated_states`, if there is any."""
+    found = _outdated.get()
+    if found is not None and not same_leaves(old, new):
+        found[id(old)] = old
 
 
 @contextlib.contextmanager
@@ -156,6 +175,8 @@ def guarded(method: F) -> F:
             frame.origin = _origin_within(frame, frame.y) or Origin(layer, frame.x, frame.params, state)
             if not same_leaves(state, result[1]):
                 frame.parent.outdated[id(state)] = state
+        else:
+            note_new_state(state, result[1])
         frame.last_child = None  # a reference cycle between parent and child would keep their arrays alive
         return result
 

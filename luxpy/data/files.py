@@ -242,10 +242,13 @@ def in_memory(tree: Tree) -> Tree:
 
 
 def take(array: Any, rows: np.ndarray, columns: np.ndarray | None = None, *, batch_size: int) -> Any:
-    """Return rows as `Stored.take` does, from either a `Stored` or an array in memory."""
-    if isinstance(array, Stored):
-        return array.take(rows, columns, batch_size=batch_size)
-    return array[rows] if columns is None else array[rows[:, None], columns]
+    """Return `array[rows]`, or `array[rows[..., None], columns]`, for a `Stored` or an array in memory."""
+    if not isinstance(array, Stored):
+        return array[rows] if columns is None else array[rows[..., None], columns]
+    if columns is not None:
+        columns = np.broadcast_to(columns, (*rows.shape, columns.shape[-1])).reshape(rows.size, -1)
+    values = array.take(rows.ravel(), columns, batch_size=batch_size)
+    return values.reshape(*rows.shape, *values.shape[1:])
 
 
 def rows_to_read_ahead(tree: Tree, *, shuffled: bool) -> int:

@@ -1,19 +1,28 @@
-"""`DataLoader`, which divides arrays into mini-batches."""
+"""`DataLoader`, which divides arrays into mini-batches, and its source for `fit`."""
 
+import dataclasses
+import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from luxpy.backend.forms import Form, flatten
 from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError, naming
-from luxpy.core.inputs import as_host_array, as_host_tree, is_number_list
-from luxpy.core.samples import is_shared, map_samples, unshare
+from luxpy.core.inputs import as_host_array, is_number_list
+from luxpy.core.samples import is_shared, map_samples, sample_arrays, unshare
 from luxpy.core.trees import Tree, describe, dotted
-from luxpy.data.files import as_stored_tree, in_memory, rows_to_read_ahead, stored_in, take
+from luxpy.data.batch import as_tree, kept, size_in_bytes
+from luxpy.data.checksums import checksums_of_data
+from luxpy.data.files import PIECE_BYTES, as_stored_tree, in_memory, rows_to_read_ahead, stored_in, take
+from luxpy.data.placement import Placement
+from luxpy.data.protocol import MAX_STEPS, Chunk, Description, Feed, Part, Source
+from luxpy.data.streaming import BYTES_A_CALL, ReadAhead, streamed_capacity, with_length
 
+_ROWS_A_CALL = 2**16  # for data that is on the device, each compiled call gets about this many indices of samples
 _INDICES_SHUFFLED_AT_ONCE = 2**15
 _MANY_SAMPLES = 2**20  # above this number of samples, a shuffled order is stored in 32 bits to save memory
 
@@ -70,7 +79,7 @@ class DataLoader:
                 f"expects a tuple of arrays, but got {describe(arrays)}, which could be several arrays or the "
                 "samples of a single array. Pass a tuple such as (x, target), or stack the samples with np.stack."
             )
-        arrays = as_stored_tree(_as_tree(arrays))
+        arrays = as_stored_tree(as_tree(arrays))
         self._arrays = jax.tree.map(_stacked, arrays, is_leaf=lambda node: isinstance(node, list))
         self._samples = _sample_count(self._arrays)
         size = self._samples if batch_size is None else check_size("batch_size", batch_size)
@@ -104,9 +113,8 @@ class DataLoader:
     def __repr__(self) -> str:
         return f"DataLoader({self._samples} samples, {len(self)} batches of up to {self.batch_size})"
 
-    def _lux_settings(self) -> str:
-        """Describe everything that determines the samples of each step, so that a checkpoint can detect a change."""
-        return str([self._samples, self.batch_size, len(self), self._seed if self._shuffle else None])
+    def _lux_source(self, key: jax.Array, placement: Placement) -> Source | None:
+        return _LoaderSource(self, placement) if type(self).__iter__ is DataLoader.__iter__ else None
 
     def _epoch(self, epoch: int | None) -> Iterator[Tree]:
         """Yield the batches of an epoch. If `epoch` is None, the samples are not shuffled."""
@@ -175,6 +183,133 @@ class DataLoader:
         return positions
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Table(Feed):
+    """Arrays of samples, and the indices of the samples that each step takes.
+
+    Form 0 is a full batch. Form 1 is the smaller last batch of an epoch.
+
+    Attributes:
+        leaves: The arrays. Unless an array is `Shared`, it has one row for each sample.
+        rows: The indices of each step's samples, `(capacity, batch_size)`.
+        is_short: Whether each step has the smaller batch, `(capacity,)`.
+        is_shared: For each leaf, whether every batch gets the whole array.
+        short_size: The size of the smaller batch, which uses only that many of its step's indices.
+    """
+
+    leaves: list[Any]
+    rows: Any
+    is_short: Any
+    is_shared: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
+    short_size: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def capacity(self) -> int:
+        return len(self.rows)
+
+    def pick(self, form: int, index: Any, run: list[Any]) -> list[Any]:
+        rows = self.rows[index, : self.short_size] if form else self.rows[index]
+        return [
+            leaf if is_shared else leaf.at[rows].get(mode="promise_in_bounds")
+            for leaf, is_shared in zip(self.leaves, self.is_shared, strict=True)
+        ]
+
+    def form_at(self, index: Any) -> Any:
+        return self.is_short[index].astype(int)
+
+
+class _LoaderSource(Source):
+    """The source for a `DataLoader`. The host computes the indices of each batch from `run.step`.
+
+    If the arrays are on the device, only those indices are sent to it. If the arrays are streamed, the host gathers the
+    samples for each chunk and sends them too.
+    """
+
+    has_epochs = True
+
+    def __init__(self, loader: DataLoader, placement: Placement) -> None:
+        self._loader = loader
+        self._placement = placement
+        self.epoch = len(loader)
+        self._kept: list[Tree] | None = None
+        is_too_large = size_in_bytes(loader._arrays) > placement.room()
+        self._streams = is_too_large if loader._stream is None else loader._stream
+        if self._streams:
+            batch_bytes = size_in_bytes(sample_arrays(loader._arrays)) // len(loader)
+            # A call gets more from files than from memory, since each read of a file has a fixed cost.
+            self._capacity = streamed_capacity(batch_bytes, PIECE_BYTES if stored_in(loader._arrays) else BYTES_A_CALL)
+        else:
+            self._capacity = min(MAX_STEPS, max(8, _ROWS_A_CALL // loader.batch_size))
+        self._buffer = ReadAhead(loader.batch_size)
+
+        all_true = jax.tree.map(lambda _: True, loader._arrays)
+        true_where_shared = map_samples(lambda _: False, all_true)
+        self._is_shared = tuple(jax.tree.leaves(true_where_shared))
+        batch_sizes = [loader.batch_size, loader._short_size] if loader._short_size else [loader.batch_size]
+        self._forms = tuple(self._form_of(size) for size in batch_sizes)
+
+    def take(self, step: int, most: int, most_epochs: int) -> Chunk:
+        loader = self._loader
+        steps = min(most, self._capacity)
+        # The indices always have `capacity` rows, so that one compiled loop serves any number of steps.
+        shape = self._capacity, loader.batch_size
+        if self._streams:
+            left_in_epoch = len(loader) - step % len(loader)
+            ahead = min(loader._batches_ahead(loader._shuffle), left_in_epoch)
+            steps, arrays = self._buffer.take(self._read, step, steps, ahead)
+            rows = np.arange(shape[0] * shape[1], dtype=np.int32).reshape(shape)  # they were read in the steps' order
+            arrays = map_samples(lambda array: with_length(array, rows.size), arrays)
+        else:
+            arrays = self._arrays
+            rows = np.zeros(shape, np.int32)
+            rows[:steps] = loader._rows(step, steps)
+
+        ends_epoch = np.arange(step + 1, step + 1 + self._capacity) % len(loader) == 0
+        is_short = ends_epoch & bool(loader._short_size)
+        table = _Table(jax.tree.leaves(arrays), rows, is_short, self._is_shared, loader._short_size)
+        return Chunk([Part(self._placement.put(table), self._forms, 0, steps, is_short.astype(int))])
+
+    def validation_batches(self, run: Tree) -> Iterable[Tree]:
+        if self._loader._stream is not False:
+            return self._loader._epoch(None)
+        self._kept = self._kept or kept(list(self._loader._epoch(None)), self._placement)
+        return self._kept
+
+    def describe(self, run: Any) -> Description:
+        loader = self._loader
+        choice = [loader._samples, loader.batch_size, len(loader), loader._seed if loader._shuffle else None]
+        settings = {"kind": "DataLoader", "choice of batches": str(choice), "shapes": self._forms[0].shapes}
+        checksums = checksums_of_data(loader._arrays, lambda: loader._read(loader._arrays, loader._rows(0, 1)))
+        return Description(self._forms[0], settings, checksums)
+
+    def reads_ahead(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def _arrays(self) -> Tree:
+        """The arrays for training. Every step needs the `Shared` arrays, so they are on the device in any case."""
+        self._placement.check_batch_size(self._loader.batch_size)
+
+        def place(node: Any) -> Any:
+            return node if self._streams and not is_shared(node) else self._placement.put(node)
+
+        return jax.tree.map(place, self._loader._arrays, is_leaf=is_shared)
+
+    def _read(self, step: int, count: int) -> Tree:
+        return self._loader._read(self._arrays, self._loader._rows(step, count))
+
+    def _form_of(self, size: int) -> Form:
+        """Return the form of a batch with `size` samples."""
+
+        def batch_of(array: Any) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+            return jax.ShapeDtypeStruct((size, *array.shape[1:]), dtype)
+
+        _, form = flatten(map_samples(batch_of, self._loader._arrays))
+        return form
+
+
 def _shuffled(samples: int, epochs: int, seed: list[int]) -> np.ndarray:
     """Return a random permutation for each epoch, as an array `(epochs, samples)`. The dtype does not affect it."""
     dtype = np.uint32 if _MANY_SAMPLES < samples < 2**32 else np.int64
@@ -182,21 +317,6 @@ def _shuffled(samples: int, epochs: int, seed: list[int]) -> np.ndarray:
     if epochs > 1:
         orders = orders.repeat(epochs, axis=0)
     return np.random.default_rng(seed).permuted(orders, axis=1, out=orders)
-
-
-def as_batch(data: Any) -> Tree:
-    """Return one batch as a pytree of arrays."""
-    return as_host_tree(_as_tree(data))
-
-
-def _as_tree(data: Any) -> Tree:
-    """Convert a mapping that is not a pytree, such as an open .npz or HDF5 file, to a dict."""
-    return dict(data) if isinstance(data, Mapping) and not is_pytree(data) else data
-
-
-def is_pytree(value: Any) -> bool:
-    """Tell whether a value is a container that JAX can flatten, and not a leaf."""
-    return jax.tree_util.is_tree_node(type(value))
 
 
 def _stacked(node: Any) -> Any:

@@ -6,7 +6,6 @@ device holds all of it.
 
 import contextlib
 import dataclasses
-import zlib
 from typing import Any
 
 import jax
@@ -14,9 +13,11 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from luxpy.backend.leaves import is_key, numbers_of
+from luxpy.backend.programs import Program
 from luxpy.core.errors import ArgumentError, warn
 from luxpy.core.samples import map_samples
 from luxpy.core.trees import Tree, describe
+from luxpy.data.checksums import checksum
 
 _ROOM_WITHOUT_STATISTICS = 2**30  # In bytes, for a device that does not report its memory, such as a CPU.
 
@@ -253,10 +254,7 @@ def _numbers(leaf: Any) -> np.ndarray:
         return numbers_of(leaf)
 
 
-def checksum(tree: Tree) -> int:
-    """Return a checksum of those arrays in a pytree that this host can read completely."""
-    total = 0
-    for leaf in jax.tree.leaves(tree):
-        if leaf.is_fully_addressable or leaf.is_fully_replicated:
-            total = zlib.crc32(_numbers(leaf).tobytes(), total)
-    return total >> 1  # 31 bits fit in the int32 that `Placement.from_every_host` sends.
+def placed(program: Program, placement: Placement | None) -> Program:
+    """Return the program with its constants moved to the devices of `placement`, or to the default device."""
+    put = jax.device_put if placement is None else placement.put
+    return jax.tree.map(lambda array: array if isinstance(array, jax.Ref) else put(array), program)

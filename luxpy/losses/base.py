@@ -16,6 +16,7 @@ import numpy as np
 
 from luxpy.backend.host import converted
 from luxpy.backend.leaves import is_concrete
+from luxpy.backend.signatures import signature_of
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_choice, check_number
 from luxpy.core.dtypes import is_half, widened
@@ -48,7 +49,8 @@ class Loss(Value):
     with those two leading axes. Without `stepwise`, `f` receives the `Padded` itself.
 
     Args:
-        f: A function `f(prediction, target)` that returns a scalar or an array of terms.
+        f: A function `f(prediction, target)` that returns a scalar or an array of terms. If its first parameter is
+            named `y_true`, as in scikit-learn and Keras, it gets the target first.
         reduction: `"mean"` or `"sum"` combines the terms into a scalar. `"none"` returns the terms.
 
     Examples:
@@ -86,6 +88,17 @@ class Loss(Value):
         terms, mask = self._lux_evaluate(prediction, target)
         return _reduced(terms, mask, self.reduction)
 
+    def _lux_adds_up(self) -> bool:
+        """Tell whether the loss is known to be a mean or a sum of terms that each depend on one sample only."""
+        keeps_its_call = type(self).__call__ is Loss.__call__
+        has_such_terms = isinstance(self, Formula) or is_stepwise(getattr(self, "f", None))
+        return keeps_its_call and has_such_terms and self.reduction != "none"
+
+    def _lux_divisor(self, prediction: Any, target: Any) -> float:
+        """Return the number by which the mean divides the sum of the terms. It is the weight of this batch."""
+        terms, mask = self._lux_evaluate(prediction, target)
+        return _count(terms.shape, mask)
+
     def _lux_evaluate(self, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array | None]:
         """Return the terms, and None or a mask over their leading axes that is true for the terms that count."""
         prediction, target = as_input(prediction), as_input(target)
@@ -94,7 +107,7 @@ class Loss(Value):
             return _masked_terms(self.f, *_unpacked(prediction, target))
         _refuse_accidental_broadcast(prediction, target)
         try:
-            terms = self.f(prediction, target)
+            terms = call_with_target(self.f, prediction, target)
         except (TypeError, AttributeError) as error:
             if not is_masked or isinstance(error, LuxError):
                 raise
@@ -104,6 +117,18 @@ class Loss(Value):
                 "Padded's `.values` and `.mask`."
             ) from error
         return as_array(terms, "an array from its function"), None
+
+
+def call_with_target(f: Callable[[Any, Any], Any], prediction: Any, target: Any) -> Any:
+    """Return `f(prediction, target)`, or `f(target, prediction)` if the first parameter of `f` is named `y_true`."""
+    signature = signature_of(f)
+    takes_target_first = signature is not None and list(signature.parameters)[:1] == ["y_true"]
+    return f(target, prediction) if takes_target_first else f(prediction, target)
+
+
+def _count(shape: tuple[int, ...], mask: jax.Array | None) -> int:
+    """Return how many terms of this shape are not masked."""
+    return math.prod(shape) if mask is None else int(np.count_nonzero(mask)) * math.prod(shape[mask.ndim :])
 
 
 def _refuse_accidental_broadcast(p: Any, t: Any) -> None:
@@ -144,7 +169,7 @@ def _masked_terms(f: Callable[..., Any], p: jax.Array, t: jax.Array, mask: Any) 
     def as_sequences(side: jax.Array) -> Padded:
         return Padded(side.reshape(step_mask.shape + side.shape[mask.ndim :]), mask=step_mask)
 
-    terms = f(as_sequences(p), as_sequences(t))
+    terms = call_with_target(f, as_sequences(p), as_sequences(t))
     if isinstance(terms, Padded):
         terms = terms.values
     terms = as_array(terms, "an array from its function")
@@ -208,6 +233,12 @@ class Formula(Loss):
         # On concrete arrays, one compiled call is faster than dispatching each operation of the formula separately.
         compute = _compiled_result if is_concrete(p) and is_concrete(t) else _rounded_result
         return compute(self, p, t, mask, dtype)
+
+    def _lux_divisor(self, prediction: Any, target: Any) -> float:
+        p, _, mask, _ = self._lux_operands(prediction, target)
+        if self._one_term_a_sample:
+            return _count(p.shape[:1] if p.ndim > 1 else (), mask)
+        return _count(p.shape[:-1] if self._lux_sums_over_classes else p.shape, mask)
 
     def _lux_operands(self, prediction: Any, target: Any) -> Operands:
         """Convert, mask, widen and check the two arguments of the loss."""

@@ -212,12 +212,19 @@ class CrossEntropyLoss(_OverClasses):
         if self.weights is None or self.reduction != "mean":
             return super()._lux_result(operands)
         terms = self._terms(operands.p, operands.t)
-        weighted_targets = self._lux_weighted(operands.t)
         if operands.mask is not None:
             terms = where(operands.mask, terms)
-            weighted_targets = where(operands.mask, weighted_targets)
-        total_weight = weighted_targets.sum()
+        total_weight = self._lux_total_weight(operands)
         return terms.sum() / jnp.where(total_weight == 0, jnp.inf, total_weight)  # a total weight of 0 gives 0
+
+    def _lux_total_weight(self, operands: Operands) -> jax.Array:
+        weighted_targets = self._lux_weighted(operands.t)
+        return (weighted_targets if operands.mask is None else where(operands.mask, weighted_targets)).sum()
+
+    def _lux_divisor(self, prediction: Any, target: Any) -> float:
+        if self.weights is None:
+            return super()._lux_divisor(prediction, target)
+        return float(self._lux_total_weight(self._lux_operands(prediction, target)))
 
 
 class BinaryCrossEntropyLoss(_OfProbabilities):

@@ -15,7 +15,7 @@ from luxpy.backend.platforms import tracing_for
 from luxpy.backend.programs import Program, trace
 from luxpy.core.checks.settings import check_number, check_size
 from luxpy.core.dtypes import full_precision, widened
-from luxpy.core.errors import DivergenceError, StructureError, naming
+from luxpy.core.errors import ArgumentError, DivergenceError, StructureError, attach, naming
 from luxpy.core.trees import Tree, describe
 from luxpy.data.placement import Placement
 from luxpy.training import optimizers
@@ -23,6 +23,7 @@ from luxpy.training.blocks import FixedLengths, block_length, repeat, steps_for_
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.compiling import Compiled, is_debugging
 from luxpy.training.objective import FAILED_SOLVE, check_scalar
+from luxpy.training.user_code import Watch, watches_on
 
 # The search has stalled after this many iterations in a row that leave the params unchanged. One is not enough,
 # because L-BFGS often recovers from a failed line search.
@@ -106,7 +107,8 @@ def minimize(
         tolerance: The search stops when the Euclidean norm of the gradient is below this number. `None` turns the
             test off.
         callback: A function `callback(params, loss)` that is called after each update. It can return `True` to stop
-            the search.
+            the search. It must not change a value that `loss` reads, and `loss` is traced after each call to check
+            that. To skip that cost, pass `jax.jit(loss)`.
 
     Returns:
         A `MinimizeResult` with the final params, their loss, and the reason for stopping.
@@ -151,6 +153,9 @@ def minimize(
     if point.iterations < 0:
         point = advance(point, -1, 0)
 
+    watches = []
+    if callback is not None:
+        watches = [Watch(loss, params), *watches_on(optimizer, params, opt_state)]
     steps = 1
     done = 0
     asked_to_stop = False
@@ -159,12 +164,15 @@ def minimize(
         loss_value = float(scalars.loss)
         if scalars.update_failed or not math.isfinite(loss_value):
             raise _diverged(point)
-        if callback is not None and scalars.iterations > done:
-            asked_to_stop = asks_to_stop(callback, callback(point.params, loss_value))
+        has_called = callback is not None and scalars.iterations > done
+        if callback is not None and has_called:
+            asked_to_stop = asks_to_stop(callback(point.params, loss_value))
         done = int(scalars.iterations)
         reason = _stop_reason(scalars, tolerance, maxiters, asked_to_stop=asked_to_stop)
         if reason is not None:
             return MinimizeResult(point.params, loss_value, done, float(scalars.grad_norm), reason)
+        if has_called:
+            refuse_changes(watches, point.params)
 
         began = time.perf_counter()
         point = advance(point, done, min(done + steps, maxiters))
@@ -179,6 +187,17 @@ def check_callback(callback: Any) -> None:
             f"expects a function for `callback`, but got {describe(callback)}. "
             "Pass one function `callback(params, loss)`, or None."
         )
+
+
+def refuse_changes(watches: list[Watch], params: Tree) -> None:
+    """Raise if a callback has changed the problem. A search compares losses between iterations, so it cannot follow."""
+    if any(watch.has_changed() for watch in watches):
+        error = ArgumentError(
+            "expects the problem to stay the same during the search, but after the callback a value that its functions "
+            "read has changed. Start one search for each value. This error's `.params` holds the params so far."
+        )
+        attach(error, params=params)
+        raise error
 
 
 def _stop_reason(point: _Point, tolerance: float, maxiters: int, *, asked_to_stop: bool) -> str | None:

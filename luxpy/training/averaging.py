@@ -2,19 +2,26 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from luxpy.core.checks.settings import check_number
-from luxpy.core.errors import StructureError, naming, warn
+from luxpy.core.errors import StructureError, naming
 from luxpy.core.trees import Tree, structure_of
 from luxpy.training.optimizers import check_optimizer, states_of
 
 
-class AveragedState(NamedTuple):
+class _Fields(NamedTuple):
+    inner_state: Tree
+    average: Tree
+    total_weight: jax.Array
+    remainders: tuple[Tree, jax.Array]
+
+
+class AveragedState(_Fields):
     """The optimizer state of `averaged`.
 
     The stored average does not include the newest params. They are added when the average is read, or at the next
@@ -25,11 +32,17 @@ class AveragedState(NamedTuple):
         inner_state: The state of the wrapped optimizer.
         average: The average of all params before the newest. Its precision is float32 or higher.
         total_weight: The sum `1 + decay + decay**2 + ...` of the weights so far, with one term per update.
+        remainders: What rounding has dropped from `average` and from `total_weight`. With a decay near 1, a step can
+            change them by less than their precision, so they are summed by Kahan's method.
     """
 
-    inner_state: Tree
-    average: Tree
-    total_weight: jax.Array
+    __slots__ = ()
+    _lux_added_fields = ("remainders",)  # The checkpoints and pickles of version 0.2.0 do not have this field.
+
+    def __new__(cls, inner_state: Tree, average: Tree, total_weight: Any, remainders: Any = None) -> Self:
+        if remainders is None:
+            remainders = jax.tree.map(jnp.zeros_like, (average, total_weight))
+        return super().__new__(cls, inner_state, average, total_weight, remainders)
 
     @property
     def hyperparams(self) -> dict[str, Any]:
@@ -80,18 +93,35 @@ def averaged(optimizer: optax.GradientTransformation, decay: float) -> optax.Gra
         if params is None:
             raise StructureError("averaged expects the params, but got none. Call `update(grads, state, params)`.")
         updates, inner_state = optimizer.update(grads, state.inner_state, params, **extras)
-        average = jax.tree.map(functools.partial(_with_newest, state.total_weight), state.average, params)
-        return updates, AveragedState(inner_state, average, decay * state.total_weight + 1)
+        weight = state.total_weight
+        of_average, of_weight = state.remainders
+        pairs = jax.tree.map(functools.partial(_updated, weight), state.average, of_average, params)
+        average, of_average = (jax.tree.map(lambda _, pair, i=i: pair[i], state.average, pairs) for i in (0, 1))
+        weight, of_weight = _sum_and_remainder(weight, 1 - (1 - decay) * weight + of_weight)
+        return updates, AveragedState(inner_state, average, weight, (of_average, of_weight))
 
     if isinstance(optimizer, optax.GradientTransformationExtraArgs):
         return optax.GradientTransformationExtraArgs(init, update)
     return optax.GradientTransformation(init, update)
 
 
+def _sum_and_remainder(total: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return `total + term`, and the part of `term` that rounding has dropped from that sum."""
+    result = total + term
+    return result, term - (result - total)
+
+
+def _updated(total_weight: jax.Array, average: jax.Array, remainder: Any, param: jax.Array) -> tuple[jax.Array, ...]:
+    """Add the newest value of a parameter, with weight 1, to its weighted average. Return that and its remainder."""
+    change = (param - average - remainder) / jnp.maximum(total_weight, 1)
+    moved, remainder = _sum_and_remainder(average, (change + remainder).astype(average.dtype))
+    has_earlier = total_weight > 1
+    return jnp.where(has_earlier, moved, param).astype(average.dtype), jnp.where(has_earlier, remainder, 0)
+
+
 def _with_newest(total_weight: jax.Array, average: jax.Array, param: jax.Array) -> jax.Array:
-    """Add the newest value of a parameter, with weight 1, to its weighted average."""
-    moved = average + (param - average) / jnp.maximum(total_weight, 1)
-    return jnp.where(total_weight > 1, moved, param).astype(average.dtype)
+    """Return the average that includes the newest value of a parameter."""
+    return _updated(total_weight, average, 0, param)[0]
 
 
 def _between_iterates(b1: jax.Array, z: jax.Array, param: jax.Array) -> jax.Array:
@@ -114,14 +144,13 @@ def eval_params(params: Tree, opt_state: Tree) -> Tree:
 
     result = params
     for formula, coefficient, stored in averages:
-        if _fits(stored, params):
-            result = _read(formula, coefficient, stored, params, result)
-        else:
-            warn(
-                "The optimizer's average has a different structure or shape than the params, as happens inside "
-                "optax.flatten. `eval_params` and validation therefore ignore the average. Put the averaging "
-                "optimizer outermost, as in lux.averaged(optax.flatten(...), decay)."
+        if not _fits(stored, params):
+            raise StructureError(
+                "`eval_params` expects the optimizer's average to have the structure and shapes of the params, but it "
+                "has others, as it does inside optax.flatten. Put the averaging optimizer outermost, as in "
+                "lux.averaged(optax.flatten(...), decay)."
             )
+        result = _read(formula, coefficient, stored, params, result)
     return result
 
 

@@ -7,79 +7,18 @@ no arrays alive. It holds at most `MAX_PROGRAMS` executables.
 """
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
-from luxpy.backend.leaves import numbers_of
-from luxpy.backend.programs import Program, is_jit_disabled, trace
+from luxpy.backend.forms import Form, flatten
+from luxpy.backend.programs import Program, is_jit_disabled, is_same, snapshot
 from luxpy.core.trees import Tree
-from luxpy.data.placement import Placement
+from luxpy.data.placement import Placement, placed
 from luxpy.training.tuning import compile_tuned
 
 MAX_PROGRAMS = 32
-
-
-class Form(NamedTuple):
-    """Everything about a pytree that affects tracing.
-
-    Attributes:
-        structure: The treedef.
-        types: The `(shape, dtype, weak_type)` of each leaf.
-    """
-
-    structure: Any
-    types: tuple[tuple[Any, ...], ...]
-
-    @property
-    def nbytes(self) -> int:
-        """The total size of the leaves in bytes."""
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in self.types)
-
-    def example(self) -> Tree:
-        """Return a pytree of this form whose leaves are `jax.ShapeDtypeStruct`s."""
-        return self.structure.unflatten(
-            jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak) for shape, dtype, is_weak in self.types
-        )
-
-
-def flatten(tree: Tree) -> tuple[list[Any], Form]:
-    """Return the leaves of a pytree and its `Form`."""
-    leaves, structure = jax.tree.flatten(tree)
-    return leaves, Form(structure, tuple(map(_type_of, leaves)))
-
-
-def _type_of(leaf: Any) -> tuple[Any, ...]:
-    """Return the `(shape, dtype, weak_type)` that JAX gives a leaf."""
-    if type(leaf) is np.ndarray:  # Most batches hold NumPy arrays, for which `jax.typeof` is slow.
-        return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False
-    typed = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-    return typed.shape, typed.dtype, typed.weak_type
-
-
-def snapshot(f: Callable[..., Tree], *arguments: Tree) -> Program:
-    """Trace `f`, and copy the NumPy arrays that it closes over, so that later writes do not change the program."""
-    program = trace(f, *arguments)
-    return jax.tree.map(lambda array: array if isinstance(array, jax.Array | jax.Ref) else np.array(array), program)
-
-
-def placed(program: Program, placement: Placement | None) -> Program:
-    """Return the program with its constants moved to the devices of `placement`, or to the default device."""
-    put = jax.device_put if placement is None else placement.put
-    return jax.tree.map(lambda array: array if isinstance(array, jax.Ref) else put(array), program)
-
-
-def differs(a: Program, b: Program) -> bool:
-    """Return whether two snapshots certainly differ, in their operations or in the values of their constants."""
-    if a.code.is_sure_to_differ(b.code):
-        return True
-    for first, second in zip(a.constants, b.constants, strict=True):
-        if first is not second and numbers_of(first).tobytes() != numbers_of(second).tobytes():
-            return True
-    return False
 
 
 def is_debugging() -> bool:
@@ -141,6 +80,7 @@ class Compiled:
         self._f = f
         self._placement = placement
         self._programs: dict[Form, Program] = {}
+        self._current: set[Form] = set()  # the forms whose program is sure to compute what `f` computes now
         self._executables: dict[Any, Callable[..., Tree]] = {}
 
     def program(self, *arguments: Tree) -> Program:
@@ -148,12 +88,19 @@ class Compiled:
         _, form = flatten(arguments)
         return self._program(form, arguments)
 
+    def refresh(self) -> None:
+        """Trace `f` again at its next use, since a value that it closes over may have changed."""
+        self._current.clear()
+
     def _program(self, form: Form, arguments: Tree) -> Program:
-        program = self._programs.get(form)
-        if program is None:
-            program = placed(snapshot(self._f, *arguments), self._placement)
-            self._programs[form] = program
-        return program
+        if form not in self._current:
+            program = snapshot(self._f, *arguments)
+            if form not in self._programs or not is_same(program, self._programs[form]):
+                replaced = self._programs.get(form)
+                self._executables = {key: code for key, code in self._executables.items() if key[0] is not replaced}
+                self._programs[form] = placed(program, self._placement)
+            self._current.add(form)
+        return self._programs[form]
 
     def compile(self, *arguments: Tree) -> Callable[[], Tree]:
         """Compile `f` if necessary, and return a function without arguments that runs it on `arguments`."""

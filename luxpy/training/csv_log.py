@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from luxpy.checkpoint.atomic import FilePath, check_path, replacing
-from luxpy.core.errors import ArgumentError, naming, warn
-from luxpy.training.history import MAX_AUX_SIZE, History
+from luxpy.core.errors import ArgumentError, naming
+from luxpy.training.history import History
 from luxpy.training.step import TrainState
 
 _Row: TypeAlias = dict[str, str]
@@ -25,14 +25,13 @@ class CSVLog:
     - `loss`: the training loss of the last step. It is not an average.
     - `aux_<name>`: each entry of `history.aux` at the last step.
     - `val_<name>`: each entry of `history.validation`.
+    - `run_id`: a random number that identifies the training. A resumed training keeps its number.
 
-    An array gets a column for each element, such as `aux_member_loss[3]`. An array of more than 256 elements is left
-    out with a warning. If several hosts train together, only the first host writes.
+    An array gets a column for each element, such as `aux_member_loss[3]`. If several hosts train together, only the
+    first host writes.
 
-    New rows go below the rows that the file already has. With `resume=True`, the rows that the interrupted training
-    wrote after its checkpoint are replaced, so that no step appears twice. `CSVLog` recognizes the rows of that
-    training by an exactly equal loss in the first of them. If that loss differs, the old rows stay and steps may
-    appear twice. If a different training wrote the last rows and had the same loss there, its rows are replaced.
+    New rows go below the rows that the file already has. A resumed training replaces the rows that it wrote after its
+    checkpoint, so that none of its steps appears twice. The rows of other trainings are never changed.
 
     Args:
         path: The file, which must be new, empty, or written by a `CSVLog`. Missing folders are created.
@@ -47,7 +46,7 @@ class CSVLog:
         ...     run, history = lux.fit(run, lux.MSELoss(), (x, x), steps=200, validation=(x, x), callbacks=log)
         ...     header, *rows = path.read_text().splitlines()
         >>> header
-        'step,loss,val_loss'
+        'step,loss,val_loss,run_id'
         >>> [row.split(",")[0] for row in rows]
         ['100', '200']
     """
@@ -73,8 +72,7 @@ class CSVLog:
 
         # The first row of a training, or a row with a new column, rewrites the whole file.
         columns, rows = self._read()
-        if history._may_repeat_steps:
-            rows = _without_repeats(rows, history)
+        rows = [old for old in rows if old.get("run_id") != row["run_id"] or int(old["step"]) < history._last_step]
         new_columns = list(dict.fromkeys([*columns, *row]))
         self._write(new_columns, [*rows, row])
         self._history = history
@@ -127,35 +125,12 @@ def _last_row(history: History) -> _Row:
 
     row = {"step": str(history._last_step)}
     for name, values in series.items():
-        if values[-1].size > MAX_AUX_SIZE:
-            warn(f"CSVLog leaves out {name!r}, which has more than {MAX_AUX_SIZE} elements. Read it from the history.")
-            continue
         for index, number in np.ndenumerate(values[-1]):
             column = f"{name}{list(index)}" if index else name
             row[column] = _text(number)
-    return row
+    return row | {"run_id": str(history._id)}
 
 
 def _text(number: Any) -> str:
     """Format a number so that `float` reads back exactly the same value. A bool becomes 0 or 1."""
     return repr(int(number) if number.dtype == bool else number.item())
-
-
-def _without_repeats(rows: list[_Row], history: History) -> list[_Row]:
-    """Remove the rows that this training wrote before it was resumed, from its current step on.
-
-    The file may hold several trainings, and a new training begins wherever the step does not increase. The last of them
-    counts as this training if its first row within the history's steps has exactly the history's loss at that step.
-    """
-    steps = [int(row["step"]) for row in rows]
-    last_restart = 0
-    for index in range(1, len(steps)):
-        if steps[index] <= steps[index - 1]:
-            last_restart = index
-    first = next((index for index in range(last_restart, len(rows)) if steps[index] > history.first_step), None)
-    if first is None or steps[first] > history._last_step:
-        return rows
-    own_loss = history.loss[steps[first] - history.first_step - 1]
-    if rows[first]["loss"] != _text(own_loss):
-        return rows
-    return [row for index, row in enumerate(rows) if index < first or steps[index] < history._last_step]

@@ -1,5 +1,6 @@
 """`History`, which holds the losses and the other values that `fit` records."""
 
+import secrets
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
@@ -77,11 +78,11 @@ class History:
         (7,)
     """
 
-    _may_repeat_steps = False  # True with `resume`, when an earlier job may have logged some of these steps
-
     def __init__(self, first_step: int = 0) -> None:
         self.first_step = first_step
         self.stop_reason: str | None = None
+        # It tells this training from all others in a log, and a checkpoint keeps it. 15 digits fit in a float.
+        self._id = 10**14 + secrets.randbelow(9 * 10**14)
         self._loss = _Series()
         self._validation_steps = _Series()
         self._aux: dict[str, _Series | None] = {}  # None marks an entry that is left out and has had its warning
@@ -117,7 +118,10 @@ class History:
 
     @property
     def validation_steps(self) -> np.ndarray:
-        """The value of `run.step` at each evaluation in `validation`. Its shape is `(evaluations,)`."""
+        """The value of `run.step` at each evaluation in `validation`. Its shape is `(evaluations,)`.
+
+        With `patience`, the first evaluation is that of the run that was passed to `fit`.
+        """
         return self._validation_steps.values
 
     @property
@@ -166,9 +170,15 @@ class History:
         ends = self._epoch_ends.values
         return ends[: np.searchsorted(ends, step, side="right")]
 
-    def _forget_epoch_ends_after(self, step: int) -> None:
-        kept, self._epoch_ends = self._epoch_ends_up_to(step), _Series()
-        self._add_epoch_ends(kept)
+    @property
+    def _epoch_starts(self) -> list[int]:
+        """The step at which each pass over an iterable began."""
+        return [self.first_step, *self._epoch_ends.values.tolist()]
+
+    @_epoch_starts.setter
+    def _epoch_starts(self, steps: list[int]) -> None:
+        self._epoch_ends = _Series()
+        self._add_epoch_ends(steps[1:])
 
     def _epochs_after(self, step: int) -> int:
         """Return how many passes over an iterable have ended after a step."""
@@ -183,6 +193,7 @@ class History:
         """Return a snapshot of the history as a dict. No array is copied, since written rows never change."""
         aux = {name: None if series is None else series.values for name, series in self._aux.items()}
         return {
+            "id": self._id,
             "first_step": self.first_step,
             "stop_reason": self.stop_reason,
             "loss": self.loss,
@@ -196,6 +207,7 @@ class History:
     def _from_tree(cls, tree: Mapping[str, Any]) -> "History":
         """Build a history from a result of `_to_tree`. The arrays are copied."""
         history = cls(tree["first_step"])
+        history._id = tree.get("id", history._id)  # files of versions 0.1.0 and 0.2.0 have no id
         history.stop_reason = tree["stop_reason"]
         history._loss.extend(tree["loss"])
         for name, rows in tree["aux"].items():

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from luxpy.backend.equality import Static
 from luxpy.backend.signatures import accepts, asks_for
+from luxpy.core.calls import outdated_states
 from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import DTypeError, ShapeError, StructureError
 from luxpy.core.samples import unshare
@@ -50,7 +51,7 @@ def evaluate(
     `make_key` is called only if the objective takes a random key.
     """
     batch = unshare(batch)
-    with full_precision():
+    with full_precision(), outdated_states() as outdated:
         if isinstance(objective, Loss):
             x, target = split_batch(batch)
             prediction, new_state = model(x, params, state)
@@ -63,6 +64,13 @@ def evaluate(
             f"expects {_FORM}, but it returned {describe(result)}. End the objective with `return loss, state, {{}}`."
         )
     loss, new_state, aux = result
+    if any(id(node) in outdated for node in jax.tree.leaves(new_state, is_leaf=lambda node: id(node) in outdated)):
+        raise StructureError(
+            "expects the objective to return the model's new state, but it returned the state that it passed to the "
+            "model. Running statistics would never be updated, and dropout would repeat its mask. Write "
+            "`y, state = model(x, params, state)`, and return that state. To keep the state fixed on purpose, call the "
+            "model with `lux.testmode(state)`."
+        )
     return check_scalar(loss), (_like_old_state(new_state, state), aux)
 
 

@@ -5,7 +5,7 @@ nodes in its state.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -114,17 +114,37 @@ def skips_bad_gradients(opt_state: Tree) -> bool:
     return any(jax.tree.leaves(state.skip_state) for state in states_of(opt_state, optax.MultiStepsState))
 
 
+def has_skipped_last_step(opt_state: Tree) -> bool:
+    """Return whether an optimizer's last gradient was one that it left out, wholly or in part."""
+    flags = [~state.last_finite for state in states_of(opt_state, optax.ApplyIfFiniteState)]
+    flags += [state.found_nan for state in states_of(opt_state, optax.ZeroNansState)]
+    for state in states_of(opt_state, optax.MultiStepsState):
+        if isinstance(state.skip_state, dict):
+            flags.append(state.skip_state.get("should_skip"))
+    return any(jax.tree.leaves(flags))
+
+
 def hyperparams(opt_state: Tree) -> dict[str, Any]:
     """Return the hyperparameters that `optax.inject_hyperparams` keeps in the state, except scheduled ones."""
+    return {label: values[name] for label, values, name in _places_of_hyperparams(opt_state)}
+
+
+def with_hyperparams(opt_state: Tree, changes: dict[str, Any]) -> Tree:
+    """Return a copy of an optimizer state with new values for some of the entries that `hyperparams` gives."""
+    copy = jax.tree.map(lambda leaf: leaf, opt_state)
+    for label, values, name in _places_of_hyperparams(copy):
+        values[name] = changes.get(label, values[name])
+    return copy
+
+
+def _places_of_hyperparams(opt_state: Tree) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Yield a unique label for each hyperparameter that has no schedule, the dict that holds it, and its name there."""
     states = states_of(opt_state, _WITH_HYPERPARAMS)
-    found = {}
     for number, state in enumerate(states, 1):
         scheduled = getattr(state, "hyperparams_states", ())
-        for name, value in state.hyperparams.items():
+        for name in state.hyperparams:
             if name not in scheduled:
-                label = name if len(states) == 1 else f"{name} of optimizer {number}"
-                found[label] = value
-    return found
+                yield name if len(states) == 1 else f"{name} of optimizer {number}", state.hyperparams, name
 
 
 def without_hyperparams(opt_state: Tree, filler: Any = None) -> Tree:

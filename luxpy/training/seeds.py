@@ -10,14 +10,9 @@ import jax
 
 from luxpy.backend import keys
 
-# These numbers are folded into the seed, as step numbers are. They cannot equal a step number, which is an int32.
+# These numbers are folded into the seed, as step numbers are for a data function. No int32 step can equal them.
 _VALIDATION = 2**32 - 1
 _OBJECTIVE = 2**32 - 2
-
-
-def for_data(seed: jax.Array, step: Any) -> jax.Array:
-    """Return the key that a data function gets at a step."""
-    return jax.random.fold_in(seed, step)
 
 
 def for_objective(seed: jax.Array | None, step: Any) -> jax.Array:

@@ -148,8 +148,8 @@ def test_windows_that_end_within_an_epoch_change_nothing(monkeypatch, make):
 
     monkeypatch.setattr(stored, "_WINDOW_BYTES", 1400)  # five batches
     monkeypatch.setattr(stored, "PIECE_BYTES", 300)
-    monkeypatch.setattr("luxpy.training.fit.sources._STREAMED_BATCHES_A_CALL", 3)
-    monkeypatch.setattr("luxpy.training.fit.streams.MAX_STEPS", 7)
+    monkeypatch.setattr("luxpy.data.streaming._BATCHES_A_CALL", 3)
+    monkeypatch.setattr("luxpy.data.operator_batches.MAX_STEPS", 7)
     files, memory = data(Slices(U, (9, 3)), Slices(S, (9, 7))), data(U, S)
     assert_identical(trained(files, steps=40, validation=files), trained(memory, steps=40, validation=memory))
 

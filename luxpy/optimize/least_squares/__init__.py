@@ -24,7 +24,7 @@ from luxpy.optimize.least_squares.damping import next_point
 from luxpy.optimize.least_squares.problem import Point, Problem, norm
 from luxpy.optimize.least_squares.system import System
 from luxpy.optimize.least_squares.terms import read_terms
-from luxpy.optimize.minimize import MinimizeResult, check_callback
+from luxpy.optimize.minimize import MinimizeResult, check_callback, refuse_changes
 from luxpy.training import optimizers
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.objective import FAILED_SOLVE
@@ -60,7 +60,8 @@ def least_squares(
         tolerance: The search stops when the Euclidean norm of the loss's gradient is below this number. `None` turns
             the test off.
         callback: A function `callback(params, loss)` that is called after each update. It can return `True` to stop
-            the search.
+            the search. It must not change a value that a residual function reads. Each of those is traced after each
+            call to check that. To skip that cost, pass `jax.jit(residual)`.
         seed: An integer or a random key, from which the keys for the data functions are derived.
 
     Returns:
@@ -97,12 +98,6 @@ def least_squares(
     except BaseException as error:
         attach(error, params=search.params())
         raise
-    if callback is not None and any(functions.is_outdated() for functions in problem.functions):
-        warn(
-            "A value that a residual function closes over has changed during this call of least_squares, but the "
-            "search kept the old value. Return a changing value from a data function, wrapped in lux.Shared, or call "
-            "least_squares once for each value."
-        )
     underflow_limit = 10 * math.sqrt(jnp.finfo(search.point.vector.dtype).tiny)
     if reason == "stalled" and 0 < search.point.norm < underflow_limit:
         warn(
@@ -158,8 +153,11 @@ class _Search:
             point, damping = found
             self.iterations += 1
             self._move_to(point)
-            if callback is not None and asks_to_stop(callback, callback(self.params(), point.norm**2)):
-                return "callback"
+            if callback is not None:
+                watches = [functions.watch for functions in self.problem.functions]
+                if asks_to_stop(callback(self.params(), point.norm**2)):
+                    return "callback"
+                refuse_changes(watches, self.params())
 
     def draw(self) -> bool:
         """Draw new samples, evaluate the current params on them, and return True.

@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 
 from luxpy.autodiff.owners import shape_of
 from luxpy.backend.jaxprs import all_equations
-from luxpy.backend.programs import Program, trace
+from luxpy.backend.programs import Program, snapshot, trace
 from luxpy.core.errors import ShapeError, warn
 from luxpy.core.samples import map_samples, unshare
 from luxpy.core.trees import Tree
 from luxpy.optimize.least_squares.packing import Packing
 from luxpy.optimize.least_squares.terms import Term, sample_count
-from luxpy.training.compiling import Compiled, differs, snapshot
+from luxpy.training.compiling import Compiled
+from luxpy.training.user_code import Watch
 
 # The rows of J are computed in pieces. A piece has as many rows as can be computed with this many numbers in memory.
 PIECE_ENTRIES = 2**25
@@ -93,9 +94,10 @@ class TermFunctions:
         # All of J is one cached piece, so a matrix product saves compiling and running another derivative.
         return jnp.matmul(weights, self.piece(vector, batch, 0), precision="highest")
 
-    def is_outdated(self) -> bool:
-        """Trace the residual function again, and return whether a value that it closes over has changed."""
-        return differs(self._whole, snapshot(self._values, *self._example))
+    @functools.cached_property
+    def watch(self) -> Watch:
+        """Tells whether a value that the residual function reads has changed since this attribute was first used."""
+        return Watch(lambda vector, batch: self._values(vector, batch).sum(), *self._example)
 
     def use_whole_batch(self) -> None:
         """Switch to whole-batch reverse mode."""

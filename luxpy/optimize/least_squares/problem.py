@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.backend import keys
+from luxpy.backend.forms import Form, flatten
 from luxpy.core.errors import ShapeError
 from luxpy.core.trees import Tree
 from luxpy.data.placement import Placement
 from luxpy.optimize.least_squares.jacobian import TermFunctions
 from luxpy.optimize.least_squares.packing import Packing
 from luxpy.optimize.least_squares.terms import Term
-from luxpy.training.compiling import Form, flatten
 
 MAX_SIDE = 16_000  # The maximum side of the matrix that is factored. At this size it takes 2 GB in float64.
 

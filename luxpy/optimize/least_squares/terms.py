@@ -13,7 +13,8 @@ from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.inputs import as_host_array
 from luxpy.core.samples import sample_arrays, unshare
 from luxpy.core.trees import Tree, describe
-from luxpy.data.loader import DataLoader, as_batch, is_pytree
+from luxpy.data.batch import as_batch, is_pytree
+from luxpy.data.loader import DataLoader
 from luxpy.optimize.least_squares.packing import Packing, real_parts
 
 

@@ -3,40 +3,36 @@
 The files of this package share these terms:
 
 - A *run* is a `TrainState`.
-- The *form* of a pytree is its structure with the shape and dtype of each leaf. Each form is traced separately.
-- A *source* wraps the `data` argument on the host (sources.py, streams.py, iterables.py).
-- A *chunk* is the data that a source gives for the steps between two checks of the results by the host.
-- A *feed* is a pytree on the device from which a compiled loop picks one batch for each step (feeds.py).
-- A *part* is a range of batches in one feed. A chunk consists of parts.
 - A step is *healthy* if the loss, the params and the model's state stay finite.
+- `luxpy.data.protocol` defines *source*, *chunk*, *part* and *feed*, and `luxpy.backend.forms` defines *form*.
 
-trainer.py has the loop on the host, loop.py compiles and starts the loops on the device, and advance.py defines them.
+host_loop.py has the loop in Python. It calls dispatch.py, which compiles and starts the loops of device_loop.py.
 """
 
-import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
-import jax
+import numpy as np
 
 from luxpy.checkpoint.atomic import FilePath
 from luxpy.core.checks.settings import as_key, check_flag
 from luxpy.core.errors import ArgumentError, CheckpointError, StructureError, attach, naming
 from luxpy.core.trees import describe
+from luxpy.data.bookmarks import forget_unused_iterators
+from luxpy.data.kinds import source_of
 from luxpy.data.placement import Placement
+from luxpy.data.protocol import Source
+from luxpy.training import seeds
 from luxpy.training.callbacks import Callback
-from luxpy.training.fit.batches import Kind, kind_of
-from luxpy.training.fit.bookmarks import forget_unused_iterators
 from luxpy.training.fit.checkpointing import Checkpoint, Standing, ready_to_train
-from luxpy.training.fit.dispatch import Loop
+from luxpy.training.fit.dispatch import Dispatcher
 from luxpy.training.fit.evaluation import Evaluate, Evaluation
-from luxpy.training.fit.host_loop import Trainer
-from luxpy.training.fit.iterables import FromIterable
+from luxpy.training.fit.host_loop import HostLoop, has_users_callback
+from luxpy.training.fit.identity import Identity
+from luxpy.training.fit.metrics import Metrics
 from luxpy.training.fit.progress import Progress
 from luxpy.training.fit.schedule import NEVER, Schedule
-from luxpy.training.fit.sources import FromBatch, FromFunction, Source
-from luxpy.training.fit.streams import FromDraws, is_streamed, loader_source
-from luxpy.training.fit.validation import Metrics, Validation
+from luxpy.training.fit.validation import Validation
 from luxpy.training.history import History
 from luxpy.training.objective import as_objective
 from luxpy.training.step import TrainState, check_run
@@ -53,6 +49,7 @@ def fit(
     seed: Any = 0,
     validation: Any = None,
     metrics: Metrics | None = None,
+    combine: str | Mapping[str, str] | None = None,
     evaluate: Evaluate | None = None,
     evaluate_every: int | None = None,
     patience: int | None = None,
@@ -60,7 +57,7 @@ def fit(
     callbacks: Iterable[Callback] | Callback = (),
     checkpoint: FilePath | None = None,
     checkpoint_every: int | None = None,
-    resume: bool = False,
+    resume: bool | Literal["anyway"] = False,
     mesh: Any = None,
     progress: bool | None = None,
 ) -> tuple[TrainState, History]:
@@ -70,8 +67,9 @@ def fit(
     `fit` is faster than a loop over `train_step`, because each compiled call makes many steps. It also stops with an
     error if the training diverges.
 
-    Each call of `fit` traces the objective, the model, the optimizer and a data function again. So it uses the current
-    values of the variables that they close over. It compiles only if the traced program is new.
+    The objective, the model, the optimizer and a data function are traced at each call of `fit`, and again after a
+    callback of yours. So they use the current values of the variables that they close over. `fit` compiles only if the
+    traced program is new.
 
     Args:
         run: The `TrainState` to start from. It is not changed, and its arrays stay valid.
@@ -88,27 +86,32 @@ def fit(
         validation: Held-out data, of any kind that `data` takes. The model is evaluated on it in test mode, with
             `run.eval_params`. The loss and each scalar in the aux are stored in `history.validation`.
         metrics: A dict of functions `f(prediction, target)` to evaluate on the validation data, whose batches must
-            then be `(x, target)`. The results are stored in `history.validation` under the same names.
+            then be `(x, target)`. The results are stored in `history.validation` under the same names. A function
+            whose first parameter is named `y_true`, as in scikit-learn, gets the target first.
+        combine: How the values on several validation batches make one value: `"mean"` (weighted by the number of
+            samples), `"sum"`, `"max"` or `"min"`, or a dict of those by name, with `"loss"` for the loss. By default
+            the batches are joined into one, and `fit` raises an error if they cannot be. A built-in loss needs no rule.
         evaluate: A function `evaluate(run)` that returns a dict of numbers for `history.validation`. It is not
             compiled, so it may use NumPy. It works with or without `validation`.
         evaluate_every: The number of steps between evaluations. An evaluation runs the validation, then `evaluate`,
             then the callbacks. The default is one epoch, or 100 steps for one batch, a data function, or an iterator
-            with `steps`. There is also an evaluation after the last step, but none before the first step.
+            with `steps`. There is also an evaluation after the last step.
         patience: Stop after this many evaluations in a row without a new best value of `monitor`. With `patience`,
             `fit` returns the train state of the best evaluation, even if another argument ends the training. That is
-            the state from before the callbacks of that evaluation. If the monitored value was always NaN, `fit` returns
-            the last train state. A callback that replaces the model or the optimizer discards the best state so far.
+            the state from before the callbacks of that evaluation. The run that you pass in is evaluated first, without
+            callbacks, and can be the best.
         monitor: The name of the entry in `history.validation` that `patience` follows. Lower is better. With a minus
             sign in front, as in `"-accuracy"`, higher is better.
         callbacks: A function `callback(run, history)`, or a list of such functions, to call at each evaluation. A
-            callback can return None to continue, True to stop the training, or a `TrainState` to replace the current
-            train state. It cannot change `run.step`.
+            callback can return True to stop the training, or a `TrainState` to replace the current train state. Any
+            other result is ignored. A callback cannot change `run.step`.
         checkpoint: The path of a file for the train state and the history. `fit` saves it during the training, at the
             end, after Ctrl-C, and after any error other than a divergence.
         checkpoint_every: The number of steps between saves. By default `fit` saves about once a minute, or less often
             if saving would take more than 5% of the time.
         resume: Whether to continue from `checkpoint` if that file exists. `epochs` and `steps` still count from the
-            `run` that you pass. If `resume` is False, an existing file is an error.
+            `run` that you pass. If `resume` is False, an existing file is an error. So is a file from a training with
+            another model, seed, data, params or state, unless `resume` is `"anyway"`.
         mesh: A `jax.sharding.Mesh`. Each batch is split among its devices.
         progress: Whether to show a progress bar. By default the bar is shown in a terminal and in a notebook.
 
@@ -117,9 +120,11 @@ def fit(
 
     Raises:
         DivergenceError: The loss, the updated params or the model's state are not finite. The error's `.run` is the
-            train state from before that step. Any error during the training, Ctrl-C included, has the attributes
-            `.run`, `.best`, `.history` and `.batches`.
-        CheckpointError: The checkpoint exists but `resume` is False, it does not match `run`, or it cannot be written.
+            train state from before that step. It is also raised if the optimizer has skipped every step, or if the
+            value that `patience` follows was never finite. Any error during the training, Ctrl-C included, has the
+            attributes `.run`, `.best`, `.history` and `.batches`.
+        CheckpointError: The checkpoint exists but `resume` is False, it belongs to another training, or it cannot be
+            written.
 
     Examples:
         >>> model = lux.Dense(1, 1)
@@ -134,24 +139,25 @@ def fit(
     """
     check_run(run)
     forget_unused_iterators()
-    _check_needs("validation", validation, metrics=metrics or None)
+    _check_needs("validation", validation, metrics=metrics or None, combine=combine)
     if evaluate is None:
         monitored = None if monitor == "loss" else monitor
         _check_needs("validation", validation, instead="evaluate", patience=patience, monitor=monitored)
-    resumes = check_flag("resume", resume)
-    _check_needs("checkpoint", checkpoint, checkpoint_every=checkpoint_every, resume=resumes or None)
+    resume = _check_resume(resume)
+    _check_needs("checkpoint", checkpoint, checkpoint_every=checkpoint_every, resume=resume or None)
     objective = as_objective(objective)
     key = as_key(seed)
     callbacks = _check_callbacks(callbacks)
     placement = Placement.of(run, mesh)
 
     with placement.active():
-        standing = Standing(ready_to_train(run, placement))
-        history = History(int(run.step))
-        source = _source(
-            data, key, standing.run, placement, counts_epochs=epochs is not None, is_saved=checkpoint is not None
-        )
-        held_out = None if validation is None else Validation(validation, objective, metrics, key, placement)
+        given = ready_to_train(run, placement)
+        standing, history = Standing(given), History(int(run.step))
+        source = source_of(data, "data", key, placement, counts_epochs=epochs is not None)
+        held_out = None
+        if validation is not None:
+            held_out_source = source_of(validation, "validation", seeds.for_validation_data(key), placement)
+            held_out = Validation(held_out_source, objective, metrics, combine, key, placement)
         evaluation = None
         if held_out is not None or evaluate is not None:
             evaluation = Evaluation(held_out, evaluate, monitor, has_patience=patience is not None)
@@ -166,28 +172,34 @@ def fit(
             checkpoint_every=checkpoint_every,
         )
 
+        dispatcher = Dispatcher(objective, key, placement, watches=has_users_callback(callbacks))
         file = None
-        saved = None
         if checkpoint is not None:
-            file = Checkpoint(checkpoint, _settings(run, data, key, patience, monitor), placement)
-            saved = file.open(standing.run, resume=resume)
-        if saved is not None:
-            standing, history = saved
-            if patience is None:  # otherwise `fit` would return a saved best run that nothing updates
-                standing = standing.without_best()
-            schedule = schedule.resumed(history)
-            try:
-                _catch_up(source, schedule, history)
-            except BaseException as error:
-                attach(error, run=standing.run, best=standing.best, history=history, batches=[])
-                raise
-        history._may_repeat_steps = resume
+            file = Checkpoint(checkpoint, resume, None if patience is None else monitor, placement)
 
-        loop = Loop(objective, key, placement)
-        trainer = Trainer(standing, history, loop, source, placement, schedule, evaluation, callbacks, file)
+        try:
+            if evaluation:
+                evaluation.check(given)
+            if file:
+                source.bind(str(file.path.resolve()), history.first_step, resumes=file.is_resumed)
+                identity = Identity.of(given, key, placement)
+                if not schedule.has_ended(history):  # with no step to make, no batch may be taken from the data
+                    identity.add_training(given, source, dispatcher)
+                if held_out:
+                    identity.add_data("validation data", held_out.source.describe(given.replace(step=np.int32(0))))
+                if saved := file.open(given, identity):
+                    standing, history = saved
+                    schedule = schedule.resumed(history)
+                    _catch_up(source, schedule, history, may_skip=resume == "anyway")
+        except BaseException as error:
+            unused = source.unused(history._last_step)
+            attach(error, run=standing.run, best=standing.best, history=history, batches=unused)
+            raise
+
+        loop = HostLoop(standing, history, dispatcher, source, placement, schedule, evaluation, callbacks, file)
         shows_bar = progress if placement.leads() else False
         with Progress(shows_bar, lambda: _total(schedule, source), history) as bar:
-            trained = trainer.train(bar)
+            trained = loop.train(given, bar)
     return placement.hand_back(trained, run), history
 
 
@@ -204,45 +216,21 @@ def _check_needs(name: str, value: Any, *, instead: str | None = None, **dependa
             raise ArgumentError(f"expects {needed} together with `{dependant}`, but got none. Pass {needed}.")
 
 
-def _settings(run: TrainState, data: Any, key: jax.Array, patience: Any, monitor: str) -> dict[str, str]:
-    """Describe the arguments that should stay the same when a training resumes.
-
-    The names are stored in the checkpoint, and appear in the warning about a change.
-    """
-    settings = {
-        "model": re.sub(r" at 0x\w+", "", repr(run.model)),  # a function's address differs between processes
-        "seed": str(jax.random.key_data(key)),
-        "use of patience": str(patience is not None),
-        "monitor": "loss" if patience is None else monitor,
-    }
-    if hasattr(data, "_lux_settings"):
-        settings["choice of batches"] = data._lux_settings()
-    return settings
+def _check_resume(resume: Any) -> bool | Literal["anyway"]:
+    if not isinstance(resume, str):
+        return check_flag("resume", resume)
+    if resume != "anyway":
+        raise ArgumentError(f'expects True, False or "anyway" for `resume`, but got {resume!r}. Pass one of these.')
+    return "anyway"
 
 
-def _source(
-    data: Any, key: jax.Array, run: TrainState, placement: Placement, counts_epochs: bool, is_saved: bool
-) -> Source:
-    """Return the source for this kind of `data` argument."""
-    match kind_of(data, "data"):
-        case Kind.ONE_BATCH:
-            return FromBatch(data, placement)
-        case Kind.LOADER:
-            return loader_source(data, placement)
-        case Kind.FUNCTION if is_streamed(data):
-            return FromDraws(data, key, placement)
-        case Kind.FUNCTION:
-            return FromFunction(data, key, run, placement)
-        case Kind.ITERABLE:
-            return FromIterable(data, placement, counts_epochs=counts_epochs, is_saved=is_saved)
-
-
-def _catch_up(source: Source, schedule: Schedule, history: History) -> None:
+def _catch_up(source: Source, schedule: Schedule, history: History, *, may_skip: bool) -> None:
     """Advance the data to the last step of a resumed history. Raise if that step is after the requested end."""
-    if history.stop_reason != "callbacks":  # the trainer finds the other reasons again, if they still hold
+    if history.stop_reason != "callbacks":  # the loop finds the other reasons again, if they still hold
         history.stop_reason = None
     if not schedule.is_passed(history):
-        source.catch_up(history, schedule.given_step)
+        steps = schedule.given_step, history._last_step
+        history._epoch_starts = source.catch_up(history._epoch_starts, *steps, may_skip=may_skip)
     if schedule.is_passed(history):
         raise CheckpointError(
             f"expects a checkpoint from before the end that `{schedule.limit}` sets, but it is at step "

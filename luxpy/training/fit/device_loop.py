@@ -13,9 +13,9 @@ from luxpy.backend.platforms import tracing_for
 from luxpy.backend.programs import Program
 from luxpy.core.trees import Tree
 from luxpy.data.placement import Placement
+from luxpy.data.protocol import Feed
 from luxpy.training import optimizers
 from luxpy.training.blocks import repeat
-from luxpy.training.fit.feeds import Feed
 from luxpy.training.history import MAX_AUX_SIZE
 from luxpy.training.objective import named_aux
 from luxpy.training.step import TrainState, step_with

@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.backend.equality import Static
-from luxpy.backend.programs import Program
-from luxpy.data.placement import Placement
+from luxpy.backend.forms import Form, flatten
+from luxpy.backend.platforms import tracing_for
+from luxpy.backend.programs import Program, snapshot
+from luxpy.core.trees import Tree
+from luxpy.data.placement import Placement, placed
+from luxpy.data.protocol import Chunk, Part
 from luxpy.training import optimizers
 from luxpy.training.blocks import BLOCK, FixedLengths, block_length
-from luxpy.training.compiling import Form, differs, executable, flatten, placed, snapshot
+from luxpy.training.compiling import executable
 from luxpy.training.fit.device_loop import Record, advance, advance_by, checked_step, empty_record
-from luxpy.training.fit.sources import Chunk, Part
-from luxpy.training.step import TrainState
+from luxpy.training.step import TrainState, objective_at
+from luxpy.training.user_code import Watch, can_change, watches_on
 
 # The losses and the aux of consecutive steps whose aux has the same names and shapes.
 Piece: TypeAlias = tuple[np.ndarray, dict[str, np.ndarray | None]]
@@ -142,18 +146,23 @@ class _InBlocks:
 _Call: TypeAlias = _AnyLength | _InBlocks
 
 
-class Loop:
-    """The compiled loops of one call of `fit`. The step is traced once for each form of run and batch."""
+class Dispatcher:
+    """Compiles and starts the loops of one call of `fit`. The step is traced once for each form of run and batch.
 
-    def __init__(self, objective: Any, seed: jax.Array, placement: Placement) -> None:
+    `watches` tells whether the training has a callback of the user's, after which `refresh` will be called.
+    """
+
+    def __init__(self, objective: Any, seed: jax.Array, placement: Placement, *, watches: bool) -> None:
         self.objective = objective
         self.seed = seed
         self._placement = placement
-        # The traced step, by the forms of the run and of the batch.
-        self._steps: dict[tuple[Form, Form], Program] = {}
+        self._has_watches = watches
+        # The traced step, and the watches on the user's code in it, by the forms of the run and of the batch.
+        self._steps: dict[tuple[Form, Form], tuple[Program, list[Watch]]] = {}
+        self._current: set[tuple[Form, Form]] = set()  # the steps that are sure to compute what the user's code does
         # The functions that copy a run and that check its params, by the form of the run.
         self._helpers: dict[Form, tuple[Callable[..., Any], Callable[..., Any]]] = {}
-        # The compiled loop, by the form of the run, the forms of the batches and the capacity of the feed.
+        # The compiled loop, by the form of the run, the forms of the batches and the form of the feed.
         self._calls: dict[Any, _Call] = {}
 
     def start(self, run: TrainState, chunk: Chunk, steps: int) -> Attempt:
@@ -201,24 +210,46 @@ class Loop:
 
         return functools.partial(dispatch, leaves), error
 
-    def is_outdated(self, run: TrainState) -> bool:
-        """Tell whether tracing the step again gives a different program. Only the first form of batch is checked."""
-        _, form = flatten(run)
-        for (run_form, batch_form), step in self._steps.items():
-            if run_form == form:
-                return differs(step, self._trace(run, batch_form))
-        return False
+    def refresh(self) -> None:
+        """Note that a user's callback has run. Each step is checked for a changed value before its next use."""
+        self._current.clear()
+
+    def step(self, run: TrainState, batch: Form) -> Program:
+        """Return the traced step for a form of batch."""
+        return self._step(run, flatten(run)[1], batch)
+
+    def _step(self, run: TrainState, form: Form, batch: Form) -> Program:
+        key = form, batch
+        if key not in self._current:
+            is_changed = key in self._steps and any(watch.has_changed() for watch in self._steps[key][1])
+            if is_changed:
+                self._calls.clear()
+            if is_changed or key not in self._steps:
+                step = functools.partial(checked_step, self.objective, self._placement, seed=self.seed)
+                self._steps[key] = snapshot(step, run, batch.example()), self._watches(form.example(), batch.example())
+            self._current.add(key)
+        return self._steps[key][0]
+
+    def _watches(self, run: TrainState, batch: Tree) -> list[Watch]:
+        """Return a watch on each part of a step that a callback can change. The arguments hold only shapes."""
+        if not self._has_watches:
+            return []
+        watches = watches_on(run.optimizer, run.params, run.opt_state)
+        if can_change((run.model, self.objective)):
+            loss_of = functools.partial(_loss_of, self.objective, self.seed, self._placement.is_gpu())
+            watches.append(Watch(loss_of, run.params, run, batch))
+        return watches
 
     def _call(self, run: TrainState, form: Form, part: Part) -> _Call:
         """Return the compiled loop for a part. `form` is the form of `run`."""
-        key = form, part.forms, part.feed.capacity
+        steps = [self._step(run, form, batch_form) for batch_form in part.forms]
+        key = form, part.forms, flatten(part.feed)[1]
         if key in self._calls:
             return self._calls[key]
 
-        for batch_form in part.forms:
-            if (form, batch_form) not in self._steps:
-                self._steps[form, batch_form] = self._trace(run, batch_form)
-        steps = [placed(self._steps[form, batch_form], self._placement) for batch_form in part.forms]
+        # A feed of a new form, as from a data function that a callback has changed, replaces the earlier feed.
+        self._calls = {other: call for other, call in self._calls.items() if other[:2] != key[:2]}
+        steps = [placed(step, self._placement) for step in steps]
         arguments = jax.tree.leaves(run), steps, part, self._placement
         if self._placement.is_gpu():
             # Blocks need a second compilation, which is worth its time only for the usual form of batch. That is taken
@@ -232,10 +263,10 @@ class Loop:
             self._calls[key] = _AnyLength(*arguments)
         return self._calls[key]
 
-    def _trace(self, run: TrainState, batch: Form) -> Program:
-        """Trace one step for a form of batch."""
-        step = functools.partial(checked_step, self.objective, self._placement, seed=self.seed)
-        return snapshot(step, run, batch.example())
+
+def _loss_of(objective: Any, seed: jax.Array, is_gpu: bool, params: Tree, run: TrainState, batch: Tree) -> Tree:
+    with tracing_for(gpu=is_gpu):
+        return objective_at(run, objective, batch, seed, params)
 
 
 def _copy(_: list[Any], leaves: list[Any], placement: Placement) -> list[Any]:

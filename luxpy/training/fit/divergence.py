@@ -9,15 +9,15 @@ import numpy as np
 
 from luxpy.core.errors import DivergenceError, LuxError
 from luxpy.core.trees import Tree, named_leaves
+from luxpy.data.protocol import Chunk
 from luxpy.training.fit.device_loop import stays_finite
-from luxpy.training.fit.dispatch import Loop
-from luxpy.training.fit.sources import Chunk
+from luxpy.training.fit.dispatch import Dispatcher
 from luxpy.training.objective import FAILED_SOLVE
 from luxpy.training.optimizers import all_finite
 from luxpy.training.step import TrainState, objective_at
 
 
-def healthy_steps(loop: Loop, run: TrainState, chunk: Chunk, steps: int) -> int:
+def healthy_steps(dispatcher: Dispatcher, run: TrainState, chunk: Chunk, steps: int) -> int:
     """Return the number of healthy steps at the start of a chunk, given that one of the first `steps` is not healthy.
 
     The compiled loop keeps no copy of earlier runs, since that would slow it down. So this function repeats the steps
@@ -28,7 +28,7 @@ def healthy_steps(loop: Loop, run: TrainState, chunk: Chunk, steps: int) -> int:
         # The loop usually stops at the step that fails, so the first guess is that only the last step failed.
         is_first_guess = good == 0 and bad == steps
         guess = bad - 1 if is_first_guess else (good + bad) // 2
-        if loop.start(run, chunk, guess).results().is_healthy:
+        if dispatcher.start(run, chunk, guess).results().is_healthy:
             good = guess
         else:
             bad = guess
@@ -36,7 +36,7 @@ def healthy_steps(loop: Loop, run: TrainState, chunk: Chunk, steps: int) -> int:
 
 
 def explain(
-    before: TrainState, after: TrainState, loss: float, loop: Loop, chunk: Chunk, index: int
+    before: TrainState, after: TrainState, loss: float, dispatcher: Dispatcher, chunk: Chunk, index: int
 ) -> DivergenceError:
     """Return the error for the failed step from `before` to `after`, which is step `index` of the chunk."""
     advice = (
@@ -64,7 +64,7 @@ def explain(
                 f"The batch holds NaN or infinity at {bad_arrays}. Unless those values are padding, clean the data."
             )
         try:  # without jit, a label or index that is out of range raises an error and does not become NaN
-            objective_at(before, loop.objective, batch, loop.seed, before.params)
+            objective_at(before, dispatcher.objective, batch, dispatcher.seed, before.params)
         except LuxError as cause:
             advice = f"The cause: {cause}"
 

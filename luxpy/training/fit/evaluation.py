@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.backend.signatures import accepts
-from luxpy.core.errors import ArgumentError, ShapeError, StructureError, suggestion, warn
+from luxpy.core.errors import ArgumentError, DivergenceError, ShapeError, StructureError, suggestion, warn
 from luxpy.core.trees import describe
 from luxpy.training.fit.validation import Validation
+from luxpy.training.history import History
 from luxpy.training.step import TrainState
 
 Evaluate = Callable[[TrainState], Mapping[str, Any]]
@@ -46,6 +47,11 @@ class Evaluation:
         names = self._validation.check(run) if self._validation else None
         if names is not None and self._evaluate is None:
             self._check_monitor(names)
+
+    def refresh(self, run: TrainState) -> None:
+        """Note that a user's callback has run, which may have changed any value."""
+        if self._validation:
+            self._validation.refresh(run)
 
     def __call__(self, run: TrainState) -> dict[str, Any]:
         """Return all measured values by name. An aux is left out if a metric or `evaluate` uses its name."""
@@ -83,6 +89,15 @@ class Evaluation:
         if math.isnan(value) and not is_validation_loss:
             warn(f"The monitored value {self._name!r} is nan, which `patience` counts as no improvement.")
         return self._sign * value
+
+    def check_history(self, history: History) -> None:
+        """Raise if `patience` had nothing to follow, because no evaluation gave a usable monitored value."""
+        values = history.validation.get(self._name)
+        if values is not None and not (self._sign * values < math.inf).any():
+            raise DivergenceError(
+                f"expects a finite value of {self._name!r} for `patience` to follow, but it was {values[-1]} at every "
+                "evaluation. Check the validation data for NaN, and for labels that are out of range."
+            )
 
     def _check_monitor(self, names: Collection[str]) -> None:
         """Raise if the monitored name is not among the measured `names`."""

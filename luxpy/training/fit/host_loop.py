@@ -1,34 +1,37 @@
 """The loop of `fit` on the host. It starts each compiled call, records the results, evaluates and saves."""
 
 import dataclasses
+import math
 import time
 
 import jax
 import numpy as np
 
-from luxpy.core.errors import CheckpointError, DivergenceError, StructureError, attach, warn
+from luxpy.core.errors import CheckpointError, DivergenceError, StructureError, attach
+from luxpy.data.checksums import checksum
 from luxpy.data.placement import Placement
+from luxpy.data.protocol import Chunk, Source
+from luxpy.training import optimizers
 from luxpy.training.blocks import steps_for_next_call
 from luxpy.training.callbacks import Callback, asks_to_stop
 from luxpy.training.fit import divergence
 from luxpy.training.fit.checkpointing import Checkpoint, Standing, ready_to_train
-from luxpy.training.fit.dispatch import Loop, Results
+from luxpy.training.fit.dispatch import Dispatcher, Results
 from luxpy.training.fit.evaluation import Evaluation
 from luxpy.training.fit.progress import Progress
 from luxpy.training.fit.schedule import NEVER, Schedule
-from luxpy.training.fit.sources import Chunk, Source
-from luxpy.training.fit.step_thread import Overlap
+from luxpy.training.fit.step_thread import StepThread
 from luxpy.training.history import History
 from luxpy.training.step import TrainState
 
 
 @dataclasses.dataclass
-class Trainer:
+class HostLoop:
     """One call of `fit`, from the first step to the last."""
 
     standing: Standing
     history: History
-    loop: Loop
+    dispatcher: Dispatcher
     source: Source
     placement: Placement
     schedule: Schedule
@@ -40,37 +43,44 @@ class Trainer:
         self._steps_a_call = 1  # adjusted to the measured speed after each chunk
         # Several hosts must start their collective operations in the same order. A user's loader may start such
         # operations too, so with several hosts there is no second thread.
-        self._overlap = Overlap(is_allowed=self.placement.is_one_host())
+        self._thread = StepThread(is_allowed=self.placement.is_one_host())
         self._following: Chunk | None = None  # the chunk that was read ahead
-        self._steps_before = len(self.history.loss)  # the steps that came from a checkpoint
-        self._evaluations = 0  # how often the callbacks have run
-        self._checked_at = 0  # the value of `_evaluations` when the step was last traced again
         self._settle(self.standing)
 
-    def train(self, bar: Progress) -> TrainState:
-        """Train to the end. Return the best run if `patience` has kept any, and otherwise the last run."""
+    def train(self, given: TrainState, bar: Progress) -> TrainState:
+        """Train to the end. Return the best run if `patience` has kept any, and otherwise the last run.
+
+        `given` is the run that was passed to `fit`, which is not the run to continue from if the training resumes.
+        """
         try:
-            if self.evaluation:
-                self.evaluation.check(self.standing.run)
+            self._begin()
             self._conclude()
             while self.history.stop_reason is None:
-                if self._evaluations == 1:
-                    self._warn_if_outdated()
                 self._make_steps()
                 self._conclude()
                 if self.history.stop_reason is None and self._is_time_to_save():
                     self._save()
                 bar.refresh()
+            self._check_result(given)
             self._save()
-            self._warn_if_nothing_was_learned()
-            if self._evaluations > 1:
-                self._warn_if_outdated()
         except BaseException as error:  # this includes Ctrl-C, and errors from the user's code or from the disk
             self._hand_over(error)
             raise
         finally:
-            self._overlap.close()
+            self._thread.close()
         return self.standing.best or self.standing.run
+
+    def _begin(self) -> None:
+        """Give `patience` its first value: that of the run passed in, or that of a saved best run if it is outdated."""
+        standing = self.standing
+        self.source.follow(standing.run)
+        if self.evaluation is None or self.schedule.patience == NEVER:
+            return
+        if not (self.checkpoint and self.checkpoint.is_resumed):
+            self._settle(self._evaluated(standing, self.evaluation)._replace(stale=0))
+        elif self.checkpoint.has_outdated_score and standing.best is not None:
+            score = self.evaluation.score(self.evaluation(standing.best))
+            self._settle(standing.without_best() if math.isnan(score) else standing._replace(best_loss=score))
 
     def _settle(self, standing: Standing) -> None:
         """Take a snapshot at a moment when the run and the history agree.
@@ -91,7 +101,7 @@ class Trainer:
             chunk = self._take(steps_before, epochs_left_before)
 
         began = time.perf_counter()
-        dispatch, tracing_error = self.loop.prepare(self.standing.run, chunk, chunk.steps)
+        dispatch, tracing_error = self.dispatcher.prepare(self.standing.run, chunk, chunk.steps)
         error = tracing_error or chunk.error
         steps_after = steps_before + chunk.steps
         epochs_left_after = epochs_left_before - len(chunk.epoch_ends)
@@ -106,7 +116,7 @@ class Trainer:
             attempt = dispatch()
             self._following = None
         else:
-            attempt, self._following = self._overlap(dispatch, lambda: self._take(steps_after, epochs_left_after))
+            attempt, self._following = self._thread(dispatch, lambda: self._take(steps_after, epochs_left_after))
 
         results = attempt.results()
         if chunk.steps and not results.is_healthy:
@@ -139,12 +149,12 @@ class Trainer:
 
     def _diverged(self, chunk: Chunk, results: Results) -> DivergenceError:
         """Record the healthy steps at the start of a chunk, and return the error for the step that failed."""
-        steps = divergence.healthy_steps(self.loop, self.standing.run, chunk, results.steps)
-        before = self.loop.start(self.standing.run, chunk, steps).run
-        after = self.loop.start(self.standing.run, chunk, steps + 1).run
+        steps = divergence.healthy_steps(self.dispatcher, self.standing.run, chunk, results.steps)
+        before = self.dispatcher.start(self.standing.run, chunk, steps).run
+        after = self.dispatcher.start(self.standing.run, chunk, steps + 1).run
         self._record(before, chunk, results, steps, is_due=False)
         losses, _ = results.first(steps + 1)[-1]
-        return divergence.explain(before, after, float(losses[-1]), self.loop, chunk, steps)
+        return divergence.explain(before, after, float(losses[-1]), self.dispatcher, chunk, steps)
 
     def _conclude(self) -> None:
         """Run the evaluation and the callbacks if they are due, and decide whether to stop."""
@@ -157,7 +167,6 @@ class Trainer:
                 self._settle(standing)
             if self.callbacks:
                 standing = self._after_callbacks(standing)
-                self._evaluations += 1
             standing = standing._replace(evaluation_due=False, is_evaluated=True)
         if history.stop_reason is None and standing.stale >= self.schedule.patience:
             history.stop_reason = "patience"
@@ -189,15 +198,18 @@ class Trainer:
             if isinstance(result, TrainState):
                 run = self._in_place_of(standing.run, result)
             else:
-                stops |= asks_to_stop(callback, result)
+                stops |= asks_to_stop(result)
         if any(self.placement.from_every_host(stops)):
             self.history.stop_reason = "callbacks"
         if (run.model, run.optimizer) != (standing.run.model, standing.run.optimizer):
-            if standing.best is not None:  # in a checkpoint, the best and the last run must have the same structure
-                warn("A callback has replaced the model or the optimizer, so `patience` starts again from this step.")
-            standing = standing.without_best()._replace(rebuilt_at=self.history._last_step)
+            standing = standing._replace(rebuilt_at=self.history._last_step)
         run = ready_to_train(run, self.placement)
         self.source.follow(run)
+        if has_users_callback(self.callbacks):
+            self.source.refresh()
+            self.dispatcher.refresh()
+            if self.evaluation:
+                self.evaluation.refresh(run)
         return standing._replace(run=run)
 
     def _in_place_of(self, old: TrainState, new: TrainState) -> TrainState:
@@ -218,26 +230,21 @@ class Trainer:
         if self.checkpoint:
             self.checkpoint.write(*self._settled)
 
-    def _warn_if_nothing_was_learned(self) -> None:
-        """Warn if no step had a finite loss. An optimizer that skips such steps causes no divergence."""
-        losses = self.history.loss[self._steps_before :]
-        if len(losses) and not np.isfinite(losses).any():
-            warn("The loss was not finite at any step, and the optimizer skips such steps. Check the data for NaN.")
-
-    def _warn_if_outdated(self) -> None:
-        """Trace the step again, and warn if a callback has changed a value that it closes over.
-
-        Tracing is slow, so `train` calls this method only after the first evaluation and at the end.
-        """
-        if self._checked_at == self._evaluations:
-            return
-        self._checked_at = self._evaluations
-        if self.loop.is_outdated(self.standing.run) or self.source.is_outdated():
-            warn(
-                "A value that the objective, model, optimizer or data function closes over has changed during this "
-                "call of fit, perhaps in a callback. Steps that were already traced still use the old value. Pass "
-                "the value in the batch or the state, or call fit once for each value."
-            )
+    def _check_result(self, given: TrainState) -> None:
+        """Raise if the training has ended with a result that only looks like one."""
+        run, losses = self.standing.run, self.history.loss[int(given.step) - self.history.first_step :]
+        if self.checkpoint:
+            self.checkpoint.check_end(self.history)
+        # An optimizer that skips the steps whose gradient is not finite causes no divergence.
+        if len(losses) and optimizers.skips_bad_gradients(run.opt_state):
+            has_not_moved = optimizers.has_skipped_last_step(run.opt_state) and _have_equal_params(run, given)
+            if has_not_moved or not np.isfinite(losses).any():
+                raise DivergenceError(
+                    "expects a finite loss and gradient at some step, but the optimizer has skipped all "
+                    f"{len(losses)} steps. Check the data for NaN, and the objective for a square root of 0."
+                )
+        if self.evaluation and self.schedule.patience != NEVER:
+            self.evaluation.check_history(self.history)
 
     def _hand_over(self, error: BaseException) -> None:
         """Attach the work so far to an error that ends the training, and save the checkpoint."""
@@ -253,6 +260,15 @@ class Trainer:
                     self.checkpoint.write(standing, tree, alone=True)
                 except CheckpointError as failure:
                     error.add_note(f"The checkpoint could not be saved: {failure}")
+
+
+def has_users_callback(callbacks: list[Callback]) -> bool:
+    """Tell whether any callback is the user's own code, and not an object of one of luxpy's classes."""
+    return not all(type(callback).__module__.startswith("luxpy.") for callback in callbacks)
+
+
+def _have_equal_params(a: TrainState, b: TrainState) -> bool:
+    return checksum(a.params) == checksum(b.params)
 
 
 def _shapes(run: TrainState) -> list[tuple[int, ...]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from luxpy.core.checks.settings import check_size
 from luxpy.core.errors import ArgumentError
-from luxpy.training.fit.sources import Source
+from luxpy.data.protocol import Source
 from luxpy.training.history import History
 
 NEVER = sys.maxsize

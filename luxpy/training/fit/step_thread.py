@@ -21,7 +21,7 @@ B = TypeVar("B")
 _HEAD_START_SECONDS = 5e-4
 
 
-class Overlap:
+class StepThread:
     """The second thread of one call of `fit`. It starts at its first use, and only if `is_allowed`."""
 
     def __init__(self, *, is_allowed: bool) -> None:

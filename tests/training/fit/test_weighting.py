@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import luxpy as lux
-from luxpy.training.fit.weighting import Totals
 from tests.helpers import assert_close, normal, start
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -7,28 +7,32 @@ Batches are read ahead of their steps, but never past an evaluation or the last 
 past the end of an epoch.
 """
 
+import bisect
 import collections
 import contextlib
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from luxpy.backend.forms import Form, flatten
 from luxpy.backend.host import aligned_zeros
-from luxpy.core.errors import ArgumentError, warn
+from luxpy.core.errors import ArgumentError, CheckpointError, ShapeError
 from luxpy.core.trees import Tree
+from luxpy.data import bookmarks
+from luxpy.data.batch import as_batch, kept
+from luxpy.data.checksums import checksum
 from luxpy.data.placement import Placement
-from luxpy.training.compiling import Form, flatten
-from luxpy.training.fit.batches import no_batches, read
-from luxpy.training.fit.bookmarks import Bookmark, bookmark_of
-from luxpy.training.fit.feeds import MAX_STEPS, Stacked
-from luxpy.training.fit.sources import STREAMED_BYTES_A_CALL, Chunk, Part, Source, streamed_capacity
-from luxpy.training.history import History
+from luxpy.data.protocol import MAX_STEPS, Chunk, Description, Part, Source
+from luxpy.data.streaming import BYTES_A_CALL, Stacked, streamed_capacity
 
+# NumPy arrays of these dtypes need no check and no conversion.
+_READY = frozenset(map(np.dtype, ["float32", "float64", "int32", "uint8", "bool"]))
 _END = object()  # marks the end of a pass
 
 # The time spent reading one chunk is limited. The device is idle during the first read after an evaluation or an epoch,
@@ -58,17 +62,20 @@ class _Stack:
         return Stacked([_stack(leaves, self.height) for leaves in leaves_across_batches], self.height)
 
 
-class FromIterable(Source):
+class IterableSource(Source):
     """The source for an iterable. Batches of the same form are stacked and sent to the device together.
 
-    `counts_epochs` tells whether `fit` got `epochs` and not `steps`, and `is_saved` whether it got a checkpoint.
+    `counts_epochs` tells whether `fit` got `epochs` and not `steps`.
     """
 
-    def __init__(self, data: Any, placement: Placement, *, counts_epochs: bool, is_saved: bool) -> None:
+    def __init__(self, data: Any, placement: Placement, *, counts_epochs: bool = False) -> None:
         self._data = data
         self._placement = placement
         self._counts_epochs = counts_epochs
         self.has_epochs = counts_epochs or not isinstance(data, Iterator)
+        self.can_look_ahead = isinstance(data, list | Iterator)
+        self._kept: list[Tree] | None = None  # the batches of an iterator that is the validation data
+        self._peeked: list[Tree] = []  # the first batch, if `describe` has read it
         self._pass: Iterator[Tree] | None = None  # the open pass, or None between two passes
         self._has_read = False  # whether any pass has given a batch
         self._pass_has_read = False  # whether the open pass has given a batch
@@ -76,7 +83,9 @@ class FromIterable(Source):
         self._recent: collections.deque[tuple[int, list[Tree]]] = collections.deque(maxlen=2)
         self._last_idle = time.perf_counter()
         self._is_list = type(data) is list  # `iter` of a list has no side effects, so a chunk may span several epochs
-        self._bookmark = bookmark_of(data) if is_saved and isinstance(data, Iterator) else Bookmark()
+        self._bookmark = bookmarks.bookmark_of(data)
+        self._checkpoint = ""
+        self._bookmarked_step: int | None = None  # the step of the next batch, if this training has read the iterator
 
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
         chunk = Chunk()
@@ -85,7 +94,7 @@ class FromIterable(Source):
         order: list[_Stack] = []  # the stack of each batch, in the order of the steps
         most = min(most, MAX_STEPS)
         most_epochs = most_epochs if self._is_list else 1
-        bytes_left = 2 * STREAMED_BYTES_A_CALL
+        bytes_left = 2 * BYTES_A_CALL
         # Several hosts must all read the same number of batches, so their clocks cannot decide it.
         deadline = self._deadline() if self._placement.is_one_host() else math.inf
         try:
@@ -104,7 +113,7 @@ class FromIterable(Source):
                 bytes_left -= stack.batch_bytes
                 if bytes_left <= 0 or len(stack.batches) == stack.height or time.perf_counter() > deadline:
                     break
-        except BaseException as error:  # the trainer raises it after the steps on the batches that were read
+        except BaseException as error:  # `fit` raises it after the steps on the batches that were read
             chunk.error = error
         chunk.parts = self._parts(order)
         return chunk
@@ -123,13 +132,15 @@ class FromIterable(Source):
 
     def _next(self, step: int) -> Tree:
         """Return the batch for `step`, or `_END` once at the end of each pass."""
+        if self._peeked:
+            return self._peeked.pop()
         if self._pass is None:
-            self._pass = read(self._data)
+            self._pass = _read(self._data)
             self._pass_has_read = False
         batch = next(self._pass, _END)
         if batch is not _END:
             self._has_read = self._pass_has_read = True
-            self._bookmark.step = step + 1
+            self._bookmark.read += 1
         elif self._pass_has_read:
             self._pass = None
         elif self._has_read or isinstance(self._data, Iterator):
@@ -138,7 +149,7 @@ class FromIterable(Source):
                 "run. An iterator can be read only once. To train for several epochs, pass a list or a DataLoader."
             )
         else:
-            raise no_batches("data")
+            raise ShapeError("expects at least one batch in `data`, but got none. Pass an iterable that is not empty.")
         return batch
 
     def _parts(self, order: list[_Stack]) -> list[Part]:
@@ -152,40 +163,84 @@ class FromIterable(Source):
             parts.append(Part(feeds[stack], (stack.form,), start, used[stack]))
         return parts
 
-    def catch_up(self, history: History, given_step: int) -> None:
-        saved_step = history._last_step
+    def validation_batches(self, run: Tree) -> Iterable[Tree]:
+        if not isinstance(self._data, Iterator):
+            return _read(self._data)
+        if self._kept is None:
+            self._kept = kept(list(_read(self._data)), self._placement)
+        return self._kept
+
+    def describe(self, run: Any) -> Description:
+        """Describe all the batches if they are in memory, and otherwise the first batch, which is kept for its step."""
+        if self._bookmarked_step is not None:
+            return self._bookmark.descriptions[self._checkpoint]
+        in_memory = self._data if self._is_list else self._kept
+        if in_memory:
+            name = "all batches"
+            first = as_batch(in_memory[0])
+            total = checksum([checksum(as_batch(batch)) for batch in in_memory])
+        else:
+            # The data may continue from call to call, so only the first batches for the same step can be compared.
+            name = f"batch for step {run.step}"
+            first = self._next(int(run.step))
+            self._peeked.append(first)
+            total = checksum(first)
+        _, form = flatten(first)
+        description = Description(form, {"kind": "iterable", f"shapes of {name}": form.shapes}, {name: total})
+        self._bookmark.descriptions[self._checkpoint] = description
+        return description
+
+    def bind(self, checkpoint: str, step: int, *, resumes: bool) -> None:
+        if not isinstance(self._data, Iterator):
+            return
+        bookmark = self._bookmark
+        bookmarks.keep(self._data, bookmark)
+        self._checkpoint = checkpoint
+        if resumes and checkpoint in bookmark.descriptions:
+            self._bookmarked_step = bookmark.offsets[checkpoint] + bookmark.read
+        else:
+            bookmark.offsets[checkpoint] = step - bookmark.read
+
+    def catch_up(self, epoch_starts: list[int], given_step: int, saved_step: int, *, may_skip: bool) -> list[int]:
+        starts = list(epoch_starts)
+
+        def epoch_start(step: int) -> int:
+            return starts[bisect.bisect_right(starts, step) - 1]
+
         # If the run passed in is the saved run, this call starts a new pass, as any new call of `fit` does. The
         # exception is a training by `steps` on data with a length, which continues in the middle of the saved pass.
         starts_new_pass = self._counts_epochs or not isinstance(self._data, Sized)
-        if starts_new_pass and given_step == saved_step and given_step > history._epoch_start(given_step):
-            history._add_epoch_ends([given_step])
+        if starts_new_pass and given_step == saved_step and given_step > epoch_start(given_step):
+            starts.append(given_step)
 
-        step = self._step_of_next_batch(history, given_step, saved_step)
+        if self._bookmarked_step is not None:
+            step = self._bookmarked_step
+            if step > max(given_step, epoch_start(step)):
+                # The iterator is in the middle of a pass. Call only `next` on it, since `iter` might reset it.
+                self._pass = _read(map(next, itertools.repeat(self._data)))
+                self._pass_has_read = True
+        elif isinstance(self._data, Iterator):
+            step = given_step
+        else:  # A sequence gives the same batches in every pass, so its completed passes need not be read again.
+            step = epoch_start(saved_step if isinstance(self._data, Sequence) else given_step)
+
         if step > saved_step:
-            warn(
-                f"fit resumes at step {saved_step}, but this iterator was already read up to step {step}, so the "
-                "batches in between are skipped. Pass a new iterator that starts from the same batch as the original."
-            )
-        if self._bookmark.step is not None and step > max(given_step, history._epoch_start(step)):
-            # The iterator is in the middle of a pass. Call only `next` on it, since `iter` might reset it.
-            remaining = map(next, itertools.repeat(self._data))
-            self._pass = read(remaining)
-            self._pass_has_read = True
+            if not may_skip:
+                raise CheckpointError(
+                    f"expects an iterator that can give the batch for step {saved_step}, where the checkpoint ends, "
+                    f"but this one was already read up to step {step}. Pass a new iterator that starts from the same "
+                    'batch as the original, or pass `resume="anyway"` to skip the batches in between.'
+                )
+            self._bookmark.offsets[self._checkpoint] -= step - saved_step
 
         # The earlier passes are read again, and not only counted, since a loader may reshuffle at each `iter`.
-        history._forget_epoch_ends_after(step)
+        del starts[bisect.bisect_right(starts, step) :]
         while step < saved_step:
             if self._next(step) is _END:
-                history._add_epoch_ends([step])
+                starts.append(step)
             else:
                 step += 1
-
-    def _step_of_next_batch(self, history: History, given_step: int, saved_step: int) -> int:
-        """Return the step that the data's next batch belongs to, before anything is read in this call."""
-        if isinstance(self._data, Iterator):
-            return given_step if self._bookmark.step is None else self._bookmark.step
-        # A sequence gives the same batches in every pass, so its completed passes need not be read again.
-        return history._epoch_start(saved_step if isinstance(self._data, Sequence) else given_step)
+        return starts
 
     def expected_epoch(self) -> int | None:
         with contextlib.suppress(Exception):
@@ -193,11 +248,21 @@ class FromIterable(Source):
         return None
 
     def unused(self, step: int) -> Sequence[Tree]:
-        unused = []
+        unused = list(self._peeked)
         for first_step, batches in self._recent:
             trained_on = max(0, step - first_step)
             unused.extend(batches[trained_on:])
         return unused
+
+
+def _read(batches: Iterable[Any]) -> Iterator[Tree]:
+    """Yield the batches of one pass over an iterable. NumPy arrays are copied, since a loader may reuse its buffers."""
+    for batch in batches:
+        leaves, structure = jax.tree.flatten(batch)
+        if not all(type(leaf) is np.ndarray and leaf.dtype in _READY for leaf in leaves):
+            leaves, structure = jax.tree.flatten(as_batch(batch))
+        copies = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+        yield jax.tree.unflatten(structure, copies)
 
 
 def _stack(leaves: tuple[Any, ...], height: int) -> Any:

@@ -1,4 +1,4 @@
-"""How far a training with a checkpoint has read each iterator.
+"""How far `fit` has read each iterator that a training with a checkpoint has used.
 
 A resumed training skips the batches that it has already trained on. That is right for a new iterator. But in the same
 process, the user may pass the iterator that was being read before, which is already past those batches. A *bookmark*
@@ -10,12 +10,22 @@ import sys
 import weakref
 from typing import Any
 
+from luxpy.data.protocol import Description
+
 
 @dataclasses.dataclass
 class Bookmark:
-    """The position of an iterator: the `run.step` that its next batch is for, or None if no batch has been read."""
+    """The position of an iterator.
 
-    step: int | None = None
+    Attributes:
+        read: The number of batches that all calls of `fit` have read.
+        offsets: For the checkpoint of each training, the step that the next batch belongs to, minus `read`.
+        descriptions: For the checkpoint of each training, the description of the iterator when that training began.
+    """
+
+    read: int = 0
+    offsets: dict[str, int] = dataclasses.field(default_factory=dict)
+    descriptions: dict[str, Description] = dataclasses.field(default_factory=dict)
 
 
 _bookmarks: dict[int, Bookmark] = {}  # by the id of the iterator
@@ -23,16 +33,20 @@ _bookmarks: dict[int, Bookmark] = {}  # by the id of the iterator
 _held: dict[int, Any] = {}
 
 
-def bookmark_of(iterator: Any) -> Bookmark:
-    """Return an iterator's bookmark, which is created at the first call."""
+def bookmark_of(data: Any) -> Bookmark:
+    """Return the bookmark that is kept for an iterator, or else a new one."""
+    return _bookmarks.get(id(data), Bookmark())
+
+
+def keep(iterator: Any, bookmark: Bookmark) -> None:
+    """Keep a bookmark for as long as its iterator is in use."""
     key = id(iterator)
     if key not in _bookmarks:
-        _bookmarks[key] = Bookmark()
+        _bookmarks[key] = bookmark
         try:
             weakref.finalize(iterator, _bookmarks.pop, key)
         except TypeError:  # the iterators of built-in containers and of itertools have no weak references
             _held[key] = iterator
-    return _bookmarks[key]
 
 
 def forget_unused_iterators() -> None:
