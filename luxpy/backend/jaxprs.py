@@ -43,3 +43,17 @@ def reads_input(f: Callable[[Tree], Tree], tree: Tree) -> bool:
         if not needed.isdisjoint(map(id, equation.outvars)):
             needed.update(map(id, equation.invars))
     return not needed.isdisjoint(map(id, jaxpr.invars))
+
+
+def forwarded_inputs(program: Any) -> list[int | None]:
+    """Return for each output of a jaxpr the index of the input that it passes on unchanged, or None."""
+    jaxpr = body_of(program)
+    origins: dict[int, int | None] = {id(variable): index for index, variable in enumerate(jaxpr.invars)}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "jit":
+            positions = forwarded_inputs(eqn.params["jaxpr"])
+        else:
+            positions = [0] if eqn.primitive.name == "sharding_constraint" else []
+        for output, position in zip(eqn.outvars, positions, strict=False):
+            origins[id(output)] = None if position is None else origins.get(id(eqn.invars[position]))
+    return [origins.get(id(variable)) for variable in jaxpr.outvars]

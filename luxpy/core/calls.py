@@ -99,11 +99,9 @@ def outdated_states() -> Iterator[dict[int, Tree]]:
         _outdated.reset(token)
 
 
-def note_new_state(old: Tree, new: Tree) -> None:
-    """Report the result of a model's call to the enclosing `outdated_states`, if there is any."""
-    found = _outdated.get()
-    if found is not None and not same_leaves(old, new):
-        found[id(old)] = old
+def collects_outdated_states() -> bool:
+    """Return whether a block of `outdated_states` is active."""
+    return _outdated.get() is not None
 
 
 @contextlib.contextmanager
@@ -173,10 +171,9 @@ def guarded(method: F) -> F:
             frame.y = result[0]
             frame.parent.last_child = frame
             frame.origin = _origin_within(frame, frame.y) or Origin(layer, frame.x, frame.params, state)
-            if not same_leaves(state, result[1]):
-                frame.parent.outdated[id(state)] = state
-        else:
-            note_new_state(state, result[1])
+        outdated = _outdated.get() if frame.parent is None else frame.parent.outdated
+        if outdated is not None and not same_leaves(state, result[1]):
+            outdated[id(state)] = state
         frame.last_child = None  # a reference cycle between parent and child would keep their arrays alive
         return result
 

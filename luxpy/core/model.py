@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from luxpy.backend import keys
 from luxpy.backend.programs import jit_for_users_code
-from luxpy.core.calls import note_new_state
+from luxpy.core.calls import collects_outdated_states
 from luxpy.core.checks.settings import as_key
 from luxpy.core.dtypes import check_dtype
 from luxpy.core.errors import StructureError, naming
@@ -81,6 +81,6 @@ def apply(model: Layer, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         (5, 2)
     """
     with _APPLY:
-        y, new_state = _apply(check_layer_given(model), as_host_tree(x), params, state)
-    note_new_state(state, new_state)
-    return y, new_state
+        model, x = check_layer_given(model), as_host_tree(x)
+        # An objective is compiled as a whole. A further `jax.jit` would only hide which parts of the state are new.
+        return model(x, params, state) if collects_outdated_states() else _apply(model, x, params, state)

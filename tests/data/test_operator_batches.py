@@ -1,9 +1,12 @@
+import hypothesis
+import hypothesis.strategies as st
 import jax
 import numpy as np
 import optax
 import pytest
 
 import luxpy as lux
+from luxpy.data import operator_batches
 from tests.helpers import assert_close, normal, start
 
 # Each entry tells which function and point it belongs to.
@@ -48,3 +51,36 @@ def test_masked_points_do_not_count_whatever_they_hold():
 def test_arrays_that_do_not_fit_are_named(arrays):
     with pytest.raises(lux.ShapeError, match=r"OperatorBatches expects u \(count"):
         lux.OperatorBatches(*arrays)
+
+
+@hypothesis.settings(max_examples=8)
+@hypothesis.given(seed=st.integers(0, 99), points=st.integers(1, 6))
+def test_each_function_gets_its_own_real_points_with_equal_chance(seed, points):
+    mask = np.random.default_rng(seed).uniform(size=(10, 7)) < np.linspace(0, 1, 10)[:, None]
+    y = np.broadcast_to(Y, (10, 7, 1))
+    (u, y), s = draws(lux.OperatorBatches(U, y, S, points=points, mask=mask), 2000)
+    np.testing.assert_array_equal(s.values[s.mask], (100 * u[..., :1] + y[..., 0])[s.mask])
+    real = mask.sum(1)
+    assert (s.mask.sum(-1) == np.minimum(real, points)).all()
+    assert all(len(np.unique(batch)) == batch.size for batch in s.values)
+    values, counts = np.unique(s.values[s.mask], return_counts=True)
+    np.testing.assert_array_equal(values, S[mask])
+    np.testing.assert_allclose(counts / 2000, np.minimum(1, points / np.repeat(real, real)), atol=0.05)
+
+
+def test_shared_points_that_are_masked_in_every_function_are_not_drawn():
+    mask = np.broadcast_to(np.arange(7) % 2 == 1, (10, 7))
+    (_, y), s = draws(lux.OperatorBatches(U, Y, S, functions=4, points=2, mask=mask), 100)
+    assert s.mask.all()
+    assert (y.shape, set(y.ravel())) == ((100, 2, 1), {1, 3, 5})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_attributes_in_a_pickle_of_an_earlier_release_are_read(stream):
+    mask, host = S % 3 > 0, operator_batches.OnHost(None)
+    vars(host).update(u=U, y=Y, s=S, mask=mask)
+    state = {"_arrays": (), "_host": host} if stream else {"_arrays": (U, Y, lux.Padded(S, mask=mask))}
+    old = object.__new__(lux.OperatorBatches)
+    old.__setstate__({"_sizes": (4, 3), **state})
+    key = jax.random.key(0)
+    assert_close(old(key), lux.OperatorBatches(U, Y, S, functions=4, points=3, mask=mask)(key))

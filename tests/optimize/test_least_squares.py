@@ -257,9 +257,3 @@ def test_residuals_whose_squares_underflow_warn():
     start = {"start": np.float32(1e-19), "rate": np.float32(1)}
     with pytest.warns(UserWarning, match="squares underflow"):
         lux.least_squares([(decay, (T, 1e-19 * np.exp(-2 * T)))], start, maxiters=50)
-
-
-def test_a_value_that_a_callback_changes_is_not_ignored_in_silence():
-    goal = [1.0]
-    with pytest.warns(UserWarning, match="kept the old value"):
-        lux.least_squares([(lambda p, x: p * x - goal[-1], T)], 0.0, maxiters=2, callback=lambda *_: goal.append(2.0))

@@ -79,3 +79,9 @@ def test_a_pickle_finds_each_class_and_function_where_the_release_had_it(release
     for line in (release.parent / f"names_{release.name}.txt").read_text().splitlines():
         module, name = line.split()
         assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_a_half_done_run_is_not_resumed_with_another_seed(release, tmp_path):
+    path = shutil.copy(release / "half_function.safetensors", tmp_path)
+    with pytest.raises(lux.CheckpointError, match="differ in the seed"):
+        cases.train("function", checkpoint=path, resume=True, seed=1)

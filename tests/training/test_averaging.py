@@ -1,5 +1,7 @@
 """`averaged` and `eval_params`, against weighted means of the params that a plain loop goes through."""
 
+import copyreg
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,10 +78,28 @@ def test_only_the_averaged_part_of_a_partition_is_averaged():
     assert_close(run.eval_params, {"weight": weighted_mean(path, 0.5)["weight"], "bias": path[-1]["bias"]})
 
 
-def test_an_average_of_flattened_params_is_not_passed_over_in_silence():
+def test_an_average_of_flattened_params_is_refused():
     run = start(MODEL, optax.flatten(lux.averaged(optax.sgd(0.1), 0.5)))
-    with pytest.warns(UserWarning, match="a different structure or shape than the params"):
-        assert run.eval_params is run.params
+    with pytest.raises(lux.StructureError, match="Put the averaging optimizer outermost"):
+        lux.fit(run, MSE, BATCH, steps=1, validation=BATCH)
+
+
+@pytest.mark.parametrize(("decay", "steps"), [(0.9999, 80_000), (0.99999, 400_000)])
+def test_an_average_with_a_long_memory_follows_a_change_below_its_precision(decay, steps):
+    def pull(model, params, state, target):  # a step of size 1 lands on the target
+        return (params - target) ** 2 / 2, state, {}
+
+    run = lux.TrainState.create(None, 100.0, {}, lux.averaged(optax.sgd(1.0), decay))
+    run, _ = lux.fit(run, pull, lambda key, step: jnp.where(step < steps // 4, 100.0, 100.03), steps=steps)
+    path = np.repeat(np.float32([100.0, 100.03]), [steps // 4, 3 * steps // 4])
+    expected = np.average(np.float64(path), weights=decay ** np.arange(steps)[::-1])
+    assert abs(float(run.eval_params) - expected) < 2e-5
+
+
+def test_a_state_without_remainders_from_a_pickle_of_an_earlier_release_goes_on():
+    run, _ = path_of(lux.averaged(optax.sgd(0.1), 0.5), 3)
+    old = run.replace(opt_state=copyreg.__newobj__(type(run.opt_state), *run.opt_state[:3]))
+    assert_close(lux.fit(old, MSE, BATCH, steps=2)[0].eval_params, lux.fit(run, MSE, BATCH, steps=2)[0].eval_params)
 
 
 def test_the_average_of_half_precision_params_does_not_stall():

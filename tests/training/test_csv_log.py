@@ -32,24 +32,52 @@ def test_the_rows_hold_the_history_and_every_name_starts_with_a_letter(tmp_path)
     _, history = train(str(path), 5, validation=0.5, evaluate=lambda run: {odd: run.step})
     with open(path, newline="", encoding="utf-8") as file:
         header = next(csv.reader(file))
-    assert header == ["step", "loss", "aux_=1+1", "aux_pair[0]", "aux_pair[1]", "val_loss", f"val_{odd}", "val_=1+1"]
+    assert header == [
+        "step",
+        "loss",
+        "aux_=1+1",
+        "aux_pair[0]",
+        "aux_pair[1]",
+        "val_loss",
+        f"val_{odd}",
+        "val_=1+1",
+        "run_id",
+    ]
     assert column(path, "step") == column(path, f"val_{odd}") == [2, 4, 5]
     assert column(path, "loss") == history.loss[[1, 3, 4]].tolist()
     assert column(path, "aux_pair[1]") == history.aux["pair"][[1, 3, 4], 1].tolist()
     assert column(path, "val_loss") == history.validation["loss"].tolist()
 
 
-@pytest.mark.parametrize("has_checkpoint", [True, False])
-def test_a_job_that_was_killed_after_its_last_checkpoint_repeats_no_row(tmp_path, has_checkpoint):
+def test_a_job_that_was_killed_after_its_last_checkpoint_replaces_its_own_rows_only(tmp_path):
     log, file, older = tmp_path / "log.csv", tmp_path / "job", tmp_path / "older"
     train(log, 4, checkpoint=file)
-    if has_checkpoint:
-        shutil.copy(file, older)
+    shutil.copy(file, older)
     train(log, 8, checkpoint=file, resume=True)
+    train(log, 6, checkpoint=tmp_path / "twin", resume=True)  # another training, with the very same losses
     log.write_bytes(log.read_bytes() + b"10,0.0")  # a row that was cut off
-    train(log, 12, checkpoint=older, resume=True)
-    train(tmp_path / "unbroken.csv", 12)
-    assert log.read_bytes() == (tmp_path / "unbroken.csv").read_bytes()
+    _, history = train(log, 10, checkpoint=older, resume=True)
+    assert column(log, "step") == [2, 4, 2, 4, 6, 6, 8, 10]
+    assert column(log, "loss") == history.loss[[1, 3, 1, 3, 5, 5, 7, 9]].tolist()
+    job, _, twin, *_ = column(log, "run_id")
+    assert job != twin
+    assert column(log, "run_id") == [job] * 2 + [twin] * 3 + [job] * 3
+
+
+def test_a_training_that_takes_a_checkpoint_over_keeps_the_rows_of_its_owner(tmp_path):
+    log = tmp_path / "log.csv"
+    train(log, 2, checkpoint=tmp_path / "job")
+    shutil.copy(tmp_path / "job", tmp_path / "copy")
+    train(log, 6, checkpoint=tmp_path / "job", resume=True)
+    train(log, 4, goal=3.0, checkpoint=tmp_path / "copy", resume="anyway")
+    assert column(log, "step") == [2, 4, 6, 4]
+
+
+def test_rows_without_an_id_stay_and_a_large_metric_is_written_whole(tmp_path):
+    log = tmp_path / "log.csv"
+    log.write_text("step,loss\n2,1.0\n4,0.5\n")
+    train(log, 2, evaluate=lambda run: {"recall": np.arange(300)}, checkpoint=tmp_path / "job", resume=True)
+    assert (column(log, "step"), column(log, "val_recall[299]")) == ([2, 4, 2], [None, None, 299])
 
 
 def test_a_resume_with_the_same_log_after_an_error_repeats_no_row(tmp_path):

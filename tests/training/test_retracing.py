@@ -13,7 +13,7 @@ import pytest
 
 import luxpy as lux
 from luxpy.diffeq import NeuralODE, solve
-from luxpy.training import compiling
+from luxpy.training import compiling, user_code
 from tests.helpers import assert_close, normal, small_deeponet, spiral_classifier, start
 
 MSE = lux.MSELoss()
@@ -194,18 +194,91 @@ def test_a_sweep_keeps_a_bounded_number_of_executables():
     assert executables_after(range(100, 105)) <= full
 
 
-@pytest.mark.parametrize("name", ["global", "array", "data"])
-def test_a_callback_that_changes_what_was_traced_warns(name, monkeypatch):
-    def objective(model, params, state, batch):
-        return LOSSES.get(name, lux.identity)(params) * batch, state, {}
+FACTORS = [1.0, 1.0, 3.0, 1.0]
 
-    def anneal(run, history):
-        monkeypatch.setattr(NOW, "factor", 2.0)
+
+def annealing(monkeypatch):
+    """Return a callback for every step that makes `NOW.factor` follow `FACTORS`."""
+    return lambda run, history: monkeypatch.setattr(NOW, "factor", FACTORS[run.step % 4])
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_value_that_a_callback_changes_is_used_from_then_on(name, monkeypatch):
+    def objective(model, params, state, batch):
+        return LOSSES[name](params), state, {"params": params}
 
     run = lux.TrainState.create(None, 1.0, {}, optax.sgd(1.0))
-    data = (lambda key, step: NOW.factor) if name == "data" else 1.0
-    with pytest.warns(UserWarning, match="changed during this call"):
-        lux.fit(run, objective, data, steps=2, evaluate_every=1, callbacks=anneal)
+    _, history = lux.fit(run, objective, (), steps=5, evaluate_every=1, callbacks=annealing(monkeypatch))
+    assert_close(-np.diff(history.aux["params"]), np.array(FACTORS), 1e-4)
+
+
+@pytest.mark.parametrize("place", ["model", "loss", "function", "constant function", "batch", "loader", "optimizer"])
+def test_a_callback_may_change_a_value_in_any_part_of_the_training(place, monkeypatch):
+    x, change = np.ones((1, 1)), annealing(monkeypatch)
+    kinds = {
+        "function": lambda key, step: (jnp.full((1, 1), NOW.factor + 0 * step), x),
+        "constant function": lambda key, step: (NOW.factor * x, x),
+        "loader": lux.DataLoader((np.ones((3, 1)), np.ones((3, 1))), 2),
+    }
+    data = kinds.get(place, (x, x))
+    model = lux.Chain(lux.Dense(1, 1, use_bias=False), times_factor if place in ("model", "loader") else lux.identity)
+    objective = lux.Loss(lambda y, _: times_factor(y) if place == "loss" else y)
+    optimizer = optax.sgd(lambda _: NOW.factor if place == "optimizer" else 1.0)
+    params = {"layer_1": {"weight": [[0.0]]}, "layer_2": {}}
+
+    def callback(run, history):
+        change(run, history)
+        x[:] = NOW.factor if place == "batch" else 1
+
+    run = lux.TrainState.create(model, params, lux.setup(0, model)[1], optimizer)
+    run, history = lux.fit(run, objective, data, steps=4, validation=data, evaluate_every=1, callbacks=callback)
+    assert run.params["layer_1"]["weight"] == -sum(FACTORS)
+    assert_close(history.validation["loss"], -np.cumsum(FACTORS) * (1 if place == "optimizer" else np.array(FACTORS)))
+
+
+def test_an_equal_trace_is_not_compiled_again_and_only_a_users_callback_causes_a_trace(compilations, tmp_path):
+    traces = []
+
+    def objective(model, params, state, batch):
+        traces.append(1)
+        jax.debug.callback(lambda: None)
+        return MSE(model(batch[0], params, state)[0], batch[1]), state, {}
+
+    def counts(steps, callback):
+        traces.clear(), compilations.clear()
+        run = start(lux.Dense(2, 1, lux.tanh), optax.adam(0.1))
+        lux.fit(run, objective, (X, Y), steps=steps, validation=(X, Y), evaluate_every=1, callbacks=callback)
+        return np.array([len(traces), len(compilations)])
+
+    log = lux.CSVLog(tmp_path / "log.csv")
+    counts(1, log)
+    assert (counts(5, log) - counts(2, log)).tolist() == [0, 0]
+    assert (counts(5, print) - counts(2, print)).tolist() == [2 * 3, 0]  # once for training, once for validation
+
+
+def test_built_in_parts_are_not_traced_again(monkeypatch):
+    monkeypatch.setattr(user_code.Watch, "__init__", lambda *_: pytest.fail("it was traced"))
+    run = start(small_deeponet(), optax.chain(optax.clip(1), optax.adamw(optax.cosine_decay_schedule(0.1, 9))))
+    data = (normal(8, 32), normal(3, 1)), normal(8, 3)
+    assert lux.fit(run, MSE, data, steps=2, evaluate_every=1, callbacks=lambda *_: None)[0].step == 2
+
+
+@pytest.mark.parametrize("place", ["loss", "optimizer", "residual"])
+def test_a_search_refuses_a_value_that_its_callback_changes(place, monkeypatch):
+    def callback(params, loss):
+        seen.append(params)
+        monkeypatch.setattr(NOW, "factor", 2.0 if len(seen) == 2 else 1.0)
+
+    seen = []
+    loss = times_factor if place == "loss" else lux.identity
+    search = functools.partial(
+        lux.minimize, loss, 1.0, optax.sgd(lambda _: NOW.factor if place == "optimizer" else 1.0)
+    )
+    if place == "residual":
+        search = functools.partial(lux.least_squares, [(lambda p, x: times_factor(jnp.exp(p) * x), np.ones(1))], 0.0)
+    with pytest.raises(lux.ArgumentError, match="after the callback a value") as caught:
+        search(maxiters=5, callback=callback)
+    assert (len(seen), caught.value.params) == (2, seen[-1])
 
 
 @pytest.mark.filterwarnings("error")

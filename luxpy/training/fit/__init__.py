@@ -147,6 +147,7 @@ def fit(
     _check_needs("checkpoint", checkpoint, checkpoint_every=checkpoint_every, resume=resume or None)
     objective = as_objective(objective)
     key = as_key(seed)
+    validation_key = None if validation is None else seeds.for_validation_data(key)
     callbacks = _check_callbacks(callbacks)
     placement = Placement.of(run, mesh)
 
@@ -155,8 +156,8 @@ def fit(
         standing, history = Standing(given), History(int(run.step))
         source = source_of(data, "data", key, placement, counts_epochs=epochs is not None)
         held_out = None
-        if validation is not None:
-            held_out_source = source_of(validation, "validation", seeds.for_validation_data(key), placement)
+        if validation_key is not None:
+            held_out_source = source_of(validation, "validation", validation_key, placement)
             held_out = Validation(held_out_source, objective, metrics, combine, key, placement)
         evaluation = None
         if held_out is not None or evaluate is not None:

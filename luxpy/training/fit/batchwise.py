@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from luxpy.backend.jaxprs import forwarded_inputs
 from luxpy.core.trees import Tree, structure_of
 from luxpy.data.placement import Placement
 from luxpy.training.compiling import Compiled
@@ -55,8 +56,13 @@ class Batchwise:
         """Tell whether the result may depend on a part of the state that a batch changes."""
         program = self._compiled.program(self._state, self._run, batch)
         result, changes = program.code.outputs
-        is_read = program.reads(len(jax.tree.leaves(result)))  # the leaves of the state come first
-        return any(change is not None and reads for change, reads in zip(changes, is_read, strict=False))
+        results = len(jax.tree.leaves(result))
+        is_read = program.reads(results)  # the leaves of the state come first
+        # A leaf that passes through a user's `jax.jit` is a new tracer, so only the jaxpr shows that it is unchanged.
+        returned = [index for index, change in enumerate(changes) if change is not None]
+        origins = forwarded_inputs(program.code.jaxpr)[results:]
+        pairs = zip(returned, origins, strict=True)
+        return any(is_read[index] and origin != len(program.constants) + index for index, origin in pairs)
 
 
 def _zeros_like(shape: jax.ShapeDtypeStruct) -> np.ndarray:

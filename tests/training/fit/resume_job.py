@@ -26,7 +26,7 @@ if __name__ == "__main__":
     path, optimizer, name = sys.argv[1:]
 
     def kill(run, history):
-        if len(history.validation_steps) == 9:
+        if len(history.validation_steps) == 10:
             os.kill(os.getpid(), getattr(signal, name))
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell turns it off for jobs in the background

@@ -1,8 +1,10 @@
 """`fit` reads data as a plain `for` loop does."""
 
+import functools
 import gc
 import itertools
 import pathlib
+import random
 import tempfile
 import weakref
 
@@ -164,12 +166,59 @@ def test_a_checkpoint_past_the_last_epoch_is_refused(tmp_path):
         lux.fit(RUN, MSE, Reshuffling(), epochs=2, checkpoint=tmp_path / "job", resume=True)
 
 
-def test_an_iterator_that_was_read_past_the_checkpoint_warns(tmp_path):
-    stream = iter([*BATCHES, (X * np.nan, Y), *BATCHES * 9])
+def test_an_iterator_that_was_read_past_the_checkpoint_is_refused(tmp_path):
+    stream, options = iter([*BATCHES, (X * np.nan, Y), *BATCHES * 9]), {"checkpoint": tmp_path / "job"}
     with pytest.raises(lux.DivergenceError):
-        lux.fit(RUN, MSE, stream, steps=4, checkpoint=tmp_path / "job", checkpoint_every=2)
-    with pytest.warns(UserWarning, match="already read up to step 4"):
-        lux.fit(RUN, MSE, stream, steps=4, checkpoint=tmp_path / "job", resume=True)
+        lux.fit(RUN, MSE, stream, steps=4, checkpoint_every=2, **options)
+    with pytest.raises(lux.CheckpointError, match=r'already read up to step 4.*resume="anyway"'):
+        lux.fit(RUN, MSE, stream, steps=4, resume=True, **options)
+    lux.fit(RUN, MSE, stream, steps=4, resume="anyway", **options)
+    assert_like_a_loop(lux.fit(RUN, MSE, stream, steps=5, resume=True, **options), RUN, BATCHES[:2] + BATCHES)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_an_iterator_that_another_training_has_read_is_refused(is_saved, tmp_path):
+    stream = endless()
+    lux.fit(RUN, MSE, stream, steps=3, checkpoint=tmp_path / "job")
+    lux.fit(RUN, MSE, stream, steps=2, checkpoint=tmp_path / "trial" if is_saved else None)
+    with pytest.raises(lux.CheckpointError, match="already read up to step 5"):
+        lux.fit(RUN, MSE, stream, steps=6, checkpoint=tmp_path / "job", resume=True)
+
+
+GENERATOR = np.random.default_rng(0)
+# Each gives 0 or 1, so two traces are often equal by chance.
+COINS = {
+    "no key": lambda key, step: np.float32(np.random.default_rng().integers(2)),
+    "global generator": lambda key, step: GENERATOR.integers(2) + 0 * jax.random.normal(key),
+    "own generator": functools.partial(lambda rng, key, step: rng.randint(0, 1) + 0.0 * step, random.Random(0)),
+    "numpy": lambda key, step: np.random.randint(2) + 0.0 * step,
+    "python": lambda key, step: random.randint(0, 1) + 0.0 * step,
+}
+
+
+def seen_by_objective(data, steps=40, **options):
+    run = lux.TrainState.create(None, 0.0, {}, optax.sgd(0.1))
+    return lux.fit(run, lambda model, params, state, x: (params, state, {"x": x}), data, steps=steps, **options)[1]
+
+
+@pytest.mark.parametrize("name", COINS)
+def test_a_data_function_that_draws_with_numpy_or_python_is_called_for_each_step(name):
+    for _ in range(4):
+        assert set(seen_by_objective(COINS[name]).aux["x"].tolist()) == {0, 1}
+
+
+def test_a_data_function_on_the_host_gets_the_same_keys_and_steps(tmp_path):
+    def pure(key, step):
+        return jnp.stack([jax.random.uniform(key), step])
+
+    def impure(key, step):
+        return pure(key, step) + 1e-30 * np.random.default_rng().uniform()
+
+    seen_by_objective(impure, 3, checkpoint=tmp_path / "job")
+    resumed = seen_by_objective(impure, 7, checkpoint=tmp_path / "job", resume=True)
+    assert_close(resumed.aux, seen_by_objective(pure, 7).aux)
+    with pytest.raises(lux.StructureError, match="all its random numbers from `key`"):
+        seen_by_objective(lambda key, step, run: run.params + np.random.uniform())
 
 
 @pytest.mark.parametrize(
@@ -219,7 +268,7 @@ def test_whatever_train_step_takes_is_a_batch(batch):
     expected, losses = by_hand(run, [batch] * 3, mean_of_leaves)
     for data in batch, [batch, batch], iter([batch] * 3):
         held_out = iter([batch] * 2) if isinstance(data, list) else batch
-        trained, history = lux.fit(run, mean_of_leaves, data, steps=2, validation=held_out)
+        trained, history = lux.fit(run, mean_of_leaves, data, steps=2, validation=held_out, combine="max")
         assert_close(np.append(history.loss, history.validation["loss"]), losses.astype(np.float32), 1e-2)
         assert_identical(lux.train_step(trained, mean_of_leaves, batch)[0], expected)
 

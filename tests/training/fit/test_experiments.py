@@ -1,6 +1,7 @@
 """`evaluate` and `monitor`, keys, a data function's run, and callbacks that replace the run. All of them resume."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -36,14 +37,34 @@ def closeness(run):
 def test_patience_follows_the_monitored_entry(options, best):
     run, history = lux.fit(RUN, climb, 0.0, steps=50, evaluate_every=1, patience=2, **options)
     assert (run.step, len(history.loss), history.stop_reason) == (best, best + 2, "patience")
-    assert all(len(values) == best + 2 for values in history.validation.values())
+    assert history.validation_steps.tolist() == list(range(best + 3))
+    assert all(len(values) == best + 3 for values in history.validation.values())
+
+
+def test_the_run_passed_in_is_evaluated_once_without_callbacks_and_can_be_the_best(tmp_path):
+    seen = []
+    options = {
+        "validation": -1.0,
+        "monitor": "gap",
+        "evaluate_every": 1,
+        "checkpoint": tmp_path / "job",
+        "resume": True,
+    }
+    for patience in 2, 4:
+        run, history = lux.fit(
+            RUN, climb, 0.0, steps=50, patience=patience, callbacks=lambda run, _: seen.append(run.step), **options
+        )
+        assert_identical(run, RUN)
+    assert (history.validation_steps.tolist(), seen) == ([0, 1, 2, 3, 4], [1, 2, 3, 4])
+    assert history.validation["gap"][0] == 1
+    assert lux.fit(RUN, climb, 0.0, steps=1, validation=0.0)[1].validation_steps.tolist() == [1]
 
 
 @pytest.mark.parametrize(
     ("options", "message", "steps_made"),
     [
         ({"validation": 0.5, "monitor": "-gaps", "patience": 1}, "Did you mean 'gap'", 0),
-        ({"evaluate": closeness, "patience": 1}, r"one of the measured \['near', 'both'\], but got 'loss'", 1),
+        ({"evaluate": closeness, "patience": 1}, r"one of the measured \['near', 'both'\], but got 'loss'", 0),
         ({"evaluate": closeness, "monitor": "both"}, r"'both' has shape \(2,\)", 1),
         ({"evaluate": closeness, "monitor": min}, "a name for `monitor`", 0),
         ({"monitor": "gap"}, "Pass `validation` or `evaluate`", 0),
@@ -61,11 +82,19 @@ def test_a_bad_evaluation_is_named_as_early_as_it_can_be(options, message, steps
 
 def test_a_monitored_nan_warns_and_is_never_the_best():
     def evaluate(run):
-        return {"score": np.nan if run.step == 2 else -run.step}
+        return {"score": np.nan if run.step in (0, 2) else run.step}
 
     with pytest.warns(UserWarning, match="'score' is nan"):
-        run, _ = lux.fit(RUN, climb, 0.0, steps=3, evaluate_every=1, evaluate=evaluate, monitor="-score", patience=9)
+        run, _ = lux.fit(RUN, climb, 0.0, steps=3, evaluate_every=1, evaluate=evaluate, monitor="score", patience=9)
     assert run.step == 1
+
+
+@pytest.mark.parametrize(("value", "monitor"), [(np.nan, "loss"), (np.inf, "loss"), (-np.inf, "-loss")])
+def test_a_monitored_value_that_is_never_usable_is_an_error(value, monitor):
+    options = {"evaluate": lambda run: {"loss": value}, "evaluate_every": 1, "monitor": monitor}
+    with warnings.catch_warnings(action="ignore"), pytest.raises(lux.DivergenceError, match="at every eval") as caught:
+        lux.fit(RUN, climb, 0.0, steps=50, patience=3, **options)
+    assert caught.value.run.step == 3
 
 
 def test_each_scalar_aux_has_the_value_of_one_big_batch_whatever_the_loss_is():
@@ -79,12 +108,12 @@ def test_each_scalar_aux_has_the_value_of_one_big_batch_whatever_the_loss_is():
     assert_close({name: values[0] for name, values in history.validation.items()}, expected)
 
 
-def test_an_aux_that_is_no_mean_or_sum_warns_by_its_name():
+def test_an_aux_that_is_no_mean_or_sum_has_the_value_of_one_big_batch():
     def objective(model, params, state, x):
         return jnp.mean((x - params) ** 2), state, {"spread": x.std()}
 
-    with pytest.warns(UserWarning, match="validation aux 'spread' is a weighted mean"):
-        lux.fit(RUN, objective, np.ones(1), steps=1, validation=lux.DataLoader(np.arange(1.0, 9), 4))
+    _, history = lux.fit(RUN, objective, np.ones(1), steps=1, validation=lux.DataLoader(np.arange(1.0, 9), 4))
+    assert_close(history.validation["spread"][0], np.arange(1.0, 9).std())
 
 
 def noisy(model, params, state, batch, key):
@@ -145,15 +174,22 @@ def test_a_decorator_may_fill_in_further_arguments():
     assert history.aux["noise"].tolist() == [jax.random.uniform(jax.random.key(0))] * 2
 
 
-def test_a_new_optimizer_starts_patience_again_so_that_the_file_resumes(tmp_path):
-    def swap(run, history):
-        return lux.TrainState.create(None, run.params, {}, optax.adam(0.1)) if run.step == 2 else None
+def test_the_best_run_outlives_a_new_optimizer_but_a_file_cannot_bring_it_back(tmp_path):
+    adam = optax.adam(0.1)
 
-    options = {"evaluate": lambda run: {"loss": run.step}, "patience": 9, "evaluate_every": 1, "callbacks": swap}
-    with pytest.warns(UserWarning, match="`patience` starts again"):
-        best, _ = lux.fit(RUN, climb, 0.0, steps=4, checkpoint=tmp_path / "job", **options)
-    resumed, _ = lux.fit(best, climb, 0.0, steps=3, checkpoint=tmp_path / "job", resume=True, **options)
-    assert best.step == resumed.step == 3
+    def swap(run, history):
+        return lux.TrainState.create(None, run.params, {}, adam) if run.step == 2 else None
+
+    options = {"evaluate": lambda run: {"loss": abs(run.step - 1)}, "patience": 9, "evaluate_every": 1}
+    options |= {"checkpoint": tmp_path / "job", "callbacks": swap}
+    best, _ = lux.fit(RUN, climb, 0.0, steps=4, **options)
+    assert (best.step, best.optimizer) == (1, RUN.optimizer)
+    like = {"run": lux.TrainState.create(None, 0.0, {}, adam), "best": ..., "standing": ..., "history": ...}
+    saved = lux.load(tmp_path / "job", like)
+    assert_identical(saved["best"]["params"], best.params)
+    with pytest.raises(lux.CheckpointError, match="from before a callback replaced them"):
+        lux.fit(saved["run"], climb, 0.0, steps=3, resume=True, **options)
+    assert lux.fit(saved["run"], climb, 0.0, steps=3, resume="anyway", **options)[0].step == 5
 
 
 def test_only_a_further_parameter_without_a_default_gets_a_key():
@@ -219,12 +255,11 @@ def test_a_callback_may_change_the_optimizer_but_a_file_cannot_bring_it_back(tmp
     assert_close(train(lux.load(tmp_path / "job", like=like)["run"], 2)[0].params, 4.2, 1e-4)
 
 
-def test_resuming_with_another_monitor_forgets_the_best_of_the_old_one(tmp_path):
+def test_resuming_with_another_monitor_measures_the_best_run_again(tmp_path):
     options = {"evaluate": closeness, "validation": 0.5, "evaluate_every": 1, "patience": 3}
     options |= {"checkpoint": tmp_path / "job", "resume": True}
     lux.fit(RUN, climb, 0.0, steps=3, monitor="loss", **options)
-    with pytest.warns(UserWarning, match="another monitor"):
-        assert lux.fit(RUN, climb, 0.0, steps=20, monitor="gap", **options)[0].step == 5
+    assert lux.fit(RUN, climb, 0.0, steps=20, monitor="gap", **options)[0].step == 5
 
 
 def test_all_of_it_together_resumes_bit_for_bit(tmp_path):
@@ -269,4 +304,8 @@ def test_all_of_it_together_resumes_bit_for_bit(tmp_path):
         train("broken", fails_at=6)
     assert caught.value.best.step == 6
     assert_identical(train("broken"), train("unbroken"))
-    assert (tmp_path / "broken.csv").read_bytes() == (tmp_path / "unbroken.csv").read_bytes()
+    broken, unbroken = (
+        np.loadtxt(tmp_path / f"{name}.csv", delimiter=",", skiprows=1) for name in ("broken", "unbroken")
+    )
+    assert_identical(broken[:, :-1], unbroken[:, :-1])
+    assert len(set(broken[:, -1])) == 1

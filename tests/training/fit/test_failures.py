@@ -1,5 +1,6 @@
 """A failure loses nothing."""
 
+import functools
 import pickle
 import warnings
 
@@ -68,20 +69,62 @@ def test_state_that_stops_being_finite_is_a_divergence_even_if_it_recovers(bad_s
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("result", [True, np.True_, jnp.array(True), 7, "done"])
-def test_a_callback_that_returns_no_bool_stops_and_warns(result):
+@pytest.mark.parametrize(
+    ("result", "steps"),
+    [(result, 1) for result in (True, np.True_, jnp.array(True))]
+    + [(result, 3) for result in (False, jnp.array(False), 1, "done", [True], np.ones(2, bool), jnp.array(1.0))],
+)
+def test_only_a_true_boolean_from_a_callback_stops(result, steps):
     def stop(*_):
         return result
 
-    for train in (
-        lambda: lux.fit(RUN, distance, 1.0, steps=5, evaluate_every=1, callbacks=stop)[0].step,
-        lambda: lux.minimize(jnp.sin, 0.0, optax.sgd(0.1), maxiters=5, callback=stop).iterations,
-    ):
-        if np.asarray(result).dtype == bool:
-            assert train() == 1
-        else:
-            with pytest.warns(UserWarning, match="callback stop returned"):
-                assert train() == 1
+    assert lux.fit(RUN, distance, 1.0, steps=3, evaluate_every=1, callbacks=stop)[0].step == steps
+    assert lux.minimize(jnp.sin, 0.0, optax.sgd(0.1), maxiters=3, callback=stop).iterations == steps
+    terms = [(lambda p, x: jnp.exp(p) * x, np.ones(1))]
+    assert lux.least_squares(terms, 0.0, maxiters=3, callback=stop).iterations == steps
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.apply_if_finite(optax.sgd(0.1), 99),
+        optax.chain(optax.zero_nans(), optax.sgd(0.1)),
+        optax.MultiSteps(optax.sgd(0.1), 1, should_skip_update_fn=optax.skip_not_finite),
+    ],
+)
+@pytest.mark.parametrize(
+    ("loss", "bad"),
+    [(lambda p, x: p * jnp.log(x), -1.0), (lambda p, x: jnp.sqrt(0 * p + x), 0.0)],
+    ids=["loss is NaN", "only the gradient is NaN"],
+)
+def test_a_training_in_which_every_step_was_skipped_is_an_error(optimizer, loss, bad):
+    def train(data):
+        run = lux.TrainState.create(None, 1.0, {}, optimizer)
+        return lux.fit(run, lambda model, params, state, x: (loss(params, x) + params, state, {}), data, steps=4)
+
+    with pytest.raises(lux.DivergenceError, match="skipped all 4 steps"):
+        train([bad])
+    assert_close(train([1.0, bad])[0].params, 0.8)
+
+
+@pytest.mark.parametrize("call", [lambda model, *arguments: model(*arguments), lux.apply])
+def test_an_objective_that_drops_the_new_state_is_an_error(call):
+    def dropping(prepare, model, params, state, batch):
+        y, _ = call(model, batch[0], params, prepare(state["net"]))
+        return MSE(y, batch[1]), {"net": state["net"]}, {}
+
+    def run_of(layer):
+        model = lux.Chain(layer, lux.Dense(3, 2))
+        params, state = lux.setup(0, model)
+        return lux.TrainState.create(model, params, {"net": state}, optax.sgd(0.1))
+
+    for train in lux.train_step, functools.partial(lux.fit, steps=1):
+        for layer in lux.BatchNorm(3), lux.Dropout(0.5):
+            with pytest.raises(lux.StructureError, match=r"returned the state that it passed.*testmode"):
+                train(run_of(layer), functools.partial(dropping, lambda state: state), (X, Y))
+            assert train(run_of(layer), functools.partial(dropping, lux.testmode), (X, Y))[0].step == 1
+        constant = run_of(lux.Standardize(1.0, 2.0))
+        assert train(constant, functools.partial(dropping, lambda state: state), (X, Y))[0].step == 1
 
 
 def test_aux_that_comes_and_goes_across_resumes_lines_up_with_the_loss(tmp_path):
@@ -105,7 +148,7 @@ def test_an_error_in_a_callback_keeps_and_saves_the_evaluation_before_it(kind, t
     with pytest.raises(kind) as caught:
         lux.fit(RUN, distance, 1.0, callbacks=fail, **options)
     assert caught.value.best.step == lux.load(tmp_path / "job")["best"]["step"] == 4
-    assert lux.fit(RUN, distance, 1.0, resume=True, **options)[1].validation_steps.tolist() == [2, 4, 6]
+    assert lux.fit(RUN, distance, 1.0, resume=True, **options)[1].validation_steps.tolist() == [0, 2, 4, 6]
 
 
 def test_jaxs_aids_to_debugging_work():

@@ -112,8 +112,6 @@ def test_a_file_that_does_not_belong_is_left_alone(run, path):
     assert path.read_bytes() == before
     with pytest.raises(lux.CheckpointError, match="writable"):
         lux.fit(run, MSE, draw, steps=9, checkpoint=path / "below a file")
-    with pytest.warns(UserWarning, match="another seed"):
-        lux.fit(run, MSE, draw, steps=9, checkpoint=path, resume=True, seed=1)
     lux.save(path, run)
     with pytest.raises(lux.CheckpointError, match=r"lux\.save wrote it"):
         lux.fit(run, MSE, draw, steps=9, checkpoint=path, resume=True)
@@ -137,10 +135,9 @@ def test_a_save_that_fails_does_not_lose_the_run(run, path):
 def test_resuming_without_patience_gives_the_last_run_and_new_metrics_line_up(run, path):
     options = {"validation": (X, Y), "evaluate_every": 2, "checkpoint": path, "resume": True}
     lux.fit(run, MSE, draw, steps=4, patience=5, metrics={"old": MSE}, **options)
-    with pytest.warns(UserWarning, match="another use of patience"):
-        last, history = lux.fit(run, MSE, draw, steps=6, metrics={"new": MSE}, **options)
+    last, history = lux.fit(run, MSE, draw, steps=6, metrics={"new": MSE}, **options)
     assert last.step == 6
-    assert np.isnan([history.validation["old"], history.validation["new"]]).tolist() == [[0, 0, 1], [1, 1, 0]]
+    assert np.isnan([history.validation["old"], history.validation["new"]]).tolist() == [[0, 0, 0, 1], [1, 1, 1, 0]]
 
 
 def test_a_metric_with_a_value_a_channel_is_kept_and_resumed(run, path):

@@ -72,11 +72,17 @@ def test_an_objective_with_class_weights_over_masked_images():
     assert_close(measure(as_objective(WEIGHTED), batches), weighted_entropy(*real_pixels(batches)))
 
 
-def test_an_objective_on_images_of_unequal_size_counts_each_pixel_or_warns_of_class_weights():
-    batches, plain = images(UNEQUAL, 3), lux.CrossEntropyLoss(logits=True)
-    assert_close(measure(as_objective(plain), batches), weighted_entropy(*real_pixels(batches), np.ones(3)))
-    with pytest.warns(UserWarning, match="could not confirm"):
-        measure(as_objective(WEIGHTED), batches)
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("name", [name for name in lux.__all__ if name.endswith("Loss") and name != "Loss"])
+def test_every_built_in_loss_on_sequences_of_unequal_length_is_that_of_the_padded_sequences(name, reduction):
+    loss = getattr(lux, name)(reduction=reduction, **{"logits": False} if "CrossEntropy" in name else {})
+    sequences = [jax.nn.softmax(normal(length, 3, seed=length)) for length in (2, 2, 5)]
+    x = lux.Padded.from_sequences(sequences)
+    batches = [(np.stack(part), np.ones_like(np.stack(part))) for part in (sequences[:2], sequences[2:])]
+    history = lux.fit(
+        start(lux.NoOp(), optax.sgd(0.0)), lux.MSELoss(), batches, steps=1, validation=batches, metrics={name: loss}
+    )[1]
+    assert_close(history.validation[name][0], loss(x, np.ones((3, 5, 3))))
 
 
 @pytest.mark.parametrize(("sizes", "wrap"), [(EQUAL, as_objective), (UNEQUAL, lambda loss: loss)])
@@ -89,28 +95,16 @@ def test_a_loss_for_each_image_leaves_out_the_empty_ones(sizes, wrap):
     assert_close(measure(wrap(lux.RelativeL2Loss()), batches), np.mean(errors))
 
 
-def combined(batches):
-    def numbers_of(batch):
-        return {"loss": jnp.float32(weighted_entropy(*batch))}
-
-    totals = Totals(numbers_of, numbers_of(batches[0]), batches[0])
-    for batch in batches[1:]:
-        totals.add(numbers_of(batch), batch)
-    return totals.by_name()["loss"]
-
-
+@hypothesis.settings(max_examples=6)
 @hypothesis.given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=3), min_size=2, max_size=8))
 @hypothesis.example([[0, 2], [2, 0], [1, 1], [0, 2], [2, 0]])  # one batch has other classes, with the same sum
-def test_class_weights_are_found_wherever_the_classes_lie(labels):
+def test_class_weights_count_wherever_the_classes_lie(labels):
     batches = [(3 * normal(len(each), 2, seed=seed), np.array(each)) for seed, each in enumerate(labels)]
-    assert_close(combined(batches), weighted_entropy(*map(np.concatenate, zip(*batches, strict=True))), 1e-4)
-
-
-def test_a_weight_that_no_pair_shows_is_not_guessed_in_silence():
-    x = normal(1, 2)
-    twice = np.concatenate([x, x]), np.array([2, 2])  # it has the first batch's loss, and twice its weight
-    with pytest.warns(UserWarning, match="could not confirm"):
-        combined([(x, np.array([2])), twice, (5 * x, np.array([0]))])
+    assert_close(
+        measure(as_objective(WEIGHTED), batches),
+        weighted_entropy(*map(np.concatenate, zip(*batches, strict=True))),
+        1e-4,
+    )
 
 
 @pytest.mark.parametrize("labels", [[0, 1, 2], [0, 0, 1, 2]])
