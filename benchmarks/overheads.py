@@ -18,6 +18,7 @@ from workloads import WORKLOADS
 
 import luxpy as lux
 import luxpy.training.compiling
+from luxpy.diffeq import NeuralODE
 
 
 def in_new_process(code):
@@ -133,6 +134,49 @@ def overlap():
     )
 
 
+def retracing():
+    """Time what a user's callback adds to each evaluation of `fit`, and to each iteration of `minimize`."""
+
+    def added(train):
+        def lengths(callback):
+            return [functools.partial(train, count, callback) for count in (5, 25)]
+
+        short, long, short_without, long_without = race(*lengths(lambda *_: None), *lengths(None), rounds=3)
+        return f"{1e3 * ((long - short) - (long_without - short_without)) / 20:.1f} ms"
+
+    def with_fit(model, objective, batch):
+        run = lux.TrainState.create(model, *lux.setup(0, model), optax.adam(1e-3))
+        options = {"evaluate": lambda run: {}, "evaluate_every": 1}
+        return added(
+            lambda steps, callback: lux.fit(run, objective, batch, steps=steps, callbacks=callback, **options)[0]
+        )
+
+    def misfit(model, params, state, batch):
+        y, state = model(batch[0], params, state)
+        return jnp.mean((y - batch[1]) ** 2), state, {}
+
+    def poisson(model, params, state, batch):
+        curvature = jax.vmap(jax.hessian(lambda point: model(point, params, state)[0][0]))(batch[0])
+        return jnp.mean((jnp.trace(curvature, axis1=1, axis2=2) - 1) ** 2), state, {}
+
+    mlp, batch = lux.MLP((2, 32, 32, 32, 2), lux.tanh), (jnp.ones((64, 2)), jnp.zeros((64, 2)))
+    print(f"a built-in model and loss: {with_fit(mlp, lux.MSELoss(), batch)}")
+    for name, model, objective in [
+        ("MLP", mlp, misfit),
+        ("PINN", mlp, poisson),
+        ("ODE", NeuralODE(mlp, (0, 1)), misfit),
+    ]:
+        plain, jitted = (with_fit(model, f, batch) for f in (objective, jax.jit(objective)))
+        params, state = lux.setup(0, model)
+
+        def loss(params, objective=objective, model=model, state=state):
+            return objective(model, params, state, batch)[0]
+
+        search = functools.partial(lux.minimize, loss, params, optax.adam(1e-3))
+        in_minimize = added(lambda count, callback, search=search: search(maxiters=count, callback=callback).params)
+        print(f"{name} with an objective: {plain}, or {jitted} with jax.jit around it; in minimize {in_minimize}")
+
+
 def growth():
     def measure(workload, samples=None):
         run, objective, data = with_luxpy.build(workload)
@@ -210,7 +254,7 @@ def memory():
     )
 
 
-PARTS = {part.__name__: part for part in (calls, kernels, options, alternating, overlap, growth, memory)}
+PARTS = {part.__name__: part for part in (calls, kernels, options, alternating, overlap, retracing, growth, memory)}
 
 
 def main():

@@ -23,7 +23,7 @@ from luxpy.training.blocks import FixedLengths, block_length, repeat, steps_for_
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.compiling import Compiled, is_debugging
 from luxpy.training.objective import FAILED_SOLVE, check_scalar
-from luxpy.training.user_code import Watch, watches_on
+from luxpy.training.user_code import Watch, can_change, watches_on
 
 # The search has stalled after this many iterations in a row that leave the params unchanged. One is not enough,
 # because L-BFGS often recovers from a failed line search.
@@ -155,7 +155,7 @@ def minimize(
 
     watches = []
     if callback is not None:
-        watches = [Watch(loss, params), *watches_on(optimizer, params, opt_state)]
+        watches = watches_on(optimizer, params, opt_state) + ([Watch(loss, params)] if can_change(loss) else [])
     steps = 1
     done = 0
     asked_to_stop = False

@@ -54,6 +54,8 @@ def _parts_of(value: Any) -> list[Any] | None:
     """Return what an immutable value from a library consists of, or None for any other value."""
     if isinstance(value, _IMMUTABLE) or _is_from_library(value):
         return []
+    if isinstance(value, jax.stages.Wrapped):  # JAX keeps the trace of a function from `jax.jit`
+        return []
     if isinstance(value, tuple | frozenset):
         return list(value)
     if isinstance(value, FrozenDict):

@@ -28,6 +28,7 @@ from luxpy.optimize.minimize import MinimizeResult, check_callback, refuse_chang
 from luxpy.training import optimizers
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.objective import FAILED_SOLVE
+from luxpy.training.user_code import can_change
 
 _DRAW_EVERY = 5  # The number of iterations after which a data function draws new samples.
 
@@ -154,7 +155,8 @@ class _Search:
             self.iterations += 1
             self._move_to(point)
             if callback is not None:
-                watches = [functions.watch for functions in self.problem.functions]
+                pairs = zip(self.problem.terms, self.problem.functions, strict=True)
+                watches = [functions.watch for term, functions in pairs if can_change(term.residual)]
                 if asks_to_stop(callback(self.params(), point.norm**2)):
                     return "callback"
                 refuse_changes(watches, self.params())
