@@ -8,13 +8,23 @@ PINS ?= --constraint constraints.txt
 NATIVE := luxpy/kernels/native
 NATIVE_SOURCES := $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h)
 
-.PHONY: example test test-examples kernels test-plain sanitize test-newest lock lint docs figures bench gpu-compile gpu
+.PHONY: example quick test test-examples kernels test-plain sanitize test-newest lock lint docs figures bench gpu-compile gpu
 
 example: $(VENV)/.plot
 	$(BIN)/python examples/simple_rnn.py
 
 # The examples and the tutorials train real models, which takes minutes in all. `test` runs only the spiral example.
 EXAMPLES := tests/test_examples.py::test_the_quick_form tests/test_docs.py::test_tutorial
+
+# The contract, the main layers and losses, and training from the data to the checkpoint.
+QUICK := tests/core tests/layers/test_dense_and_chain.py tests/losses/test_losses.py tests/data/test_loader.py \
+	tests/data/test_intake.py tests/training/test_step.py tests/training/fit/test_fit.py \
+	tests/training/fit/test_validation.py tests/training/fit/test_identity.py tests/operators/test_deeponet.py \
+	tests/releases tests/test_docstrings.py
+
+quick: lint kernels
+	JAX_COMPILATION_CACHE_DIR=.cache/jax JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
+		$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow" $(QUICK)
 
 test: lint kernels
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(addprefix --deselect ,$(EXAMPLES))

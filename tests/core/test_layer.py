@@ -186,6 +186,7 @@ def test_summary_and_counts_make_no_weights():
     assert lux.parameter_count(params) == lux.parameter_count(lux.ParamVector(params)) == 393
 
 
+@pytest.mark.slow
 def test_importing_changes_no_setting_and_starts_nothing():
     script = """
 import sys, jax, optax

@@ -44,6 +44,7 @@ ADAMW = optax.adamw(1e-2)
 
 @pytest.mark.parametrize("branch_end", [lux.sigmoid, None])
 @pytest.mark.parametrize("trunk_end", [lux.sigmoid, None])
+@pytest.mark.slow
 def test_it_trains_alike_from_a_tree_and_from_a_vector(branch_end, trunk_end):
     model = small_deeponet(branch_end, trunk_end)
     u, y = normal(64, 32), np.linspace(0, 1, 10)[:, None]

@@ -22,6 +22,7 @@ def unpickled(path):
     return pickle.loads(path.read_bytes())
 
 
+@pytest.mark.slow
 def test_pickled_models_give_their_outputs(release):
     stored = lux.load(release / "models.safetensors")
     for name, (model, x) in unpickled(release / "models.pickle").items():

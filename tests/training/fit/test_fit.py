@@ -324,6 +324,7 @@ def test_the_history_draws_its_curves(run, tmp_path):
     assert (tmp_path / "curves.png").stat().st_size > 1000
 
 
+@pytest.mark.slow
 def test_lbfgs_takes_the_place_of_adam():
     run = start(model(), optax.lbfgs())
     result = lux.fit(run, MSE, (X, Y), steps=3)

@@ -191,6 +191,7 @@ def finished_jobs(folder):
         lux.fit(run, MSE, (x, 0.0), steps=1, checkpoint=f"{folder}/{number}", resume=True)
 
 
+@pytest.mark.slow
 def test_a_finished_training_is_recognized_in_another_process(tmp_path):
     finished_jobs(tmp_path)
     code = f"from tests.training.fit.test_identity import finished_jobs; finished_jobs({str(tmp_path)!r})"
