@@ -161,6 +161,8 @@ def retracing():
 
     mlp, batch = lux.MLP((2, 32, 32, 32, 2), lux.tanh), (jnp.ones((64, 2)), jnp.zeros((64, 2)))
     print(f"a built-in model and loss: {with_fit(mlp, lux.MSELoss(), batch)}")
+    loader = lux.DataLoader((np.ones((6_250_000, 2), np.float32),) * 2, 64)
+    print(f"the same, with 100 MB of NumPy arrays in a DataLoader: {with_fit(mlp, lux.MSELoss(), loader)}")
     for name, model, objective in [
         ("MLP", mlp, misfit),
         ("PINN", mlp, poisson),

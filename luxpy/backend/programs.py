@@ -7,6 +7,7 @@
 import contextlib
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -16,6 +17,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from luxpy.backend.equality import key_of
 from luxpy.backend.fingerprint import fingerprint
 from luxpy.backend.jaxprs import body_of
 from luxpy.backend.leaves import Tree, is_concrete, numbers_of, structure_of
@@ -129,9 +131,26 @@ def is_same(a: Program, b: Program) -> bool:
 
     def opaque_parts(program: Program) -> tuple[Any, ...]:
         found, structure = program.code.key
-        return structure, [entry for entry in found.objects if entry[0] != "debug_callback"]
+        return structure, [_by_contents(key) for primitive, key in found.objects if primitive != "debug_callback"]
 
     return not differs(a, b) and opaque_parts(a) == opaque_parts(b)
+
+
+def _by_contents(key: Any) -> Any:
+    """Replace the key of a callback with its code and the values that it closes over, since a trace may remake it."""
+    function = getattr(key[1], "callback_func", None) if isinstance(key, tuple) else None
+    if isinstance(function, types.FunctionType):
+        return function.__code__, key_of([closure_of(function), function.__defaults__, function.__kwdefaults__])
+    return key if function is None else key_of(function)
+
+
+def closure_of(function: types.FunctionType) -> list[Any]:
+    """Return the values of the variables that a function takes from the functions around it."""
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the variable has no value
+            values.append(cell.cell_contents)
+    return values
 
 
 def jit_for_users_code(f: F, **options: Any) -> F:

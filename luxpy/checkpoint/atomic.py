@@ -121,6 +121,22 @@ def _lock(file: BinaryIO) -> bool | None:
 
 
 @contextlib.contextmanager
+def taking_turns(path: pathlib.Path) -> Iterator[None]:
+    """Wait until no other thread or process is in such a block for the file's folder, if the system has locks.
+
+    The lock is on the folder, because `replacing` swaps the file itself for another.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if sys.platform != "win32":
+                path.parent.mkdir(parents=True, exist_ok=True)
+                descriptor = os.open(path.parent, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
 def _partial_file(folder: pathlib.Path, mode: int) -> Iterator[BinaryIO]:
     """Yield a new, locked partial file in `folder`. Afterwards, delete it unless it has been renamed."""
     while True:

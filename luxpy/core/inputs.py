@@ -20,7 +20,7 @@ from luxpy.core.trees import Tree, describe
 
 # Attributes of tensors, data frames and sparse matrices. These objects are in memory and have their own indexing rules.
 _MARKS_OF_MEMORY = "__dlpack__", "iloc", "toarray"
-_NUMBERS = frozenset({bool, int, float, complex})
+_NUMBERS = int, float, complex, np.number, np.bool_
 
 
 class ReadError(LuxError, OSError, ValueError, RuntimeError):
@@ -57,8 +57,8 @@ def is_stored(value: Any) -> bool:
     def has(name: str) -> bool:  # The class comes first, because the properties of an array in a closed file raise.
         return hasattr(kind, name) or hasattr(value, name)
 
-    # Something with a shape but no dtype is an array, unless it says how to iterate over it, as a loader does.
-    return has("shape") and (has("dtype") or not has("__iter__"))
+    # Something with a shape but no dtype is an array, unless it is a collection, as a data set of batches is.
+    return has("shape") and (has("dtype") or not (has("__iter__") or has("__len__")))
 
 
 def is_number_list(value: Any) -> bool:
@@ -106,10 +106,10 @@ def as_host_array(value: Any, *, allows_missing: bool = False) -> Any:
 
 def _plain(value: Any, allows_missing: bool) -> Any:
     """Return a value that `np.asarray` converts correctly. On its own it would drop masks, also inside a list."""
-    if isinstance(value, jax.Array):
+    if isinstance(value, (*_NUMBERS, jax.Array)):
         return value
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        if _NUMBERS.issuperset(map(type, value)):
+        if all(issubclass(kind, _NUMBERS) for kind in set(map(type, value))):
             return value
         return [_missing(allows_missing) if entry is None else _plain(entry, allows_missing) for entry in value]
 
@@ -122,7 +122,8 @@ def _plain(value: Any, allows_missing: bool) -> Any:
     if array.dtype != object:
         return array
     if array.ndim:  # NumPy gives Python objects for a data frame whose columns have several dtypes
-        return _plain(array.tolist(), allows_missing)
+        entries = np.asarray(_plain(array.ravel().tolist(), allows_missing))
+        return entries.reshape(array.shape + entries.shape[1:])
     is_unknown = (value != value) is value  # comparing an unknown value, such as `pandas.NA`, gives that value again
     return _missing(allows_missing) if is_unknown else array
 

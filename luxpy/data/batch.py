@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from luxpy.backend.forms import flatten
-from luxpy.core.inputs import as_host_tree
+from luxpy.core.inputs import as_host_tree, is_stored
 from luxpy.core.samples import sample_arrays
 from luxpy.core.trees import Tree
 from luxpy.data.checksums import checksum
@@ -31,13 +31,13 @@ class BatchSource(Source):
     """The source for one batch, which stays on the device."""
 
     epoch = 1
+    _feed: OneBatch | None
+    _kept: list[Tree] | None
 
     def __init__(self, data: Any, placement: Placement) -> None:
-        self._batch = as_batch(data)
-        self._leaves, self._form = flatten(self._batch)
+        self._data = data
         self._placement = placement
-        self._feed: OneBatch | None = None
-        self._kept: list[Tree] | None = None
+        self._read()
 
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
         if self._feed is None:
@@ -55,7 +55,14 @@ class BatchSource(Source):
         return Description(self._form, settings, {"values": checksum(self._batch)})
 
     def refresh(self) -> None:
-        self._feed = self._kept = None  # the callback may have written into a NumPy array of the batch
+        # The callback may have written into the batch or into its arrays. Arrays in files are read only once.
+        if not any(is_stored(leaf) or isinstance(leaf, Mapping) for leaf in jax.tree.leaves(self._data)):
+            self._read()
+
+    def _read(self) -> None:
+        self._batch = as_batch(self._data)
+        self._leaves, self._form = flatten(self._batch)
+        self._feed = self._kept = None
 
 
 def as_batch(data: Any) -> Tree:

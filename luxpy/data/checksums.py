@@ -35,7 +35,7 @@ def _is_readable(leaf: Any) -> bool:
 def checksums_of_data(arrays: Tree, first_batch: Callable[[], Tree]) -> dict[str, int]:
     """Return a checksum of each array in memory. For the arrays in files, only the first batch is read."""
     leaves = enumerate(jax.tree.leaves(arrays))
-    checksums = {f"array {index}": checksum(leaf) for index, leaf in leaves if not isinstance(leaf, Stored)}
+    checksums = {f"values of array {index}": checksum(leaf) for index, leaf in leaves if not isinstance(leaf, Stored)}
     if stored_in(arrays):
         checksums["first batch"] = checksum(first_batch())
     return checksums

@@ -42,11 +42,11 @@ class Stored:
         chunk_rows: The number of rows in a chunk. Reading one row of a chunk costs as much as reading the whole chunk.
     """
 
-    _allows_missing = False
+    allows_missing = False  # for a pickle of an earlier release
 
     def __init__(self, source: Any, *, allows_missing: bool = False) -> None:
         self._source = source
-        self._allows_missing = allows_missing
+        self.allows_missing = allows_missing
         with reading(source):
             self.shape = tuple(map(int, source.shape))
             self.chunk_rows = max(1, min(_rows_of_a_chunk(source), len(self)))
@@ -176,8 +176,8 @@ class Stored:
         return block
 
     def _converted(self, values: np.ndarray) -> np.ndarray:
-        array = as_host_array(values, allows_missing=self._allows_missing)
-        return array.astype(float) if self._allows_missing and array.dtype.kind in "biu" else array
+        array = as_host_array(values, allows_missing=self.allows_missing)
+        return array.astype(float) if self.allows_missing and array.dtype.kind in "biu" else array
 
     def _checked(self, values: np.ndarray) -> np.ndarray:
         """Validate and convert rows as `as_host_array` does, and check that their dtype has not changed."""

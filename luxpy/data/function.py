@@ -1,13 +1,12 @@
 """A function `data(key, step)` or `data(key, step, run)` as the data of `fit`."""
 
-import collections
 import dataclasses
+import functools
 import gc
 import itertools
 import pickle
 import random
-import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -27,7 +26,7 @@ from luxpy.data.iterable import IterableSource
 from luxpy.data.placement import Placement, placed
 from luxpy.data.protocol import MAX_STEPS, Chunk, Description, Feed, Part, Source
 
-_MOST_OBJECTS = 2000  # how many of the objects that a function refers to are searched for random generators
+_GENERATORS = np.random.BitGenerator, random.Random  # NumPy's other generators each hold a `BitGenerator`
 
 
 def key_of_step(key: jax.Array, step: Any) -> jax.Array:
@@ -53,8 +52,9 @@ class Drawn(Feed):
 class FunctionSource(Source):
     """The source for a data function, which is compiled into the step.
 
-    A trace would repeat the numbers that a generator of NumPy or Python gave while it was made. So a function that may
-    draw such numbers is not compiled, but called on the host for each step.
+    A trace would repeat the numbers that a generator of NumPy or Python gave while it was made. So `fit` calls the
+    function on the host for each step if it is seen to draw such numbers, if it cannot be traced, or if its batch
+    depends on no argument. Such a batch is either constant or drawn in another way, and no trace tells which.
     """
 
     def __init__(self, function: Any, key: jax.Array, placement: Placement) -> None:
@@ -66,118 +66,132 @@ class FunctionSource(Source):
                 "functools.partial."
             )
         self._function = placement.put(function) if is_pytree(function) else function
+        self._draw = functools.partial(_batch_from, self._function)
         self._key = key
         self._placement = placement
         self._arguments: Form | None = None
         self._feed: Drawn | None = None
         self._is_current = False  # whether the feed is sure to compute what the function computes now
-        self._is_repeatable = True  # whether the function has given no sign of drawing its own random numbers
+        self._is_repeatable = True  # whether a trace can stand for the function
         self._is_compiled = True
+        self._traces: list[Program] = []  # they stand for the first calls on the host, so that no draw is lost
         self._on_host: IterableSource | None = None
+        self._next_step = -1  # the step that `_on_host` gives its next batch for
         self._kept: list[Tree] | None = None
 
     def take(self, step: int, most: int, most_epochs: int) -> Chunk:
-        if self._on_host is None:
-            feed = self._traced()
-            if self._is_compiled:
-                return Chunk([Part(feed, (self._form,), 0, min(most, MAX_STEPS))])
-            self._on_host = IterableSource(self._calls_from(step), self._placement)
-        return self._on_host.take(step, most, most_epochs)
+        self._update()
+        if self._is_compiled:
+            assert self._feed is not None
+            return Chunk([Part(self._feed, (self._form,), 0, min(most, MAX_STEPS))])
+        chunk = self._calls_from(step).take(step, most, most_epochs)
+        self._next_step += chunk.steps
+        return chunk
 
     def validation_batches(self, run: Tree) -> list[Tree]:
-        """Return one batch, from the same key and step at every evaluation."""
+        """Return one batch, from the same key and step. It is made again only if the function's trace has changed."""
         step = jnp.zeros((), jnp.int32)
+        if self._kept is None and not self._takes_run:
+            self._kept = self._kept_batch(step)
+        self.follow(run)
+        earlier = self._feed
+        self._update()
         if self._takes_run:
-            self.follow(run)
-            feed = self._traced()
-            return [run_program(feed.draw, jax.tree.leaves((feed.key, self._placement.put(step), run)))]
-        if self._kept is None:
-            with tracing_afresh():
-                self._kept = kept([self._draw(self._key, step, None)], self._placement)
+            assert self._feed is not None
+            return [run_program(self._feed.draw, jax.tree.leaves((self._feed.key, self._placement.put(step), run)))]
+        if self._kept is None or (earlier is not None and earlier is not self._feed):
+            self._kept = self._kept_batch(step)
         return self._kept
 
     def describe(self, run: Any) -> Description:
-        form = self._batch_form(run)
-        checksums = {"trace": checksum_of_program(self._traced().draw)} if self._is_repeatable else {}
-        return Description(form, {"kind": "function"}, checksums)
+        self.follow(run)
+        self._update()
+        if self._feed is None or not self._is_repeatable:
+            description = self._calls_from(int(run.step)).describe(run)
+            return description._replace(settings=description.settings | {"kind": "function"})
+        return Description(self._form, {"kind": "function"}, {"trace": checksum_of_program(self._feed.draw)})
 
     def follow(self, run: Any) -> None:
         _, arguments = flatten((self._key, run.step, run if self._takes_run else None))
         if arguments != self._arguments:
             self._arguments = arguments
             self._feed = None
+            self._is_current = False
 
     def refresh(self) -> None:
         self._is_current = False
-        self._kept = None
+        self._traces.clear()
 
-    def _batch_form(self, run: Any) -> Form:
-        self.follow(run)
-        self._traced()
-        return self._form
+    def _kept_batch(self, step: jax.Array) -> list[Tree]:
+        with tracing_afresh():
+            return kept([self._draw(self._key, step, None)], self._placement)
 
-    def _draw(self, key: jax.Array, step: jax.Array, run: Any) -> Tree:
-        batch = self._function(key, step) if run is None else self._function(key, step, run=run)
-        return as_host_tree(batch)
+    def _calls_from(self, step: int) -> IterableSource:
+        """Return a source that calls the function on the host, beginning at `step`."""
+        if self._on_host is None or step != self._next_step:
+            self._on_host = IterableSource(_calls(self._draw, self._traces, self._key, step), self._placement)
+            self._next_step = step
+        return self._on_host
 
-    def _calls_from(self, first_step: int) -> Iterator[Tree]:
-        for step in itertools.count(first_step):
-            with tracing_afresh():
-                batch = self._draw(key_of_step(self._key, step), jnp.int32(step), None)
-            yield batch
+    def _update(self) -> None:
+        """Trace the function if it has not been traced since the last callback, and choose where to call it."""
+        if self._is_current or not self._is_repeatable:
+            return
+        states = _states_of(self._generators)
+        try:
+            traces = [self._trace()]
+        except Exception:  # it may need a value, as `default_rng(int(step))` does; a real error recurs on the host
+            if self._takes_run:
+                raise
+            self._is_repeatable = self._is_compiled = False
+            return
+        self._is_current = True
+        self._is_repeatable = states == _states_of(self._generators)
+        if self._is_repeatable and self._feed is not None and is_same(traces[0], self._feed.draw):
+            return
+        if self._is_repeatable:  # a generator that the function makes for itself shows only in a second trace
+            traces.append(self._trace())
+            self._is_repeatable = not differs(*traces)
 
-    def _traced(self) -> Drawn:
-        """Return the feed. The function is traced first if it has not been, or if a callback has run since."""
-        if self._feed is None or not self._is_current:
-            draw = self._first_trace() if self._feed is None else self._trace()
-            if self._feed is None or not is_same(draw, self._feed.draw):
-                self._feed = Drawn(placed(draw, self._placement), self._placement.put(self._key), self._takes_run)
-                _, self._form = flatten(draw.code.outputs)
-            self._is_current = True
-        return self._feed
-
-    def _trace(self) -> Program:
-        assert self._arguments is not None
-        return snapshot(self._draw, *self._arguments.example())
-
-    def _first_trace(self) -> Program:
-        """Trace the function, and find out whether it draws its own random numbers.
-
-        It does if tracing advances a generator, or if a second trace differs. Either sign alone misses some functions.
-        """
-        generators = _generators_of(self._function)
-        states = _states_of(generators)
-        draw = self._trace()
-        self._is_repeatable = states == _states_of(generators) and not differs(draw, self._trace())
-        if self._takes_run and not self._is_repeatable:
+        if self._is_repeatable:
+            self._use(traces[0])
+        elif self._takes_run:
             raise StructureError(
                 "expects a data function with a `run` parameter to take all its random numbers from `key`, but it "
                 "also draws with NumPy's or Python's generator. fit compiles such a function, so every step would get "
                 "the same draws. Use jax.random with `key` instead."
             )
-        # A batch that depends on no argument is either constant or drawn in another way, and no trace tells which.
-        self._is_compiled = self._takes_run or (self._is_repeatable and any(draw.reads()))
-        return draw
+        self._is_compiled = self._takes_run or (self._is_repeatable and any(traces[0].reads()))
+        self._traces[:] = [] if self._is_compiled else traces
+
+    def _trace(self) -> Program:
+        assert self._arguments is not None
+        return snapshot(self._draw, *self._arguments.example())
+
+    def _use(self, draw: Program) -> None:
+        self._feed = Drawn(placed(draw, self._placement), self._placement.put(self._key), self._takes_run)
+        _, self._form = flatten(draw.code.outputs)
+
+    @functools.cached_property
+    def _generators(self) -> list[Any]:
+        """Every random generator in this process, since the function may reach any of them."""
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _GENERATORS)}
+        return [found for found in objects if type(found) in kinds]
 
 
 def _states_of(generators: list[Any]) -> bytes:
-    """Return the states of these generators, and of the global generators of NumPy and Python."""
-    return pickle.dumps((generators, np.random.get_state(), random.getstate()))
+    states = [random.Random.getstate(each) if isinstance(each, random.Random) else each.state for each in generators]
+    return pickle.dumps(states)
 
 
-def _generators_of(function: Any) -> list[Any]:
-    """Return the random generators among the nearest objects that a function refers to."""
-    waiting = collections.deque([function])
-    seen: dict[int, Any] = {}
-    while waiting and len(seen) < _MOST_OBJECTS:
-        value = waiting.popleft()
-        if id(value) in seen or isinstance(value, type | types.ModuleType):
-            continue
-        seen[id(value)] = value
-        if isinstance(value, types.FunctionType):  # of its globals, it refers only to those that it names
-            named = [value.__globals__.get(name) for name in value.__code__.co_names]
-            waiting.extend([*named, value.__closure__, value.__defaults__, value.__kwdefaults__])
-        else:
-            waiting.extend(gc.get_referents(value)[:_MOST_OBJECTS])
-    kinds = np.random.Generator, np.random.RandomState, random.Random
-    return [value for value in seen.values() if isinstance(value, kinds) and not isinstance(value, random.SystemRandom)]
+def _batch_from(function: Any, key: jax.Array, step: jax.Array, run: Any) -> Tree:
+    return as_host_tree(function(key, step) if run is None else function(key, step, run=run))
+
+
+def _calls(draw: Callable[..., Tree], traces: list[Program], key: jax.Array, first_step: int) -> Iterator[Tree]:
+    """Yield the batch for each step. The first batches come from `traces`, which are removed from that list."""
+    for step in itertools.count(first_step):
+        with tracing_afresh():
+            batch = (traces.pop(0) if traces else draw)(key_of_step(key, step), jnp.int32(step), None)
+        yield batch

@@ -283,6 +283,10 @@ class _LoaderSource(Source):
         checksums = checksums_of_data(loader._arrays, lambda: loader._read(loader._arrays, loader._rows(0, 1)))
         return Description(self._forms[0], settings, checksums)
 
+    def refresh(self) -> None:
+        vars(self).pop("_arrays", None)  # the callback may have written into a NumPy array, so it is copied again
+        self._kept = None
+
     def reads_ahead(self) -> bool:
         return True
 

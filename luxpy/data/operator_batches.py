@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.backend.forms import Form, flatten
+from luxpy.backend.forms import flatten
 from luxpy.backend.leaves import is_concrete
-from luxpy.backend.programs import Program
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.checks.values import check_values
@@ -121,10 +120,10 @@ class OperatorBatches:
 
         convert = _on_host if check_flag("stream", stream) else _on_device
         u = jax.tree.map(convert, u, is_leaf=lambda node: isinstance(node, list))
-        y = convert(y)
+        y = convert(y if mask is None else _with_nan_for_missing(y))
         if isinstance(s, Padded):
             s, mask = s.values, s.mask
-        s = convert(s)
+        s = convert(s if mask is None else _with_nan_for_missing(s))
         _check_shapes([leaf.shape for leaf in jax.tree.leaves(u)], y.shape, s.shape)
         self._sizes = _batch_size("functions", functions, s.shape[0]), _batch_size("points", points, s.shape[1])
 
@@ -190,16 +189,15 @@ class _DeviceSource(FunctionSource):
     def describe(self, run: Any) -> Description:
         arrays = self._function._arrays
         choice = [self._function._sizes, arrays.s.shape[:2]]
-        form = self._batch_form(run)
-        settings = {"kind": "OperatorBatches", "choice of batches": str(choice), "shapes": form.shapes}
+        self.follow(run)
+        self._update()
+        settings = {"kind": "OperatorBatches", "choice of batches": str(choice), "shapes": self._form.shapes}
         data = arrays.u, arrays.y, arrays.s, arrays.mask
-        return Description(form, settings, checksums_of_data(data, lambda: self._function(self._key)))
+        return Description(self._form, settings, checksums_of_data(data, lambda: self._function(self._key)))
 
-    def refresh(self) -> None:
-        pass
-
-    def _first_trace(self) -> Program:
-        return self._trace()
+    def _update(self) -> None:
+        if self._feed is None:
+            self._use(self._trace())
 
 
 class _StreamedSource(_DeviceSource):
@@ -229,8 +227,8 @@ class _StreamedSource(_DeviceSource):
     def reads_ahead(self) -> bool:
         return True
 
-    def _batch_form(self, run: Any) -> Form:
-        return self._form
+    def _update(self) -> None:
+        """Nothing is traced."""
 
     def _read(self, step: int, count: int) -> Tree:
         """Read the batches for `count` steps beginning at `step`."""
@@ -264,6 +262,15 @@ def _on_host(value: Any) -> Any:
     """Convert a value to a NumPy array. An array in a file stays there."""
     value = as_stored(value)
     return value if isinstance(value, Stored) else np.asarray(as_host_array(value))
+
+
+def _with_nan_for_missing(value: Any) -> Any:
+    """Let the missing entries of an array of floats become NaN. They are harmless where the mask leaves them out."""
+    value = as_stored(value)
+    if not isinstance(value, Stored):
+        return as_host_array(value, allows_missing=True)
+    value.allows_missing = value.dtype.kind == "f"
+    return value
 
 
 def _check_shapes(u_shapes: list[tuple[int, ...]], y_shape: tuple[int, ...], s_shape: tuple[int, ...]) -> None:

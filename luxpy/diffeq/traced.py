@@ -11,7 +11,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from luxpy.backend.fingerprint import WITH_CUSTOM_RULES
 from luxpy.backend.jaxprs import all_equations, body_of
@@ -44,8 +43,7 @@ class TracedField:
     @property
     def reads_time(self) -> bool:
         """Whether the result depends on `t`, which is so if `t` is still used after dead code is removed."""
-        _, is_input_used = dce_jaxpr(self.code.jaxpr, [True])
-        return is_input_used[-1]
+        return Program(self.code, self.arrays).reads()[-1]
 
     @property
     def has_custom_vjp(self) -> bool:

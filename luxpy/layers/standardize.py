@@ -148,7 +148,9 @@ def _check_dtype(mean: np.ndarray, std: np.ndarray, dtype: DTypeLike) -> None:
     """Raise if `dtype` has too little precision or too little range for data with these statistics."""
     info = jnp.finfo(dtype)
     # A `std` of exactly 1 marks a constant feature, which has no variation to resolve.
-    unresolved = (std != 1) & (std < _LEAST_STEPS * float(info.eps) * np.abs(mean))
+    _, exponent = np.frexp(mean)
+    spacing = np.where(mean == 0, 0, np.ldexp(float(info.eps), exponent - 1))  # between the numbers near the mean
+    unresolved = (std != 1) & (std < _LEAST_STEPS * spacing)
     if unresolved.any():
         raise DTypeError(
             f"Standardize expects statistics that {jnp.dtype(dtype)} can resolve, but got a mean of "

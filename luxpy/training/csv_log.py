@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from luxpy.checkpoint.atomic import FilePath, check_path, replacing
+from luxpy.checkpoint.atomic import FilePath, check_path, replacing, taking_turns
 from luxpy.core.errors import ArgumentError, naming
 from luxpy.training.history import History
 from luxpy.training.step import TrainState
@@ -63,7 +63,10 @@ class CSVLog:
         has_several_hosts = not getattr(run.step, "is_fully_addressable", True)
         if has_several_hosts and jax.process_index() != 0:
             return
-        row = _last_row(history)
+        with taking_turns(self._path):  # other trainings may be writing to the same file
+            self._add(_last_row(history), history)
+
+    def _add(self, row: _Row, history: History) -> None:
         can_append = history is self._history and row.keys() <= set(self._columns) and self._path.exists()
         if can_append:
             with self._path.open("a", newline="", encoding="utf-8") as file:

@@ -18,7 +18,7 @@ from luxpy.core.errors import DTypeError, ShapeError, StructureError
 from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree, describe, dotted, named_leaves, structure_of
 from luxpy.core.value import show
-from luxpy.losses.base import Loss
+from luxpy.losses.base import Loss, call_with_target
 
 _FORM = "`objective(model, params, state, batch) -> (loss, state, aux)`"
 FAILED_SOLVE = (
@@ -51,11 +51,15 @@ def evaluate(
     `make_key` is called only if the objective takes a random key.
     """
     batch = unshare(batch)
+    function = getattr(objective, "value", None)
+    if isinstance(function, jax.stages.Wrapped) and hasattr(function, "__wrapped__"):
+        # `jax.jit` rebuilds the state, and so hides from the check below which state the objective returns.
+        jax.eval_shape(lambda: evaluate(Static(function.__wrapped__), model, params, state, batch, make_key))
     with full_precision(), outdated_states() as outdated:
         if isinstance(objective, Loss):
             x, target = split_batch(batch)
             prediction, new_state = model(x, params, state)
-            result: Any = objective(prediction, target), new_state, {}
+            result: Any = call_with_target(objective, prediction, target), new_state, {}
         else:
             keywords = {"key": make_key()} if takes_key(objective) else {}
             result = objective.value(model, params, state, batch, **keywords)

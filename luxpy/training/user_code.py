@@ -17,7 +17,7 @@ import numpy as np
 from luxpy.backend.equality import Static
 from luxpy.backend.fingerprint import WITH_CUSTOM_RULES
 from luxpy.backend.jaxprs import all_equations
-from luxpy.backend.programs import Program, is_same, snapshot
+from luxpy.backend.programs import Program, closure_of, is_same, snapshot
 from luxpy.core.trees import Tree
 from luxpy.core.value import FrozenDict, Value
 from luxpy.training import optimizers
@@ -67,15 +67,8 @@ def _parts_of(value: Any) -> list[Any] | None:
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, types.FunctionType) and value.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        return [_contents(cell) for cell in value.__closure__ or ()]  # such as the `update` of an optax optimizer
+        return closure_of(value)  # such as the `update` of an optax optimizer
     return None
-
-
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable was never assigned
-        return None
 
 
 class Watch:

@@ -191,3 +191,10 @@ def test_an_array_that_lists_the_length_of_each_chunk_is_read_in_long_pieces():
 
     assert_close(np.vstack(list(lux.DataLoader(Uneven(), 1))), X)
     assert len(Uneven.reads) == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_operator_batches_take_missing_values_that_their_mask_leaves_out(stream, netcdf4):
+    for s in with_gaps(netcdf4):
+        batches = lux.OperatorBatches(X, np.ones((3, 1)), s, mask=~IS_MISSING, stream=stream)
+        assert_close(MSE(X + 1, batches(jnp.zeros(2, np.uint32))[1]), 1)

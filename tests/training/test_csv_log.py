@@ -1,5 +1,7 @@
 """What `CSVLog` writes, as the csv module reads it."""
 
+import concurrent.futures
+import copy
 import csv
 import shutil
 
@@ -116,3 +118,25 @@ def test_a_second_training_with_the_same_losses_keeps_the_rows_of_the_first(tmp_
     for validation in (0.5, 0.7):
         train(tmp_path / "log.csv", 4, validation=validation)
     assert column(tmp_path / "log.csv", "step") == [2, 4, 2, 4]
+
+
+def test_branches_from_one_checkpoint_keep_their_rows(tmp_path):
+    log = tmp_path / "log.csv"
+    train(log, 2, checkpoint=tmp_path / "job")
+    for rate in "0.2", "0.3":
+        run = RUN.replace(optimizer=optax.sgd(float(rate)))
+        train(log, 4, run, checkpoint=shutil.copy(tmp_path / "job", tmp_path / rate), resume=True)
+    assert column(log, "step") == [2, 4, 4]
+
+
+def test_trainings_that_write_at_the_same_time_lose_no_row(tmp_path):
+    _, history = lux.fit(RUN, objective, 1.0, steps=1)
+
+    def first_row(number):
+        other = copy.copy(history)
+        other._id = number
+        lux.CSVLog(tmp_path / "log.csv")(RUN, other)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(first_row, range(40)))
+    assert sorted(column(tmp_path / "log.csv", "run_id")) == list(range(40))

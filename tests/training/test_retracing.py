@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import operator
 import types
 import weakref
 
@@ -212,25 +213,33 @@ def test_a_value_that_a_callback_changes_is_used_from_then_on(name, monkeypatch)
     assert_close(-np.diff(history.aux["params"]), np.array(FACTORS), 1e-4)
 
 
-@pytest.mark.parametrize("place", ["model", "loss", "function", "constant function", "batch", "loader", "optimizer"])
+@pytest.mark.parametrize(
+    "place", ["model", "loss", "function", "constant function", "batch", "dict", "rows", "loader", "optimizer"]
+)
 def test_a_callback_may_change_a_value_in_any_part_of_the_training(place, monkeypatch):
     x, change = np.ones((1, 1)), annealing(monkeypatch)
     kinds = {
         "function": lambda key, step: (jnp.full((1, 1), NOW.factor + 0 * step), x),
         "constant function": lambda key, step: (NOW.factor * x, x),
+        "dict": ({"x": x}, x),
+        "rows": lux.DataLoader((x, x)),
         "loader": lux.DataLoader((np.ones((3, 1)), np.ones((3, 1))), 2),
     }
     data = kinds.get(place, (x, x))
-    model = lux.Chain(lux.Dense(1, 1, use_bias=False), times_factor if place in ("model", "loader") else lux.identity)
+    last = times_factor if place in ("model", "loader") else lux.identity
+    model = lux.Chain(lux.Dense(1, 1, use_bias=False), last)
+    if place == "dict":
+        model = lux.Chain(layer_0=operator.itemgetter("x"), layer_1=model[0])
     objective = lux.Loss(lambda y, _: times_factor(y) if place == "loss" else y)
     optimizer = optax.sgd(lambda _: NOW.factor if place == "optimizer" else 1.0)
-    params = {"layer_1": {"weight": [[0.0]]}, "layer_2": {}}
+    params, state = jax.tree.map(jnp.zeros_like, lux.setup(0, model))
 
     def callback(run, history):
         change(run, history)
-        x[:] = NOW.factor if place == "batch" else 1
+        x[:] = NOW.factor if place in ("batch", "rows") else 1
+        kinds["dict"][0]["x"] = NOW.factor * np.ones((1, 1))
 
-    run = lux.TrainState.create(model, params, lux.setup(0, model)[1], optimizer)
+    run = lux.TrainState.create(model, params, state, optimizer)
     run, history = lux.fit(run, objective, data, steps=4, validation=data, evaluate_every=1, callbacks=callback)
     assert run.params["layer_1"]["weight"] == -sum(FACTORS)
     assert_close(history.validation["loss"], -np.cumsum(FACTORS) * (1 if place == "optimizer" else np.array(FACTORS)))
@@ -242,7 +251,7 @@ def test_an_equal_trace_is_not_compiled_again_and_only_a_users_callback_causes_a
     def objective(model, params, state, batch):
         traces.append(1)
         jax.debug.callback(lambda: None)
-        return MSE(model(batch[0], params, state)[0], batch[1]), state, {}
+        return by_callback(MSE(model(batch[0], params, state)[0], batch[1])), state, {}
 
     def counts(steps, callback):
         traces.clear(), compilations.clear()
@@ -254,6 +263,10 @@ def test_an_equal_trace_is_not_compiled_again_and_only_a_users_callback_causes_a
     counts(1, log)
     assert (counts(5, log) - counts(2, log)).tolist() == [0, 0]
     assert (counts(5, print) - counts(2, print)).tolist() == [2 * 3, 0]  # once for training, once for validation
+
+
+def test_a_search_does_not_take_a_new_lambda_for_a_change():
+    assert lux.minimize(by_callback, 1.0, optax.sgd(1.0), maxiters=3, callback=lambda *_: None).params == -2
 
 
 def test_built_in_parts_are_not_traced_again(monkeypatch):

@@ -187,7 +187,7 @@ def fit(
                 if not schedule.has_ended(history):  # with no step to make, no batch may be taken from the data
                     identity.add_training(given, source, dispatcher)
                 if held_out:
-                    identity.add_data("validation data", held_out.source.describe(given.replace(step=np.int32(0))))
+                    identity.add_validation(given, held_out.source)
                 if saved := file.open(given, identity):
                     standing, history = saved
                     schedule = schedule.resumed(history)

@@ -43,8 +43,9 @@ class Batchwise:
         if self._is_rehearsal:
             return jax.tree.map(_zeros_like, self.shapes(batch))
         result, changes = self._compiled(self._state, self._run, self._placement.as_argument(batch))
-        pairs = zip(jax.tree.leaves(self._state), changes, strict=True)
-        self._state = structure_of(self._state).unflatten(old if new is None else new for old, new in pairs)
+        if any(new is not None for new in changes):
+            pairs = zip(jax.tree.leaves(self._state), changes, strict=True)
+            self._state = structure_of(self._state).unflatten(old if new is None else new for old, new in pairs)
         return result
 
     def shapes(self, batch: Tree) -> Tree:

@@ -108,8 +108,9 @@ class Checkpoint:
             saved.runs.append({"step": int(given.step), "hyperparams": {}, "checksums": {}})
         standing = self._reconciled(given, standing, saved.runs)
 
-        if set(self._changes) - {UPDATE}:  # another training takes the file over
+        if self._changes:  # the logged rows after the saved step belong to the training as it was
             history._id = History()._id
+        if set(self._changes) - {UPDATE}:  # another training takes the file over
             identity.runs = saved.runs
         else:
             facts = saved.settings | identity.settings, saved.checksums | identity.checksums
@@ -135,7 +136,11 @@ class Checkpoint:
                     'Read it with lux.load, and pass `resume="anyway"` to continue without it.',
                 )
             has_best = False
-        tree = load(self.path, like={"run": like, "best": like if has_best else ..., "standing": ..., "history": ...})
+        try:
+            tree = load(self.path, {"run": like, "best": like if has_best else ..., "standing": ..., "history": ...})
+        except CheckpointError as error:
+            error.add_note("Here `like` is the run passed to fit. A run with other arrays needs a new checkpoint.")
+            raise
 
         tree["standing"].pop("epochs", None)  # only files of version 0.1.0 have it; `catch_up` counts the epochs again
         last = ready_to_train(tree["run"], self._placement)
@@ -201,8 +206,8 @@ class Checkpoint:
             raise self._error(
                 f"to come from this training, but they differ in the {UPDATE}, and no step remains in which that "
                 "change could take effect",
-                "To train from the start, pass a new path for `checkpoint`. To train further, increase `steps`, "
-                '`epochs` or `patience`. To get the saved result, pass `resume="anyway"`.',
+                f"The saved training was ended by `{history.stop_reason}`. To train from the start, pass a new path "
+                'for `checkpoint`. To get the saved result, pass `resume="anyway"`.',
             )
 
     def _check_writable(self) -> None:

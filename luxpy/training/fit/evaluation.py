@@ -90,6 +90,18 @@ class Evaluation:
             warn(f"The monitored value {self._name!r} is nan, which `patience` counts as no improvement.")
         return self._sign * value
 
+    def score_again(self, run: TrainState, *, is_outdated: bool) -> float | None:
+        """Return the score of a saved run, since a metric may have been redefined.
+
+        The user's `evaluate` may be slow or have side effects. So a value from that function is measured again only if
+        it `is_outdated` for certain, and the result is otherwise None.
+        """
+        if is_outdated:
+            return self.score(self(run))
+        values, aux = self._validation(run) if self._validation else ({}, {})
+        known = values if self._evaluate else aux | values  # `evaluate` may give a value in place of an aux
+        return self.score(known) if self._name in known else None
+
     def check_history(self, history: History) -> None:
         """Raise if `patience` had nothing to follow, because no evaluation gave a usable monitored value."""
         values = history.validation.get(self._name)

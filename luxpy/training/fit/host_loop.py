@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from luxpy.core.errors import CheckpointError, DivergenceError, StructureError, attach
-from luxpy.data.checksums import checksum
 from luxpy.data.placement import Placement
 from luxpy.data.protocol import Chunk, Source
 from luxpy.training import optimizers
@@ -71,16 +70,17 @@ class HostLoop:
         return self.standing.best or self.standing.run
 
     def _begin(self) -> None:
-        """Give `patience` its first value: that of the run passed in, or that of a saved best run if it is outdated."""
+        """Give `patience` its first value: that of the run passed in, or that of the saved best run."""
         standing = self.standing
         self.source.follow(standing.run)
         if self.evaluation is None or self.schedule.patience == NEVER:
             return
         if not (self.checkpoint and self.checkpoint.is_resumed):
             self._settle(self._evaluated(standing, self.evaluation)._replace(stale=0))
-        elif self.checkpoint.has_outdated_score and standing.best is not None:
-            score = self.evaluation.score(self.evaluation(standing.best))
-            self._settle(standing.without_best() if math.isnan(score) else standing._replace(best_loss=score))
+        elif standing.best is not None:
+            score = self.evaluation.score_again(standing.best, is_outdated=self.checkpoint.has_outdated_score)
+            if score is not None:
+                self._settle(standing.without_best() if math.isnan(score) else standing._replace(best_loss=score))
 
     def _settle(self, standing: Standing) -> None:
         """Take a snapshot at a moment when the run and the history agree.
@@ -268,7 +268,7 @@ def has_users_callback(callbacks: list[Callback]) -> bool:
 
 
 def _have_equal_params(a: TrainState, b: TrainState) -> bool:
-    return checksum(a.params) == checksum(b.params)
+    return all(map(jax.numpy.array_equal, jax.tree.leaves(a.params), jax.tree.leaves(b.params)))
 
 
 def _shapes(run: TrainState) -> list[tuple[int, ...]]:

@@ -4,6 +4,7 @@ Each fact has a name `"topic: detail"`. Two trainings differ in a topic if they 
 different values. A fact that only one of them has is no difference.
 """
 
+import contextlib
 import dataclasses
 import os
 import platform
@@ -15,18 +16,18 @@ import jaxlib
 import numpy as np
 import optax
 
+from luxpy.backend.forms import Form, flatten
 from luxpy.backend.leaves import numbers_of
 from luxpy.backend.programs import trace
-from luxpy.core.samples import unshare
+from luxpy.core.calls import Call, Frame, intercepting
+from luxpy.core.trees import Tree
 from luxpy.data.checksums import checksum, checksum_of_program, stable_text
 from luxpy.data.placement import Placement
-from luxpy.data.protocol import Description, Source
+from luxpy.data.protocol import Source
 from luxpy.kernels import native_status
-from luxpy.losses.base import Loss
 from luxpy.training import optimizers
 from luxpy.training.fit.dispatch import Dispatcher
-from luxpy.training.objective import split_batch
-from luxpy.training.step import TrainState
+from luxpy.training.step import TrainState, objective_at
 
 UPDATE = "objective or optimizer"  # the one topic that may change when a training resumes
 # The names under which the checkpoints of versions 0.1.0 and 0.2.0 store some of the settings.
@@ -66,20 +67,22 @@ class Identity:
             settings.pop("model: repr", None)
         return cls({}, settings, {}, [] if start is None else [_without_checksums(start)])
 
-    def add_data(self, topic: str, data: Description) -> None:
-        """Add the facts about the training data or the validation data."""
-        self.settings |= {f"{topic}: {name}": value for name, value in data.settings.items()}
-        self.checksums |= {f"{topic}: {name}": value for name, value in data.checksums.items()}
+    def add_validation(self, run: TrainState, source: Source) -> None:
+        """Add the values of the validation data. Its settings, such as the batch size, do not affect the results."""
+        data = source.describe(run.replace(step=np.int32(0)))
+        self.checksums |= {f"validation data: {name}": value for name, value in data.checksums.items()}
 
     def add_training(self, run: TrainState, source: Source, dispatcher: Dispatcher) -> None:
         """Add the training data, and the traces on its first batch. They show what no repr does, such as a lambda."""
         data = source.describe(run)
-        self.add_data("data", data)
-        name = f"trace on {data.form.shapes}"
-        self.checksums[f"{UPDATE}: {name}"] = checksum_of_program(dispatcher.step(run, data.form))
-        if isinstance(dispatcher.objective, Loss):  # a user's objective does not declare the model's input
-            x, _ = split_batch(unshare(data.form.example()))
-            self.checksums[f"model: {name}"] = checksum_of_program(trace(run.model, x, run.params, run.state))
+        self.settings |= {f"data: {name}": value for name, value in data.settings.items()}
+        self.checksums |= {f"data: {name}": value for name, value in data.checksums.items()}
+        self.checksums[f"{UPDATE}: trace on {data.form.shapes}"] = checksum_of_program(dispatcher.step(run, data.form))
+        with contextlib.suppress(Exception):  # a model that cannot be traced alone is still told by its repr
+            arguments = _first_call(run, dispatcher, data.form.example())
+            self.checksums[f"model: trace on {arguments.shapes}"] = checksum_of_program(
+                trace(run.model, *arguments.example())
+            )
 
     def comparable_in(self, environment: dict[str, str]) -> Self:
         """Return the identity without the facts that would have other values in `environment`."""
@@ -96,8 +99,27 @@ class Identity:
 
     def differences(self, other: "Identity") -> list[str]:
         """Return the topics in which two identities differ. The runs are not compared."""
-        names = differing(self.settings, other.settings) + differing(self.checksums, other.checksums)
-        return list(dict.fromkeys(name.partition(":")[0] for name in names))
+        topics: dict[str, str] = {}
+        for name in differing(self.settings, other.settings) + differing(self.checksums, other.checksums):
+            topic, _, detail = name.partition(": ")
+            topics.setdefault(topic, f"{topic} ({detail})" if topic.endswith("data") else topic)
+        return list(topics.values())
+
+
+def _first_call(run: TrainState, dispatcher: Dispatcher, batch: Tree) -> Form:
+    """Return the form of the input, params and state with which the objective first calls the model."""
+    forms = []
+
+    def note(frame: Frame, call: Call) -> tuple[Any, Tree]:
+        if frame.layer is run.model:
+            forms.append(flatten((frame.x, frame.params, frame.state))[1])
+        return call(frame.x, frame.params, frame.state)
+
+    with intercepting(note):
+        trace(
+            lambda run, batch: objective_at(run, dispatcher.objective, batch, dispatcher.seed, run.params), run, batch
+        )
+    return forms[0]
 
 
 def differing(a: dict[str, Any], b: dict[str, Any]) -> list[str]:

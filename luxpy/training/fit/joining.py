@@ -55,6 +55,12 @@ class Combine:
 
 def combined(rule: Any, values: Sequence[Any], counts: Sequence[float]) -> np.ndarray:
     """Combine the values of the batches by a rule. `counts` are the weights of a mean."""
+    shapes = sorted(set(map(np.shape, values)))
+    if len(shapes) > 1:
+        raise ShapeError(
+            f"expects a value of one shape from every validation batch, to combine them by {rule!r}, but got shapes "
+            f"{shapes[:4]}. Reduce the value to a scalar."
+        )
     return _RULES[rule](np.asarray(values, np.float64), counts)
 
 
@@ -94,7 +100,8 @@ def sample_count(batch: Tree) -> int:
     if len({shape[0] for shape in shapes}) > 1:
         raise ShapeError(
             "expects the arrays of a validation batch to have the same length on their first axis, but got shapes "
-            f"{shapes}. If all samples need the whole of an array, such as query points, wrap that array in lux.Shared."
+            f"{shapes}. Wrap each array that has no axis of samples, such as query points, in lux.Shared. If such an "
+            "array differs between the batches, also pass `combine`."
         )
     return shapes[0][0] if shapes else 1
 

@@ -64,6 +64,11 @@ class MetricValues:
         self._counts: list[int] = []
         self._axes: list[int | None] = []
 
+    @property
+    def compares_outputs(self) -> bool:
+        """Whether the last evaluation joined an output without samples, which only its real values can decide."""
+        return self.must_join and None in self._axes
+
     def add(self, batch: Tree) -> None:
         """Keep the prediction and the target of the next batch."""
         x, target = split_batch(batch)
@@ -85,7 +90,7 @@ class MetricValues:
                 raise undeclared(names, reason) from None
         if self._is_rehearsal:
             if "loss" in self._metrics:
-                trace(lambda *pair: check_scalar(self._metrics["loss"](*pair)), *unshare(pairs[0]))
+                trace(lambda *pair: check_scalar(call_with_target(self._metrics["loss"], *pair)), *unshare(pairs[0]))
             return dict.fromkeys(self._metrics)
 
         values = {}
@@ -146,7 +151,7 @@ class MetricValues:
         except Exception:  # a model that is built for a fixed number of samples may raise any error
             grown = []
         if not any(map(len, grown)):  # then every output follows luxpy's rule, which puts the samples first
-            return [0] * len(shapes)
+            return [0 if shape else None for shape in shapes]
         return [int(axes[0]) if len(axes) else None for axes in grown]
 
 
@@ -161,7 +166,10 @@ def _adds_up(metric: Any) -> bool:
 def _joined_along(axis: int | None, column: tuple[Any, ...]) -> Any:
     """Join the nodes of one column along `axis`. If `axis` is None, they must all be equal."""
     if axis is None:
-        return unshare(joined([Shared(node) for node in column]))
+        try:
+            return unshare(joined([Shared(node) for node in column]))
+        except CannotJoin:
+            raise CannotJoin("an output of the model has no axis of samples, and differs between them") from None
     if axis == 0:
         return joined(column)
     whole = joined([_moved(node, axis, 0) for node in column])

@@ -24,7 +24,7 @@ from luxpy.data.protocol import Source
 from luxpy.losses.base import Loss
 from luxpy.training import seeds
 from luxpy.training.fit.batchwise import Batchwise
-from luxpy.training.fit.joining import CannotJoin, Combine, combined, joined, sample_count, undeclared
+from luxpy.training.fit.joining import CannotJoin, Combine, combined, joined, sample_count, sample_shapes, undeclared
 from luxpy.training.fit.metrics import Metrics, MetricValues, check_metrics
 from luxpy.training.objective import evaluate, named_aux
 from luxpy.training.step import TrainState
@@ -65,10 +65,16 @@ class Validation:
         Return the names that an evaluation will give, or None if they are not known yet.
         """
         must_join = any(part.must_join for part in self._parts)
-        if not (must_join or self.source.can_look_ahead):
-            return self._main_names if isinstance(self._objective, Loss) else None
-        batches = itertools.islice(self.source.validation_batches(run), None if must_join else 1)
-        return list(self._measure(run, batches, is_rehearsal=True))
+        if must_join or self.source.can_look_ahead:
+            batches = itertools.islice(self.source.validation_batches(run), None if must_join else 2)
+            names = list(self._measure(run, batches, is_rehearsal=True))
+            if any(part.compares_outputs for part in self._parts):
+                self(run)
+            return names
+        if not isinstance(self._objective, Loss):
+            return None
+        self._combine.check_names(self._main_names)
+        return self._main_names
 
     def __call__(self, run: TrainState) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return two dicts: the loss together with the metrics, and the objective's scalar aux."""
@@ -119,6 +125,7 @@ class _ObjectiveValues:
     ) -> None:
         self._combine = combine
         self.must_join = combine.default is None
+        self.compares_outputs = False
         make_key = functools.partial(seeds.for_validation_objective, key)
         self.model = Batchwise(functools.partial(_scalars, objective, taken, make_key), placement)
 
@@ -130,7 +137,8 @@ class _ObjectiveValues:
         self._outlines: list[Tree] = []  # each batch with its shapes, but without its data
         self._undeclared: list[str] = []
         self._batches: list[Tree] = []  # kept only if some value is undeclared
-        self._bytes = 0
+        self._samples = 0
+        self._sample_bytes = 0.0  # of the largest sample, to which `Padded` sequences are padded
 
     def add(self, batch: Tree) -> None:
         """Measure the next batch, or keep it for joining."""
@@ -148,8 +156,10 @@ class _ObjectiveValues:
 
     def _keep(self, batch: Tree) -> None:
         self._batches.append(batch)
-        self._bytes += size_in_bytes(sample_arrays(batch))
-        if len(self._batches) > 1 and self._bytes > MAX_JOINED_BYTES:
+        count = max((shape[0] for shape in sample_shapes(batch)), default=0)
+        self._samples += count
+        self._sample_bytes = max(self._sample_bytes, size_in_bytes(sample_arrays(batch)) / max(count, 1))
+        if len(self._batches) > 1 and self._samples * self._sample_bytes > MAX_JOINED_BYTES:
             raise undeclared(self._undeclared, f"together they take more than {MAX_JOINED_BYTES // 2**20} MiB")
 
     def finish(self) -> dict[str, Any]:

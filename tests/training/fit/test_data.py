@@ -5,6 +5,7 @@ import gc
 import itertools
 import pathlib
 import random
+import sys
 import tempfile
 import weakref
 
@@ -41,6 +42,11 @@ class Reshuffling:
 
 
 class Indexed:
+    shape = (22, 3)  # which does not make it an array
+
+    def __len__(self):
+        return 3
+
     def __getitem__(self, index):
         return BATCHES[index]
 
@@ -191,6 +197,8 @@ COINS = {
     "no key": lambda key, step: np.float32(np.random.default_rng().integers(2)),
     "global generator": lambda key, step: GENERATOR.integers(2) + 0 * jax.random.normal(key),
     "own generator": functools.partial(lambda rng, key, step: rng.randint(0, 1) + 0.0 * step, random.Random(0)),
+    "generator in a module": lambda key, step: sys.modules[__name__].GENERATOR.integers(2) + 0.0 * step,
+    "seeded by the step": lambda key, step: np.float32(np.random.default_rng(int(step)).integers(2)),
     "numpy": lambda key, step: np.random.randint(2) + 0.0 * step,
     "python": lambda key, step: random.randint(0, 1) + 0.0 * step,
 }
@@ -207,6 +215,24 @@ def test_a_data_function_that_draws_with_numpy_or_python_is_called_for_each_step
         assert set(seen_by_objective(COINS[name]).aux["x"].tolist()) == {0, 1}
 
 
+def test_tracing_a_data_function_loses_none_of_its_draws():
+    numbers, rng = iter(range(5)), np.random.default_rng(0)
+    assert seen_by_objective(lambda key, step: np.float32(next(numbers)), 5).aux["x"].tolist() == [0, 1, 2, 3, 4]
+    drawn = seen_by_objective(lambda key, step: rng.random() + step, 3).aux["x"]
+    assert_close(drawn, np.random.default_rng(0).random(3) + np.arange(3))
+
+
+def test_a_callback_may_turn_on_draws_and_does_not_redraw_the_validation_data():
+    noisy = []
+
+    def data(key, step):
+        return 0.0 * step + (GENERATOR.random() if noisy else 0)
+
+    options = {"validation": lambda key, step: GENERATOR.random(), "evaluate_every": 3}
+    history = seen_by_objective(data, 9, callbacks=lambda *_: noisy.append(True), **options)
+    assert (len(set(history.aux["x"])), len(set(history.validation["x"]))) == (7, 1)
+
+
 def test_a_data_function_on_the_host_gets_the_same_keys_and_steps(tmp_path):
     def pure(key, step):
         return jnp.stack([jax.random.uniform(key), step])
@@ -215,7 +241,7 @@ def test_a_data_function_on_the_host_gets_the_same_keys_and_steps(tmp_path):
         return pure(key, step) + 1e-30 * np.random.default_rng().uniform()
 
     seen_by_objective(impure, 3, checkpoint=tmp_path / "job")
-    resumed = seen_by_objective(impure, 7, checkpoint=tmp_path / "job", resume=True)
+    resumed = seen_by_objective(impure, 7, checkpoint=tmp_path / "job", resume="anyway")
     assert_close(resumed.aux, seen_by_objective(pure, 7).aux)
     with pytest.raises(lux.StructureError, match="all its random numbers from `key`"):
         seen_by_objective(lambda key, step, run: run.params + np.random.uniform())

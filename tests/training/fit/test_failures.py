@@ -122,6 +122,8 @@ def test_an_objective_that_drops_the_new_state_is_an_error(call):
         for layer in lux.BatchNorm(3), lux.Dropout(0.5):
             with pytest.raises(lux.StructureError, match=r"returned the state that it passed.*testmode"):
                 train(run_of(layer), functools.partial(dropping, lambda state: state), (X, Y))
+            with pytest.raises(lux.StructureError, match="testmode"):
+                train(run_of(layer), jax.jit(functools.partial(dropping, lambda state: state)), (X, Y))
             assert train(run_of(layer), functools.partial(dropping, lux.testmode), (X, Y))[0].step == 1
         constant = run_of(lux.Standardize(1.0, 2.0))
         assert train(constant, functools.partial(dropping, lambda state: state), (X, Y))[0].step == 1

@@ -61,7 +61,7 @@ def test_another_training_is_refused_and_the_difference_is_named(other, train, t
     first, _ = train(validation=(X, Y))
     before = (tmp_path / "job").read_bytes()
     for steps in 4, 6:
-        with pytest.raises(lux.CheckpointError, match=rf'differ in the {name}\. .*resume="anyway"'):
+        with pytest.raises(lux.CheckpointError, match=rf'differ in the {name}\b.*resume="anyway"'):
             train(steps=steps, **changes())
     assert_identical(train(resume="anyway", **changes())[0].params, first.params)
     assert (tmp_path / "job").read_bytes() == before
@@ -83,7 +83,7 @@ KINDS = {
 def test_every_kind_of_data_is_recognized_and_told_from_another_fold(kind, train):
     make, other = KINDS[kind]
     train(data=make(Y))
-    with pytest.raises(lux.CheckpointError, match=r"differ in the data\."):
+    with pytest.raises(lux.CheckpointError, match=r"differ in the data \("):
         train(data=make(other), steps=7)
     assert_identical(train(data=make(Y.copy()), steps=7)[0].params, lux.fit(run_of(), MSE, make(Y), steps=7)[0].params)
 
@@ -100,9 +100,39 @@ def test_data_in_files_is_told_by_its_first_batch(kind, stream, train, tmp_path)
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file.update(s=Y, copy=Y, other=-Y)
         train(run=run, data=data(file["s"]))
-        with pytest.raises(lux.CheckpointError, match=r"differ in the data\."):
+        with pytest.raises(lux.CheckpointError, match=r"differ in the data \("):
             train(run=run, data=data(file["other"]))
         assert train(run=run, data=data(file["copy"]), steps=6)[0].step == 6
+
+
+def test_a_changed_function_in_the_model_is_told_from_a_changed_objective(train):
+    def objective(model, params, state, batch):
+        y, state = model(2 * batch[0], params, state)
+        return MSE(y, batch[1]), state, {}
+
+    train(objective=objective)
+    with pytest.raises(lux.CheckpointError, match=r"differ in the model\."):
+        train(objective=objective, run=run_of(factor=2.0), steps=6)
+
+
+def test_a_data_function_that_draws_with_numpy_is_told_by_its_first_batch(train):
+    def data(y):
+        rng = np.random.default_rng(0)
+        return lambda key, step: (X + rng.normal(), y)
+
+    train(data=data(Y))
+    with pytest.raises(lux.CheckpointError, match=r"data \(batch for step 0\)"):
+        train(data=data(-Y))
+    assert train(data=data(Y), steps=6)[0].step == 6
+
+
+def test_the_batch_size_of_the_validation_and_the_scale_of_a_metric_may_change(train):
+    def options(size, scale):
+        metrics = {"error": lambda y, target: scale * MSE(y, target)}
+        return {"validation": lux.DataLoader((X, Y), size), "metrics": metrics, "monitor": "error", "evaluate_every": 1}
+
+    train(patience=2, **options(8, 1))
+    assert train(patience=2, steps=9, **options(12, 100))[0].step == 9
 
 
 def test_the_saved_run_is_accepted_unless_its_params_were_edited(train):

@@ -287,3 +287,30 @@ def test_a_part_of_the_prediction_that_has_no_samples_is_kept_once():
     loss = lux.Loss(lambda prediction, target: MSE(prediction[0], target) + prediction[1].sum())
     whole = np.concatenate(XS), np.concatenate(YS)
     assert_close(measure(loss, list(zip(XS, YS, strict=True)), run), measure(loss, whole, run))
+
+
+def test_an_output_for_a_whole_batch_needs_a_rule_before_the_first_step():
+    run = start(lux.Chain(lux.Dense(2, 1), lambda y: (y, jnp.mean(y**2))), optax.sgd(0.0))
+    loss = lux.Loss(lambda prediction, target: MSE(prediction[0], target) + prediction[1])
+    assert_refused(loss, ROWS, "output of the model has no axis of samples", run)
+    assert_close(measure(loss, ROWS, run, "mean"), measure(loss, WHOLE, run))
+
+
+def test_the_limit_counts_the_padding(monkeypatch):
+    monkeypatch.setattr(validation, "MAX_JOINED_BYTES", 5000)
+    batches = [tuple(lux.Padded(normal(n, t, f), [t] * n) for f in (2, 1)) for n, t in [(50, 1), (1, 50)]]
+    assert_refused(with_loss(MSE), batches, "take more than")
+
+
+def test_values_of_unequal_shape_cannot_be_combined():
+    with pytest.raises(lux.ShapeError, match="Reduce the value to a scalar"):
+        measure(MSE, SEQUENCES, combine="mean", terms=lux.MSELoss(reduction="none"))
+
+
+def test_a_subclass_that_names_y_true_first_gets_it_first_in_training_too():
+    class Bias(lux.MSELoss):
+        def __call__(self, y_true, y_pred):
+            return jnp.mean(y_pred - y_true)
+
+    _, history = lux.fit(RUN, Bias(), WHOLE, steps=1, validation=ROWS)
+    assert_close([history.loss[0], history.validation["loss"][0]], [np.concatenate(ERRORS).mean()] * 2)
