@@ -12,8 +12,6 @@ host_loop.py has the loop in Python. It calls dispatch.py, which compiles and st
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-import numpy as np
-
 from luxpy.checkpoint.atomic import FilePath
 from luxpy.core.checks.settings import as_key, check_flag
 from luxpy.core.errors import ArgumentError, CheckpointError, StructureError, attach, naming
