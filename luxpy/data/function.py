@@ -26,8 +26,6 @@ from luxpy.data.iterable import IterableSource
 from luxpy.data.placement import Placement, placed
 from luxpy.data.protocol import MAX_STEPS, Chunk, Description, Feed, Part, Source
 
-_GENERATORS = np.random.BitGenerator, random.Random  # NumPy's other generators each hold a `BitGenerator`
-
 
 def key_of_step(key: jax.Array, step: Any) -> jax.Array:
     """Return the key that a data function gets at a step."""
@@ -175,9 +173,14 @@ class FunctionSource(Source):
     @functools.cached_property
     def _generators(self) -> list[Any]:
         """Every random generator in this process, since the function may reach any of them."""
+        kinds: set[type] = {
+            np.random.BitGenerator,
+            random.Random,
+        }  # NumPy's other generators each hold a `BitGenerator`
+        while subclasses := {subclass for kind in kinds for subclass in kind.__subclasses__()} - kinds:
+            kinds |= subclasses
         objects = gc.get_objects()
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _GENERATORS)}
-        return [found for found in objects if type(found) in kinds]
+        return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 def _states_of(generators: list[Any]) -> bytes:

@@ -145,7 +145,7 @@ def test_an_optimizer_that_skips_bad_batches_may(optimizer):
     run, history = fit(optimizer, [BATCHES[0], bad, *BATCHES])
     assert_close(run.params, by_hand(optimizer, [BATCHES[0], bad, *BATCHES]))
     assert np.isnan(history.loss).nonzero()[0].tolist() == [1]
-    with pytest.warns(UserWarning, match="not finite at any step"):
+    with pytest.raises(lux.DivergenceError, match="skipped all"):
         fit(optimizer, [bad])
 
 
@@ -182,23 +182,21 @@ def test_a_rate_that_a_callback_sets_is_used_and_resumed(first, kind, tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_saved_rate_that_overrides_the_scripts_warns_each_time(tmp_path):
+def test_a_rate_that_the_script_has_changed_is_used_from_the_saved_step(tmp_path):
     def train(rate, epochs, path):
         optimizer = optax.chain(optax.clip(9), optax.inject_hyperparams(optax.sgd)(rate))
         return fit(optimizer, epochs=epochs, checkpoint=tmp_path / path, resume=True)
 
     train(0.1, 1, "fixed")
+    stepped = optax.chain(optax.clip(9), optax.sgd(lambda step: jnp.where(step < len(BATCHES), 0.1, 0.01)))
     for epochs in 2, 3:
-        with pytest.warns(UserWarning, match=r"saved learning_rate of 0\.1, and ignores the value 0\.01"):
-            train(0.01, epochs, "fixed")
+        assert_close(train(0.01, epochs, "fixed")[0].params, by_hand(stepped, BATCHES * epochs))
     for epochs in 1, 2:  # a schedule is code, so the script's own is used
         train(optax.linear_schedule(0.1 / epochs, 0, 20), epochs, "scheduled")
 
 
-def test_other_changes_that_the_checkpoint_replaces_warn(tmp_path):
+def test_a_rate_in_the_initial_state_cannot_take_effect_and_is_refused(tmp_path):
     options = {"checkpoint": tmp_path / "job", "resume": True}
     fit(optax.rprop(0.1), **options)
-    with pytest.warns(UserWarning, match="saved optimizer state"):
-        run, _ = fit(optax.rprop(0.001), **options)
-    with pytest.warns(UserWarning, match="saved params"):
-        lux.fit(run.replace(params=PARAMS), objective, BATCHES, epochs=1, **options)
+    with pytest.raises(lux.CheckpointError, match="differ in the optimizer state"):
+        fit(optax.rprop(0.001), epochs=9, **options)
