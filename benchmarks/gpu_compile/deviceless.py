@@ -82,9 +82,17 @@ class Compiled:
         return count(self.thunks)
 
 
+def in_tf32(text):
+    """Return the float32 products in a lowered program that ask for neither full precision nor an algorithm."""
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution)\b.*xf32>.*", text)
+    return [line for line in products if line.count("HIGHEST") < 2 and "algorithm" not in line]
+
+
 def compile_for_h100(f, *arguments, donate=()):
     shapes = jax.tree.map(lambda shape: shape.update(sharding=h100()), jax.eval_shape(lambda: arguments))
     lowered = jax.jit(f, donate_argnums=donate).lower(*shapes)
+    if products := in_tf32(lowered.as_text()):
+        raise AssertionError(f"{len(products)} float32 products would run in TF32. The first is {products[0]}")
     with tempfile.TemporaryDirectory() as name:
         began = time.process_time()
         compiled = lowered.compile({"xla_dump_to": name})

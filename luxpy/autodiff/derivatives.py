@@ -18,10 +18,10 @@ from luxpy.autodiff.pointwise import point_by_point
 from luxpy.autodiff.taylor import Jet, Order, is_inexact, propagate
 from luxpy.autodiff.trails import Status
 from luxpy.backend.leaves import is_concrete
+from luxpy.backend.precision import full_precision
 from luxpy.core.calls import Call, Frame, intercepting, subject
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_size
-from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import ArgumentError, DTypeError, RangeError, ShapeError, StructureError, naming
 from luxpy.core.inputs import as_input
 from luxpy.core.layer import Layer, check_layer_given

@@ -10,6 +10,7 @@ import numpy as np
 
 from luxpy.autodiff.mixing import Dependence
 from luxpy.backend.leaves import is_concrete
+from luxpy.backend.precision import in_full_precision
 from luxpy.core.checks.inputs import as_array, is_layer_result
 from luxpy.core.checks.values import poison
 from luxpy.core.errors import DTypeError, ShapeError, StructureError, naming
@@ -19,6 +20,7 @@ from luxpy.core.trees import describe
 
 
 @naming("batched_jacobian")
+@in_full_precision
 def batched_jacobian(f: Callable[[jax.Array], jax.Array], x: Any) -> jax.Array:
     """Return the Jacobian of each sample in a batch: `J[b, i, j] = d f(x)[b, i] / d x[b, j]`.
 

@@ -21,6 +21,7 @@ from luxpy.backend.equality import key_of
 from luxpy.backend.fingerprint import fingerprint
 from luxpy.backend.jaxprs import body_of
 from luxpy.backend.leaves import Tree, is_concrete, numbers_of, structure_of
+from luxpy.backend.precision import full_precision, in_full_precision
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -78,10 +79,11 @@ def is_jit_disabled() -> bool:
 
 @contextlib.contextmanager
 def tracing_afresh() -> Iterator[None]:
-    """Make luxpy's compiled functions, such as `apply` and `solve`, trace the user's code again at each call."""
+    """Run a user's code at full precision, and make `apply`, `solve` and the like trace it again at each call."""
     token = _tracing.set(True)
     try:
-        yield
+        with full_precision():
+            yield
     finally:
         _tracing.reset(token)
 
@@ -155,7 +157,7 @@ def closure_of(function: types.FunctionType) -> list[Any]:
 
 def jit_for_users_code(f: F, **options: Any) -> F:
     """Return `jax.jit(f)`, except that inside `tracing_afresh` the function is traced again at each call."""
-    jitted = jax.jit(f, **options)
+    jitted = jax.jit(in_full_precision(f), **options)
 
     @functools.wraps(f)
     def call(*arguments: Tree) -> Tree:

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 
+from luxpy.backend.precision import full_precision
 from luxpy.core.checks.trees import check_trees
 from luxpy.core.display import label
-from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import LuxError, ShapeError, StructureError, lacks_subject, warn
 from luxpy.core.inputs import as_input
 from luxpy.core.node import Node

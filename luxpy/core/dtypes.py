@@ -1,6 +1,5 @@
-"""Checking and casting dtypes, and the precision of matrix products."""
+"""Checking and casting dtypes."""
 
-import contextlib
 from typing import Any
 
 import jax
@@ -133,13 +132,6 @@ def with_firm_dtypes(tree: Tree) -> Tree:
         return array.astype(array.dtype)  # an explicit cast removes the weak type
 
     return jax.tree.unflatten(structure, map(firm, arrays))
-
-
-def full_precision() -> contextlib.AbstractContextManager[Any]:
-    """Return a context that asks for full float32 products (no TF32 on a GPU), unless the user chose a precision."""
-    if jax.default_matmul_precision.value is None:
-        return jax.default_matmul_precision("highest")
-    return contextlib.nullcontext()
 
 
 def inexact(x: jax.Array) -> np.dtype:

@@ -12,8 +12,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from luxpy.backend.precision import in_full_precision
 from luxpy.core.checks.values import poison
-from luxpy.core.dtypes import full_precision
 from luxpy.core.trees import Tree
 from luxpy.diffeq.derivatives import Varied, constant, differentiated_as, if_any
 from luxpy.diffeq.method import Method
@@ -32,6 +32,7 @@ def with_adjoint(piece: Piece, *, method: Method) -> tuple[States, Report]:
 
 
 @with_adjoint.def_fwd
+@in_full_precision
 def _forward(perturbed: Any, piece: Piece, *, method: Method) -> Tree:
     def solve(piece: Piece) -> tuple[States, Run]:
         # The flag of accuracy is ignored. If the entries below `atol` cannot be made accurate, the run still meets
@@ -44,14 +45,14 @@ def _forward(perturbed: Any, piece: Piece, *, method: Method) -> Tree:
 
 
 @with_adjoint.def_bwd
+@in_full_precision
 def _backward(run: Run, cotangents: Tree, perturbed: Any, piece: Piece, *, method: Method) -> Tree:
     mask = tuple(jax.tree.leaves(perturbed.field))
     # Equinox passes None for a cotangent that is zero.
     cotangent = eqx.combine(cotangents[0], jax.tree.map(jnp.zeros_like, run.states))
 
     def by_sweep(inputs: Tree) -> Tree:
-        with full_precision():
-            return _gradients(mask, method, *inputs), None
+        return _gradients(mask, method, *inputs), None
 
     def by_sensitivities(inputs: Tree) -> Tree:
         piece, _, cotangent = inputs

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from equinox.internal import nondifferentiable, unvmap_any
 from jax.flatten_util import ravel_pytree
 
+from luxpy.backend.precision import in_full_precision
 from luxpy.core.errors import ArgumentError
 from luxpy.core.trees import Tree, structure_of
 
@@ -86,6 +87,7 @@ def by_jacobian(inputs: Tree, *, f: WithAux, jacobian: Callable[..., Any]) -> tu
 
 
 @by_jacobian.def_jvp
+@in_full_precision
 def _by_jacobian_jvp(primals: Tree, tangents: Tree, *, f: WithAux, jacobian: Callable[..., Any]) -> Tree:
     (inputs,) = primals
     (input_tangents,) = tangents
@@ -114,6 +116,7 @@ def differentiated_as(inputs: Tree, *, f: WithAux, substitute: Callable[[Tree], 
 
 
 @differentiated_as.def_jvp
+@in_full_precision
 def _differentiated_as_jvp(primals: Tree, tangents: Tree, *, f: WithAux, substitute: Callable[[Tree], Tree]) -> Tree:
     values, aux = differentiated_as(*primals, f=f, substitute=substitute)
     _, value_tangents = eqx.filter_jvp(substitute, primals, tangents)

@@ -18,7 +18,6 @@ from luxpy.backend.equality import Static
 from luxpy.backend.leaves import is_concrete
 from luxpy.backend.programs import jit_for_users_code, result_shapes
 from luxpy.core.checks.inputs import UNPACK_FIRST, as_array, is_layer_result
-from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import ArgumentError, DTypeError, RangeError, ShapeError, StructureError, naming, warn
 from luxpy.core.inputs import as_host_tree, as_input
 from luxpy.core.trees import Tree, describe, dotted, structure_of
@@ -326,14 +325,13 @@ def _solve(field: Field, u0: Tree, times: Times, method: Method, static_dtype: S
     def vector_event(y: jax.Array, t: jax.Array) -> jax.Array:
         return _check_event(event(state_of(y), p, t)).astype(y.dtype)
 
-    with full_precision():
-        problem = Problem(
-            field=TracedField.of(vector_field, y0, t0),
-            y0=y0,
-            times=Times(t0, t1, ts, times.valid, stops),
-            jump=None if jump is None else TracedField.of(vector_jump, y0, t0),
-            event=None if event is None else TracedField.of(vector_event, y0, t0),
-        )
-        solution = integrate(problem, method)
+    problem = Problem(
+        field=TracedField.of(vector_field, y0, t0),
+        y0=y0,
+        times=Times(t0, t1, ts, times.valid, stops),
+        jump=None if jump is None else TracedField.of(vector_jump, y0, t0),
+        event=None if event is None else TracedField.of(vector_event, y0, t0),
+    )
+    solution = integrate(problem, method)
     states = jax.vmap(state_of)(solution.u)
     return dataclasses.replace(solution, u=jax.tree.map(lambda u: u.astype(dtype), states))

@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from luxpy.backend.precision import in_full_precision
 from luxpy.core.checks.values import poison
 from luxpy.core.trees import Tree
 from luxpy.diffeq.derivatives import Varied, apply_jacobian, mask_of, no_tangents
@@ -29,6 +30,7 @@ def with_sensitivities(piece: Piece, *, method: Method) -> tuple[States, Report,
 
 
 @with_sensitivities.def_jvp
+@in_full_precision
 def _with_sensitivities_jvp(primals: Tree, tangents: Tree, *, method: Method) -> Tree:
     (piece,) = primals
     (tangent,) = tangents

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from luxpy.backend.precision import full_precision
 from luxpy.core.checks.attention import Causal
-from luxpy.core.dtypes import full_precision
 from luxpy.kernels import cudnn as with_cudnn
 from luxpy.kernels.masks import drop
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from luxpy.backend.precision import precision_for_convolution
 from luxpy.core.checks.windows import Pairs, Sizes
 from luxpy.kernels.native import library, operations
 from luxpy.kernels.native.conv import ConvKernel
@@ -82,7 +83,7 @@ def correlate(
     if wrap:
         x = jnp.pad(x, ((0, 0), *padding, (0, 0)), "wrap")
         padding = ((0, 0),) * len(padding)
-    settings = stride, padding, spread, dilation, groups, jax.default_matmul_precision.value
+    settings = stride, padding, spread, dilation, groups, precision_for_convolution()
     x, weight = x.astype(dtype), weight.astype(dtype)
     has_kernel = groups == 1 and spread is None and operations.can_be_native(x, weight)
     if has_kernel and ConvKernel.is_faster(weight.shape[-1]):

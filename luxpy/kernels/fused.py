@@ -13,7 +13,8 @@ import jax.numpy as jnp
 
 from luxpy import activations as act
 from luxpy.activations import Activation, ActivationLike, resolve
-from luxpy.core.dtypes import full_precision, is_half, widened
+from luxpy.backend.precision import full_precision
+from luxpy.core.dtypes import is_half, widened
 from luxpy.kernels.slopes import times_slope
 
 # The derivative of these activations is a function of their output `y`, so `y` is their only residual. Each formula

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from luxpy.activations import ActivationLike, tanh
-from luxpy.core.dtypes import full_precision
+from luxpy.backend.precision import full_precision
 from luxpy.kernels.fused import activate
 from luxpy.kernels.native import library, operations
 from luxpy.kernels.native.cell import WEIGHTS, CellKernel

@@ -14,7 +14,7 @@ import optax
 from luxpy.backend.platforms import tracing_for
 from luxpy.backend.programs import Program, trace
 from luxpy.core.checks.settings import check_number, check_size
-from luxpy.core.dtypes import full_precision, widened
+from luxpy.core.dtypes import widened
 from luxpy.core.errors import ArgumentError, DivergenceError, StructureError, attach, naming
 from luxpy.core.trees import Tree, describe
 from luxpy.data.placement import Placement
@@ -274,11 +274,7 @@ def _traced_once(loss: Callable[[Tree], Any], params: Tree) -> Program:
     An optimizer may evaluate the loss in several places. With a `Program`, the user's Python code runs only once.
     """
 
-    def checked(params: Tree) -> jax.Array:
-        with full_precision():
-            return check_scalar(loss(params))
-
-    return trace(checked, params)
+    return trace(lambda params: check_scalar(loss(params)), params)
 
 
 def _norm(grads: Tree) -> jax.Array:

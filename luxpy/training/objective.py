@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from luxpy.backend.equality import Static
 from luxpy.backend.signatures import accepts, asks_for
 from luxpy.core.calls import outdated_states
-from luxpy.core.dtypes import full_precision
 from luxpy.core.errors import DTypeError, ShapeError, StructureError
 from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree, describe, dotted, named_leaves, structure_of
@@ -55,7 +54,7 @@ def evaluate(
     if isinstance(function, jax.stages.Wrapped) and hasattr(function, "__wrapped__"):
         # `jax.jit` rebuilds the state, and so hides from the check below which state the objective returns.
         jax.eval_shape(lambda: evaluate(Static(function.__wrapped__), model, params, state, batch, make_key))
-    with full_precision(), outdated_states() as outdated:
+    with outdated_states() as outdated:
         if isinstance(objective, Loss):
             x, target = split_batch(batch)
             prediction, new_state = model(x, params, state)

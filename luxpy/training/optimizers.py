@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from luxpy.backend.host import with_fills_from_host
-from luxpy.core.dtypes import full_precision, with_firm_dtypes
+from luxpy.core.dtypes import with_firm_dtypes
 from luxpy.core.errors import DTypeError, LuxError, StructureError
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.trees import Tree, describe, dotted, named_leaves
@@ -172,8 +172,7 @@ def update(
     failure = None
     for extras in _extra_arguments(optimizer, opt_state, grads, loss, loss_of):
         try:
-            with full_precision():
-                updates, new_state = optimizer.update(grads, opt_state, params, **extras)
+            updates, new_state = optimizer.update(grads, opt_state, params, **extras)
         except TypeError as error:  # Perhaps a part of the optimizer refuses these keywords, so try the next set.
             failure = failure or error
         else:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.core.dtypes import full_precision
+from luxpy.backend.precision import in_full_precision
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.inputs import as_host_array
 from luxpy.core.samples import sample_arrays, unshare
@@ -30,6 +30,7 @@ class Term(NamedTuple):
         """Whether the data is a function, which draws new samples at each call."""
         return callable(self.data)
 
+    @in_full_precision
     def batch(self, key: jax.Array, params: Tree) -> Tree:
         """Return the term's samples as a pytree of arrays. `Shared` arrays stay wrapped."""
         batch = as_batch(self.data(key, params) if self.is_drawn else self.data)
@@ -51,8 +52,7 @@ class Term(NamedTuple):
 
     def values(self, packing: Packing, vector: jax.Array, batch: Tree) -> jax.Array:
         """Return the residuals as a flat real vector, scaled so that its sum of squares equals their mean square."""
-        with full_precision():
-            residuals = self.residual(packing.unpack(vector), unshare(batch))
+        residuals = self.residual(packing.unpack(vector), unshare(batch))
         if not isinstance(residuals, jax.Array | np.ndarray):
             raise StructureError(
                 f"expects one array from the residual function of {self.name}, but got {describe(residuals)}. Drop the "
