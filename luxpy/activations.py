@@ -193,9 +193,8 @@ def gelu(x: Any) -> jax.Array:
         0.8412
     """
     x = as_inexact(x)
-    limit = jnp.full_like(x, 30)  # an array, since `jax.experimental.jet` cannot clip to a scalar
-    # Beyond the limit the tanh is exactly 1 or -1, so clipping changes nothing. It keeps the cube finite in float16.
-    clipped = jnp.clip(x, -limit, limit)
+    # Beyond 30 the tanh is exactly 1 or -1, so clipping changes nothing. It keeps the cube finite in float16.
+    clipped = jnp.clip(x, -30, 30)
     return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (clipped + 0.044715 * clipped**3)))
 
 

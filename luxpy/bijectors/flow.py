@@ -69,4 +69,6 @@ class Flow(Wrapper):
         shape = check_size("count", count), self.features
         # Half precision has too few random bits to sample the tails, so z is drawn in at least float32.
         z = jax.random.normal(as_key(key), shape, jnp.promote_types(dtype, jnp.float32)).astype(dtype)
-        return self.bijector(z, params, state)
+        # A subclass may have its own `__call__`, but the density follows the methods with the log-determinant.
+        (x, _), state = self.bijector.with_logabsdet_jacobian(z, params, state)
+        return x, state

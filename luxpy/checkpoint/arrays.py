@@ -125,6 +125,15 @@ def to_host(leaf: Any) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def is_widened(node: Node, like_dtype: Any, place: Place) -> bool:
+    """Tell whether a saved array is a statistic or a carry in half precision, and the template has it in float32.
+
+    Versions 0.1.0 and 0.2.0 kept these entries of the state in the dtype of the model.
+    """
+    is_such_entry = "carry" in place or (place and place[-1] in ("running_mean", "running_var", "mean", "std"))
+    return bool(is_such_entry) and node.get("dtype") in ("float16", "bfloat16") and like_dtype == "float32"
+
+
 def restore(node: Node, data: np.ndarray, like: Any, place: Place) -> Any:
     """Rebuild an array or a random key from its node and its bytes.
 
@@ -148,6 +157,8 @@ def restore(node: Node, data: np.ndarray, like: Any, place: Place) -> Any:
         )
     dtype = getattr(jnp, node["dtype"]).dtype
     array = data.view(dtype).reshape(node["shape"])
+    if is_widened(node, getattr(like, "dtype", None), place):
+        array = array.astype(np.float32)
     if isinstance(like, np.ndarray | np.generic):
         return array[()] if isinstance(like, np.generic) else array
     if node["kind"].startswith("numpy") and getattr(like, "sharding", None) is None:

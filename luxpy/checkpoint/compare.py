@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from luxpy.checkpoint.arrays import Node, Place, at
+from luxpy.checkpoint.arrays import Node, Place, at, is_widened
 from luxpy.checkpoint.structure import children_of
 from luxpy.core.errors import CheckpointError
 
@@ -51,7 +51,7 @@ def differences(saved: Node, like: Node, place: Place = ()) -> Iterator[str]:
         return
     contrast = f"{at(place)}: the file has {_text(saved)}, and `like` has {_text(like)}"
     is_dict_and_object = {saved["type"], like["type"]} == {"dict", "object"}  # These match if their fields do.
-    if _kind(saved) != _kind(like) and not is_dict_and_object:
+    if _kind(saved) != _kind(like) and not (is_dict_and_object or is_widened(saved, like.get("dtype"), place)):
         what = "type and shape" if _shapes_differ(saved, like) else "type"
         yield f"wrong {what} at {contrast}"
         # Two containers of different types, such as a list and a tuple, may still have children to compare.

@@ -17,7 +17,7 @@ import jax
 from luxpy.backend.precision import full_precision
 from luxpy.core.checks.trees import check_trees
 from luxpy.core.display import label
-from luxpy.core.errors import LuxError, ShapeError, StructureError, lacks_subject, warn
+from luxpy.core.errors import LuxError, ShapeError, StructureError, lacks_subject
 from luxpy.core.inputs import as_input
 from luxpy.core.node import Node
 from luxpy.core.padded import Padded, poison_invalid_sequences
@@ -138,6 +138,13 @@ def origin_of(y: Any) -> Origin | None:
     return None if frame is None else _origin_within(frame, y)
 
 
+def origin_of_input() -> Origin | None:
+    """Inside a layer's call, return the origin of its input if that is the output of the preceding call."""
+    frame = _frame.get()
+    before = None if frame is None else frame.producer()
+    return None if before is None else before.origin
+
+
 def _origin_within(frame: Frame, y: Any) -> Origin | None:
     child = frame.last_child
     return child.origin if child is not None and child.y is y else None
@@ -161,12 +168,12 @@ def guarded(method: F) -> F:
         token = _frame.set(frame)
         try:
             result = _run(frame, lambda *trees: body(layer, *trees, *rest, **kwargs))
+            _refuse_lost_state(frame, result[1])
         except Exception as error:
             _locate(error, frame)
             raise
         finally:
             _frame.reset(token)
-        _warn_if_state_is_lost(frame, result[1])
         if frame.parent is not None:
             frame.y = result[0]
             frame.parent.last_child = frame
@@ -218,16 +225,16 @@ def _run(frame: Frame, call: Call) -> tuple[Any, Tree]:
     return result
 
 
-def _warn_if_state_is_lost(frame: Frame, new_state: Tree) -> None:
-    """Warn if a layer returns the state that it passed to a child, although the child returned a new state."""
+def _refuse_lost_state(frame: Frame, new_state: Tree) -> None:
+    """Raise if a layer returns the state that it passed to a child, although the child returned a new state."""
     if not frame.outdated:
         return
     for path, child in frame.layer._lux_children.items():
         if id(subtree(new_state, path)) in frame.outdated:
-            warn(
-                f"{subject(frame.layer, frame.path)} returns the old state of {subject(child, frame.path + path)}. "
-                "That child will repeat its random draws, and its running statistics will not be updated. "
-                "Return the new state that the child's call gives."
+            raise StructureError(
+                f"expects its call to return the new state of {subject(child, frame.path + path)}, but it returns the "
+                "old state. That child would repeat its random draws, and never update its running statistics. Return "
+                "the state that the child's call gives. To keep it fixed on purpose, pass it `lux.testmode(state)`."
             )
 
 

@@ -144,6 +144,11 @@ def widened(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(inexact(x), jnp.float32))
 
 
+def at_least_float32(dtype: DTypeLike) -> np.dtype:
+    """Return the dtype for statistics and carries in a model of this dtype. Half precision loses their small steps."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
 def is_half(dtype: Any) -> bool:
     """Return whether a dtype is floating and narrower than float32."""
     return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32

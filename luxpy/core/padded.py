@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.backend.leaves import is_concrete
-from luxpy.core.checks.inputs import as_array, is_layer_result
+from luxpy.core.checks.inputs import as_array, fits, is_layer_result
 from luxpy.core.checks.values import check_values, poison
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError, naming
 from luxpy.core.inputs import as_host_array
@@ -34,6 +34,9 @@ class Padded:
 
     Pass either `lengths` or `mask`. The layers and losses that accept a `Padded` ignore the masked steps: their values,
     even NaN, affect no output and no gradient. A `Padded` is a pytree whose leaves are `values` and `mask`.
+
+    It takes `+`, `-`, `*` and `/` with a number, with an array that broadcasts to its values, and with a `Padded` that
+    has the same mask. If two masks differ, an eager call raises `ShapeError`, and a compiled call gives NaN.
 
     Args:
         values: An array of shape `(batch, time, ...)`.
@@ -106,6 +109,35 @@ class Padded:
         """The number of real steps in each sequence (the true entries in each sample's mask), of shape `(batch,)`."""
         return self.mask.sum(axis=tuple(range(1, self.mask.ndim)))
 
+    __array_ufunc__ = None  # so that a NumPy array on the left leaves the operation to this class
+
+    def __add__(self, other: Any) -> "Padded":
+        return _arithmetic(operator.add, self, other)
+
+    def __radd__(self, other: Any) -> "Padded":
+        return _arithmetic(operator.add, other, self)
+
+    def __sub__(self, other: Any) -> "Padded":
+        return _arithmetic(operator.sub, self, other)
+
+    def __rsub__(self, other: Any) -> "Padded":
+        return _arithmetic(operator.sub, other, self)
+
+    def __mul__(self, other: Any) -> "Padded":
+        return _arithmetic(operator.mul, self, other)
+
+    def __rmul__(self, other: Any) -> "Padded":
+        return _arithmetic(operator.mul, other, self)
+
+    def __truediv__(self, other: Any) -> "Padded":
+        return _arithmetic(operator.truediv, self, other)
+
+    def __rtruediv__(self, other: Any) -> "Padded":
+        return _arithmetic(operator.truediv, other, self)
+
+    def __neg__(self) -> "Padded":
+        return with_mask(-self.values, self.mask)
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("values", "mask")], None
 
@@ -117,6 +149,31 @@ class Padded:
 
     def __repr__(self) -> str:
         return f"Padded({self.values!r}, mask={self.mask!r})"
+
+
+@naming("Padded")
+def _arithmetic(operation: Callable[[Any, Any], jax.Array], *operands: Any) -> Padded:
+    """Apply an elementwise operation to two operands, of which at least one is a `Padded`."""
+    first, *others = (operand for operand in operands if isinstance(operand, Padded))
+    arrays = [operand.values if isinstance(operand, Padded) else as_array(operand) for operand in operands]
+    shapes = [array.shape for array in arrays]
+    widest = max((operand.values.shape for operand in (first, *others)), key=math.prod)
+    has_equal_axes = all(other.mask.shape == first.mask.shape and other.values.ndim == len(widest) for other in others)
+    if not (has_equal_axes and first.values.ndim == len(widest) and all(fits(shape, widest) for shape in shapes)):
+        raise ShapeError(
+            f"expects an operand that broadcasts to its values, but got shapes {shapes[0]} and {shapes[1]}. "
+            "Give both the same axes, with the batch and the time first."
+        )
+    # Masked steps get ones, since a NaN or a division by zero there would reach the gradient.
+    dtype = jnp.result_type(*arrays)
+    result = operation(*(where(first.mask, jnp.broadcast_to(array.astype(dtype), widest), 1) for array in arrays))
+    for other in others:
+        is_equal = first.mask is other.mask or (first.mask == other.mask).all()
+        if not is_concrete(is_equal):
+            result = _spoiled(result, jnp.broadcast_to(is_equal, first.mask.shape))
+        elif not is_equal:
+            raise ShapeError("expects two operands with the same mask, but their masks differ. Give both one mask.")
+    return with_mask(result, first.mask)
 
 
 def _mask_from_lengths(lengths: Any, shape: tuple[int, ...]) -> tuple[jax.Array, Any]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, KeysView
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,6 @@ from luxpy.core.checks.inputs import as_array
 from luxpy.core.dtypes import with_firm_dtypes
 from luxpy.core.errors import DTypeError, ShapeError, StructureError, naming, suggestion
 from luxpy.core.trees import Tree, describe, named_leaves
-from luxpy.core.watch import Watch
-
-_MAX_WATCHES = 256
 
 
 class _Layout(NamedTuple):
@@ -34,6 +31,47 @@ class _MissingEntry(StructureError, KeyError):
     __str__ = Exception.__str__  # `KeyError` would put the message in quotes
 
 
+def _refuse_write(*_: Any, **__: Any) -> NoReturn:
+    raise StructureError(
+        "A ParamVector and its subtrees are read-only. Write into `params = vector.tree()` instead, and create a new "
+        "`lux.ParamVector(params)`."
+    )
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _ReadOnly(dict[Any, Any]):
+    """A dict in a subtree of a `ParamVector`. It is a copy, so a write into it would be lost."""
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse_write
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # a copy is the user's own
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        names = tuple(sorted(self))
+        return [(jax.tree_util.DictKey(name), self[name]) for name in names], names
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[Any, ...], children: Iterable[Any]) -> Self:
+        return cls(zip(names, children, strict=True))
+
+
+def _rebuilt(tree: Tree, mapping: type, sequence: type) -> Tree:
+    """Return a pytree with the class `mapping` in place of each dict, and `sequence` in place of each list."""
+
+    def is_writable(node: Any) -> bool:
+        return type(node) in (dict, _ReadOnly, list)
+
+    def rebuild(node: Any) -> Any:
+        if not is_writable(node):
+            return node
+        if isinstance(node, list):
+            return sequence(_rebuilt(entry, mapping, sequence) for entry in node)
+        return mapping((name, _rebuilt(entry, mapping, sequence)) for name, entry in node.items())
+
+    return jax.tree.map(rebuild, tree, is_leaf=is_writable)
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class ParamVector:
     """Params stored as one 1-D array, for solvers and optimizers that work on a vector.
@@ -41,8 +79,8 @@ class ParamVector:
     A `ParamVector` can be passed to a layer in place of its params. The array `data` is its only pytree leaf, so the
     gradient with respect to a `ParamVector` is also a `ParamVector`.
 
-    `vector[name]` returns a copy of an entry, in plain dicts. Writing into that copy does not change the vector, and
-    gives a warning. To change an entry, write into `params = vector.tree()` and create a new `ParamVector(params)`.
+    `vector[name]` returns an entry to read, and a write into it raises an error. To change an entry, write into
+    `params = vector.tree()` and create a new `ParamVector(params)`.
 
     Args:
         params: A pytree of arrays, which must all have the same floating or complex dtype.
@@ -57,11 +95,12 @@ class ParamVector:
         ((13,), (2, 3))
     """
 
-    _watches: tuple[Watch, ...] = ()  # they detect writes into the subtrees that `__getitem__` returned
+    data: jax.Array
+    """All parameters as one 1-D array: the flattened leaves, in the order of `jax.tree.leaves`."""
 
     @naming("ParamVector")
     def __init__(self, params: Tree) -> None:
-        params = jax.tree.map(as_tree, params, is_leaf=lambda node: isinstance(node, ParamVector))
+        params = jax.tree.map(as_tree, params, is_leaf=lambda node: isinstance(node, ParamVector | _ReadOnly))
         if params is None or callable(params) or jax.ShapeDtypeStruct in map(type, jax.tree.leaves(params)):
             raise StructureError(
                 f"expects params that hold numbers, but got {describe(params)}. Pass the first result of lux.setup."
@@ -77,17 +116,6 @@ class ParamVector:
         leaves, structure = jax.tree.flatten(params)
         self._layout = _Layout(structure, tuple(leaf.shape for leaf in leaves))
         self.data = jnp.concatenate([leaf.ravel() for leaf in leaves]) if leaves else jnp.zeros(0, jnp.float32)
-
-    @property
-    def data(self) -> jax.Array:
-        """All parameters as one 1-D array: the flattened leaves, in the order of `jax.tree.leaves`."""
-        if self._watches:  # every use of the vector reads `data`, so this is the place to look for writes
-            self._watches = tuple(watch for watch in self._watches if watch.check())
-        return vars(self)["data"]
-
-    @data.setter
-    def data(self, array: jax.Array) -> None:
-        vars(self)["data"] = array
 
     def tree(self) -> Tree:
         """Unpack the vector.
@@ -138,26 +166,13 @@ class ParamVector:
         return iter(self.tree())
 
     def __getitem__(self, name: Any) -> Tree:
-        message = (
-            f"A write into the subtree {name!r} of a ParamVector changed only a copy, and the vector is unchanged. "
-            "Write into `params = vector.tree()` instead, and create a new `lux.ParamVector(params)`."
-        )
-        watch = Watch(lambda: self._entry(name), message)
-        subtree = watch.tree
-        # A watch can hold a tracer after its trace has ended. That is harmless, but JAX's leak checker would report it.
-        if not isinstance(subtree, jax.Array) and not jax.check_tracer_leaks.value:
-            self._watches = (*self._watches, watch)[-_MAX_WATCHES:]
-        return subtree
-
-    def _entry(self, name: Any) -> Tree:
         tree = self.tree()
         if isinstance(tree, dict) and not (isinstance(name, str | int) and name in tree):
             fix = suggestion(name, tree) or " The numbers are in `.data`."
             raise _MissingEntry(f"ParamVector expects one of the keys {list(tree)}, but got {name!r}.{fix}")
-        return tree[name]
+        return _rebuilt(tree[name], _ReadOnly, tuple)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_watches"} | {"data": self.data}
+    __setitem__ = __delitem__ = _refuse_write
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         raise StructureError("A ParamVector is a pytree, not an array. Use its `.data` to get the 1-D array.")
@@ -177,5 +192,7 @@ class ParamVector:
 
 
 def as_tree(params: Tree) -> Tree:
-    """Unpack a `ParamVector` to nested dicts, and return any other params unchanged."""
+    """Convert a `ParamVector`, or a subtree of one, to plain nested dicts. Return any other params unchanged."""
+    if isinstance(params, _ReadOnly):
+        return _rebuilt(params, dict, list)
     return params.tree() if isinstance(params, ParamVector) else params

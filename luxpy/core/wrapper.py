@@ -44,7 +44,8 @@ class Wrapper(Layer):
         lux_transparent: Set this class attribute to True if your `__call__` computes the same function as the child in
             a different way, as `Remat` does. The wrapper then forwards the child's public methods and attributes, so a
             wrapped recurrent cell is still a cell. A forwarded method that takes params and state runs inside your
-            `__call__`, in place of the child's call. A wrapper with the default `__call__` always forwards them.
+            `__call__`, in place of the child's call. A wrapper with the default `__call__` always forwards them. A
+            subclass that overrides `__call__` again does not inherit the attribute.
 
     Examples:
         >>> class Positive(lux.Wrapper):
@@ -151,8 +152,12 @@ def child_of(wrapper: Wrapper) -> Layer:
 
 
 def is_transparent(layer: Layer) -> bool:
-    """Return whether a layer is a wrapper that sets `lux_transparent` or keeps the default `__call__`."""
-    return isinstance(layer, Wrapper) and (layer.lux_transparent or call_owner(type(layer)) is Wrapper)
+    """Return whether a layer is a wrapper that keeps the default `__call__`, or declares its own to be transparent."""
+    if not isinstance(layer, Wrapper):
+        return False
+    owner = call_owner(type(layer))
+    declarer = next(base for base in type(layer).__mro__ if "lux_transparent" in vars(base))
+    return owner is Wrapper or (layer.lux_transparent and issubclass(declarer, owner))
 
 
 def innermost(layer: Layer) -> Layer:

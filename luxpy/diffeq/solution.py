@@ -1,7 +1,7 @@
 """The result of a solve, and the reasons why a solve can end."""
 
 import dataclasses
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import jax
 import numpy as np
@@ -80,31 +80,7 @@ class Solution:
         return None if self._ending is None else _reason(self._ending)
 
 
-class _Outcome(NamedTuple):
-    """`success`, `steps` and the ending, grouped as one pytree node.
-
-    A solution therefore has three children, and `Solution(None, 0, 0)` is a valid `out_axes` for `jax.vmap`.
-    """
-
-    success: Any
-    steps: Any
-    ending: Any
-
-
-def _flatten(solution: Solution) -> tuple[list[tuple[Any, Any]], None]:
-    outcome: Any = solution.success
-    if solution.steps is not None or solution._ending is not None:
-        outcome = _Outcome(solution.success, solution.steps, solution._ending)
-    parts = {"t": solution.t, "u": solution.u, "success": outcome}
-    return [(jax.tree_util.GetAttrKey(name), part) for name, part in parts.items()], None
-
-
-def _unflatten(_: None, parts: Any) -> Solution:
-    t, u, outcome = parts
-    return Solution(t, u, *outcome) if isinstance(outcome, _Outcome) else Solution(t, u, outcome)
-
-
-jax.tree_util.register_pytree_with_keys(Solution, _flatten, _unflatten)
+jax.tree_util.register_dataclass(Solution)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 
 from luxpy.backend.leaves import is_key
 from luxpy.checkpoint.atomic import FilePath, check_path, replacing
-from luxpy.core.errors import LuxError, ShapeError, naming
+from luxpy.core.errors import ArgumentError, LuxError, ShapeError, naming
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.samples import unshare
@@ -59,6 +59,11 @@ def export(model: Layer, x: Any, params: Tree, state: Tree, path: FilePath) -> j
     model = check_layer_given(model)
     x = as_host_tree(x)
     target = check_path(path)
+    if target.suffix.lower() == ".onnx":
+        raise ArgumentError(
+            f"expects a path for a StableHLO file, but {target.name!r} names an ONNX file, which luxpy cannot write. "
+            "Use another suffix, such as .jax, and read the file with jax.export.deserialize."
+        )
     jax.eval_shape(predict, model, x, params, state)  # so that a wrong input is reported with concrete shapes
     params, state = jax.tree.map(_on_one_device, (params, state))
     shapes = _free_shapes(model, x, params, state)

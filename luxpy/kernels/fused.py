@@ -34,8 +34,7 @@ _TANGENTS: dict[Activation, Callable[[jax.Array, jax.Array], jax.Array]] = {
 }
 
 # For these activations, automatic differentiation would store several residuals. An input with four or more axes is
-# usually a large grid, so there the backward pass recomputes them from the input. Other inputs skip this, since
-# `jax.experimental.jet` has no rule for `jax.checkpoint`.
+# usually a large grid, so there the backward pass recomputes them from the input.
 _FROM_INPUT = act.gelu, act.gelu_erf, act.swish, act.mish, act.lisht, act.logcosh
 
 

@@ -15,7 +15,7 @@ from luxpy.core.checks.attention import (
     check_mask,
     check_real,
     check_sequences,
-    warn_if_keys_are_hidden,
+    refuse_hidden_keys,
 )
 from luxpy.core.checks.dropout import check_axes, check_rate, mask_shape
 from luxpy.core.checks.inputs import as_array, as_inexact, fits, with_axes, with_features, with_trailing
@@ -60,9 +60,6 @@ def bias_activation(activation: ActivationLike, x: Any, bias: Any) -> jax.Array:
     | `sigmoid`, `log_sigmoid`, `hard_sigmoid` | the output |
     | `gelu`, `gelu_erf`, `swish`, `mish`, `lisht`, `logcosh`, if `x` has four or more axes | the input |
     | any other case | what JAX's automatic differentiation stores |
-
-    The input is stored by means of `jax.checkpoint`, which `jax.experimental.jet` does not support. To use `jet` with
-    four or more axes, pass the activation as your own function, such as `lambda x: lux.gelu(x)`.
 
     Args:
         activation: A function such as `lux.tanh`, or its name. `None` applies no activation.
@@ -256,8 +253,8 @@ def batch_norm(
 
     The result is `activation((x - mean) / sqrt(var + epsilon) * scale + bias)`.
 
-    The running variance is updated with the unbiased variance of the batch. Training warns if the dtype of the running
-    statistics is too coarse for the momentum, which half precision always is unless the momentum is 0.
+    The running variance is updated with the unbiased variance of the batch. Training needs running statistics of at
+    least float32.
 
     Args:
         x: An array `(batch, ..., channels)`.
@@ -428,8 +425,8 @@ def scaled_dot_product_attention(
         v: The values, `(batch, keys, heads, value_features)`. They must be finite, even where their keys are masked.
         mask: A boolean array that broadcasts to `(batch, heads, queries, keys)`, and is true where a query may attend
             to a key. A query whose keys are all masked gives zeros, in the result and in the scores. A 2-D mask is read
-            as `(queries, keys)`, with a warning if it could also be `(batch, keys)`.
-        causal: With `True`, query i attends only to the keys up to i. This warns if there are fewer queries than keys.
+            as `(queries, keys)`, and is refused if it could also be `(batch, keys)`.
+        causal: With `True`, query i attends only to the keys up to i. Fewer queries than keys are refused.
             With `"end"`, the last query is aligned with the last key, so query i attends to the keys up to
             `i + keys - queries`.
         scale: The factor of the logits. By default it is `1 / sqrt(features)`.
@@ -471,7 +468,7 @@ def scaled_dot_product_attention(
     keys = k.shape[1]
     causal = check_causal(causal)
     if causal is True:
-        warn_if_keys_are_hidden(queries, keys)
+        refuse_hidden_keys(queries, keys)
     mask = check_mask(mask, (batch, heads, queries, keys))
     scale = q.shape[-1] ** -0.5 if scale is None else check_number("scale", scale)
     return_scores = check_flag("return_scores", return_scores)

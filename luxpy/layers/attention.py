@@ -18,7 +18,7 @@ from luxpy.core.checks.attention import (
     check_mask,
     check_real,
     check_sequences,
-    warn_if_keys_are_hidden,
+    refuse_hidden_keys,
 )
 from luxpy.core.checks.dropout import check_rate
 from luxpy.core.checks.inputs import UNPACK_FIRST, as_inexact, is_layer_result, with_axes, with_features
@@ -48,7 +48,7 @@ class MultiHeadAttention(Layer):
 
     The mask is `None`, or a boolean array that is true where a query may attend to a key. It must broadcast to
     `(batch, heads, q_len, kv_len)`. So pass `mask[:, None, None]` for a padding mask `(batch, kv_len)`, and
-    `mask[:, None]` for a mask `(batch, q_len, kv_len)`. A 2-D mask is read as `(q_len, kv_len)`, with a warning if it
+    `mask[:, None]` for a mask `(batch, q_len, kv_len)`. A 2-D mask is read as `(q_len, kv_len)`, and is refused if it
     could also be `(batch, kv_len)`. The masked steps must hold finite numbers. A query that may attend to no key has
     scores of zero, and takes nothing from the values.
 
@@ -62,7 +62,7 @@ class MultiHeadAttention(Layer):
             grouped-query attention, in which `heads / kv_heads` adjacent query heads share their keys and values. The
             mask and the scores still have `heads` heads.
         kv_features: The number of features of the keys and the values in the input. The default is `features`.
-        causal: With `True`, query `i` attends only to the keys up to `i`, and the layer warns if there are fewer
+        causal: With `True`, query `i` attends only to the keys up to `i`, and there must be no fewer
             queries than keys. `"end"` aligns the last query with the last key, so that query `i` attends to the keys up
             to `i + kv_len - q_len`.
         use_bias: Whether the four projections add a bias.
@@ -140,7 +140,7 @@ class MultiHeadAttention(Layer):
         mask = check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
         causal = self.causal
         if causal is True:
-            warn_if_keys_are_hidden(q.shape[1], k.shape[1])
+            refuse_hidden_keys(q.shape[1], k.shape[1])
         if any(isinstance(part, Padded) for part in sequences):
             allowed = padding_mask(_all_real(q, [query_mask]), _all_real(k, [key_mask, value_mask]), causal)
             mask = allowed if mask is None else mask & allowed

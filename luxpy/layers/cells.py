@@ -15,7 +15,7 @@ from luxpy.activations import ActivationLike, resolve, tanh
 from luxpy.core.checks.inputs import UNPACK_FIRST, as_array, as_tuple, with_features
 from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.dtypes import is_half, without_halves
-from luxpy.core.errors import ShapeError, StructureError, warn
+from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.layer import Initializer, Layer
 from luxpy.core.trees import Tree, describe, structure_of
 from luxpy.core.value import checked
@@ -115,18 +115,6 @@ def first_carry(cell: Layer, x: Any, params: Tree, state: Tree) -> Tree:
     """Return a cell's initial carry. Unlike `initial_carry`, this takes the state, which holds any frozen weights."""
     owner, params, _ = method_owner(cell, "initial_carry", params, state)
     return cast(Cell, owner).initial_carry(x, params)
-
-
-def warn_if_carry_can_stall(carry: Tree, fix: str) -> None:
-    """Warn if the carry is rounded to half precision at every step, which loses small updates."""
-    half_dtypes = [leaf.dtype for leaf in jax.tree.leaves(carry) if is_half(leaf.dtype)]
-    if half_dtypes:
-        dtype = half_dtypes[0]
-        rounding_error = float(jnp.finfo(dtype).eps) / 2
-        warn(
-            f"A recurrent carry is rounded to {dtype} at every step. A change of less than {rounding_error:.2%} per "
-            f"step can be lost, so a value that should change slowly may stop changing. {fix}"
-        )
 
 
 def check_carry(carry: Tree, like: Tree) -> Tree:

@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from luxpy.autodiff.mixing import Dependence
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.errors import LuxError, ShapeError, StructureError, naming
 from luxpy.core.layer import Layer, check_layer_given
-from luxpy.core.padded import Padded, with_mask, zero_padding
+from luxpy.core.padded import Padded, is_stepwise, where, with_mask, zero_padding
 from luxpy.core.trees import Path, Tree, describe
 
 Connection: TypeAlias = Layer | Callable[..., Any] | None
@@ -21,13 +22,14 @@ _FOLDS = (operator.add, operator.mul, jnp.add, jnp.multiply)
 
 
 @naming("concatenate")
-def concatenate(*arrays: Any) -> jax.Array:
+def concatenate(*arrays: Any) -> Any:
     """Join arrays along their last axis.
 
     Use it as the `connection` of a container such as `Parallel`, or as a layer in a `Chain`.
 
     Args:
-        *arrays: Arrays `(..., features)` with the same leading axes, as separate arguments or as one tuple.
+        *arrays: Arrays `(..., features)` with the same leading axes, as separate arguments or as one tuple. They
+            may all be `Padded`, and the result then is too.
 
     Returns:
         An array `(..., total)`, where `total` is the sum of the arrays' numbers of features.
@@ -38,6 +40,8 @@ def concatenate(*arrays: Any) -> jax.Array:
     """
     if len(arrays) == 1 and isinstance(arrays[0], tuple):
         arrays = arrays[0]
+    if _are_padded(arrays):
+        return _on_real_steps(concatenate, arrays)
     parts = [as_array(part) for part in arrays]
     leading_shapes = {part.shape[:-1] for part in parts}
     if len(leading_shapes) != 1 or any(part.ndim == 0 for part in parts):
@@ -95,11 +99,39 @@ class Connected(Layer):
         if isinstance(connection, Layer):
             y, connection_state = connection(tuple(outputs), params["connection"], state["connection"])
             return y, {"layers": own_state, "connection": connection_state}
-        if all(isinstance(output, Padded) for output in outputs):
-            mask = functools.reduce(operator.and_, (output.mask for output in outputs))
-            joined = _join(connection, [zero_padding(output) for output in outputs])
-            return with_mask(joined, mask), own_state
+        if _are_padded(outputs) and _treats_steps_alone(connection, outputs):
+            return _on_real_steps(connection, outputs), own_state
         return _join(connection, outputs), own_state
+
+
+def _are_padded(values: Sequence[Any]) -> bool:
+    return bool(values) and all(isinstance(value, Padded) for value in values)
+
+
+def _on_real_steps(connection: Callable[..., Any], outputs: Sequence[Padded]) -> Padded:
+    """Join `Padded` outputs by a function of arrays that treats each time step alone."""
+    mask = functools.reduce(operator.and_, (output.mask for output in outputs))
+    return with_mask(_join(connection, [zero_padding(output) for output in outputs]), mask)
+
+
+def _treats_steps_alone(connection: Callable[..., Any], outputs: Sequence[Padded]) -> bool:
+    """Tell whether a function is declared, or is proven by its trace, to keep the time steps of arrays apart.
+
+    Any other function gets the `Padded` outputs themselves, so it cannot count their padding by accident.
+    """
+    if is_stepwise(connection) or any(connection is known for known in (*_FOLDS, concatenate)):
+        return True
+
+    def joined(steps: jax.Array) -> Any:  # `steps` gives the analysis one input on which each step's values depend
+        is_real = steps > 0
+        return _join(connection, [where(is_real, output.values) for output in outputs])
+
+    try:
+        program = jax.make_jaxpr(joined)(jax.ShapeDtypeStruct(outputs[0].mask.shape, jnp.float32))
+    except (AttributeError, LuxError):  # it is written for a `Padded`, or the real call will report the error
+        return False
+    dependence = Dependence(program, axes=2, outputs=len(program.out_avals), order=0)
+    return dependence.fault() is None and dependence.doubt() is None
 
 
 def _join(connection: Callable[..., Any], outputs: Sequence[Any]) -> Any:
@@ -110,13 +142,14 @@ def _join(connection: Callable[..., Any], outputs: Sequence[Any]) -> Any:
         return functools.reduce(connection, arrays)
     try:
         joined = connection(*outputs)
-    except (TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         if isinstance(error, LuxError):
             raise
         raise StructureError(
             f"expects its connection to take {len(outputs)} outputs as separate arguments "
             f"({', '.join(map(describe, outputs))}), but the connection raised: {error}. "
-            "Pass a connection that accepts the outputs of the layers."
+            "Pass a connection that accepts the outputs of the layers. A function that works across time steps gets "
+            "`Padded` outputs as they are, and must read their `.values` and `.mask`."
         ) from error
     shapes = [getattr(output, "shape", ()) for output in outputs]
     ranks_differ = len({len(shape) for shape in shapes}) > 1

@@ -18,6 +18,7 @@ from luxpy.core.checks.norms import (
     with_real_steps,
 )
 from luxpy.core.checks.settings import check_flag, check_groups, check_number, check_shape, check_size
+from luxpy.core.dtypes import at_least_float32
 from luxpy.core.errors import ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.modes import Mode
@@ -56,8 +57,8 @@ class _ChannelNorm(Layer):
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
         if not self.track_stats:
             return {}
-        mean = jnp.zeros(self.features, dtype)
-        variance = jnp.ones(self.features, dtype)
+        mean = jnp.zeros(self.features, at_least_float32(dtype))
+        variance = jnp.ones(self.features, at_least_float32(dtype))
         return {"running_mean": mean, "running_var": variance, "mode": Mode()}
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
@@ -103,8 +104,7 @@ class BatchNorm(_ChannelNorm):
     - State: with `track_stats`, `running_mean (features,)` and `running_var (features,)`, which start at 0 and 1, and
       `mode`. `running_var` follows the unbiased variance of the batches.
 
-    The running statistics keep their dtype and get no gradient. In half precision, small updates to them are lost to
-    rounding, so training warns. Keep them in float32 with `state = lux.f32(state)`.
+    The running statistics get no gradient. They are float32 even in a model of half precision.
 
     Args:
         features: The number of channels, which is the size of the input's last axis.

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.calls import is_watched
+from luxpy.core.calls import is_watched, origin_of_input
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_flag
 from luxpy.core.display import label
@@ -25,7 +25,6 @@ from luxpy.layers.cells import (
     computes_in_float32,
     first_carry,
     is_cell,
-    warn_if_carry_can_stall,
 )
 from luxpy.layers.connections import Connected, Connection, check_connection, concatenate
 from luxpy.layers.dropout import VariationalHiddenDropout
@@ -51,7 +50,7 @@ class Recurrence(Wrapper):
 
     The masked steps of a `Padded` do not change the carry. A sequence with no real step gives the initial `h`.
 
-    In half precision, a built-in cell computes the whole sequence in float32, and only the results are rounded.
+    In half precision, the carry is float32 from step to step, and only the results are rounded.
 
     Args:
         cell: An `RNNCell`, `GRUCell` or `LSTMCell`, or a layer of your own that defines `initial_carry(x, params)` and
@@ -83,6 +82,7 @@ class Recurrence(Wrapper):
         """Do the work of `__call__`. BidirectionalRNN calls this directly, so that errors show its name and path."""
         given_carry = None
         if isinstance(x, tuple) and len(x) == 2:
+            _refuse_carry_of_the_same_sequence()
             x, given_carry = x
         values, mask = _sequences(x)
         carry = first_carry(self.cell, values[:, 0], params, state)
@@ -101,14 +101,13 @@ class Recurrence(Wrapper):
         result_dtypes = jax.tree.map(lambda leaf: leaf.dtype, (y_like, carry))
 
         # The carry and the gradient of the weights are sums over time. Half precision would lose their small terms.
-        is_widened = computes_in_float32(self.cell)
-        if is_widened:
-            values, last_output, carry = without_halves((values, last_output, carry))
+        last_output, carry = without_halves((last_output, carry))
+        if computes_in_float32(self.cell):
+            values = without_halves(values)
             # A tool that watches the calls, such as `summary`, tells the two directions of a BidirectionalRNN apart by
             # the identity of their params. So the params must not be copied while a tool is watching.
             if not is_watched():
                 params = without_halves(params)
-        warn_if_carry_can_stall(carry, "Return float32 arrays from the cell's `initial_carry`.")
 
         # A cell may have a kernel for whole sequences. That kernel does not call the cell, so a tool would not see it.
         options = {"reverse": self.reverse, "return_sequence": self.return_sequence}
@@ -119,8 +118,7 @@ class Recurrence(Wrapper):
             step = functools.partial(advance, params)
             y, carry, state = self._scan_any_cell(step, values, mask, (last_output, carry, state))
 
-        if is_widened:
-            y, carry = jax.tree.map(lambda leaf, dtype: leaf.astype(dtype), (y, carry), result_dtypes)
+        y, carry = jax.tree.map(lambda leaf, dtype: leaf.astype(dtype), (y, carry), result_dtypes)
         if self.return_sequence and mask is not None:
             y = jax.tree.map(lambda leaf: with_mask(leaf, mask), y)
         if self.return_carry:
@@ -150,6 +148,17 @@ class Recurrence(Wrapper):
         (last_output, carry, state), outputs = scan_in_time(step, first, steps, reverse=self.reverse)
         y = jax.tree.map(_swap_batch_and_time, outputs) if self.return_sequence else last_output
         return y, carry, VariationalHiddenDropout.renew(state)
+
+
+def _refuse_carry_of_the_same_sequence() -> None:
+    """Raise if the input `(x, carry)` is the result of another Recurrence, whose final carry has seen all of x."""
+    origin = origin_of_input()
+    if origin is not None and isinstance(origin.layer, Recurrence):
+        raise StructureError(
+            "expects a sequence, but got the `(y, carry)` of the Recurrence before it. Starting from that carry would "
+            "show each step the future. Pass `return_carry=False` to that layer. To start from its carry on purpose, "
+            "unpack the pair and pass a new pair `(y, carry)`."
+        )
 
 
 def _swap_batch_and_time(array: jax.Array) -> jax.Array:

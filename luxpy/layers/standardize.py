@@ -14,6 +14,7 @@ from luxpy.backend.leaves import is_concrete
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_flag, check_shape
 from luxpy.core.checks.values import check_values
+from luxpy.core.dtypes import at_least_float32, is_half
 from luxpy.core.errors import ArgumentError, DTypeError, ShapeError, naming, warn
 from luxpy.core.inputs import as_host_array
 from luxpy.core.layer import Layer
@@ -32,12 +33,13 @@ class Standardize(Layer):
     The statistics are fixed. Use `Standardize.from_data` to compute them from the training data.
 
     The input is rounded to the model's dtype before the layer sees it. So `setup` raises a `DTypeError` if that dtype
-    has fewer than about 30 numbers within one `std` of the mean, as float32 has for the Julian dates of one night.
+    has fewer than about 30 numbers within one `std` of the mean, as float32 has for the Julian dates of one night. A
+    call on an input in half precision makes the same check for that dtype.
 
     - Input: an array whose trailing axes have the shape of the statistics. A `Padded` is mapped at each time step.
     - Output: an array with the shape of the input.
     - Params: none.
-    - State: `mean` and `std`. A call does not change them.
+    - State: `mean` and `std`, in at least float32. A call does not change them.
 
     Args:
         mean: A number, or an array with the shape of the input's trailing axes.
@@ -124,9 +126,11 @@ class Standardize(Layer):
         return cls(mean, np.where(varies, std, 1), inverse=inverse)
 
     def init_state(self, key: jax.Array, dtype: DTypeLike) -> Tree:
+        dtype = at_least_float32(dtype)
         # A call with a traced key only asks for the shapes. It uses float32, whatever dtype the user will choose.
         if is_concrete(key):
-            _check_dtype(self.mean.numbers(), self.std.numbers(), dtype)
+            with naming("Standardize"):
+                _check_dtype(self.mean.numbers(), self.std.numbers(), dtype)
         return {"mean": self.mean.array(dtype), "std": self.std.array(dtype)}
 
     @stepwise
@@ -138,7 +142,9 @@ class Standardize(Layer):
                 "For statistics that fit any shape, use `from_data(data, shape=())`."
             )
         mean, std = (jax.lax.broadcast_to_rank(jnp.asarray(state[name]), x.ndim) for name in ("mean", "std"))
-        dtype = jnp.result_type(x, mean, std, 0.0)
+        dtype = x.dtype if is_half(x.dtype) else jnp.result_type(x, mean, std, 0.0)
+        if is_half(dtype):  # the values in the data's own units are in this dtype: the input, or else the output
+            _check_dtype(self.mean.numbers(), self.std.numbers(), dtype)
         x, mean, std = (part.astype(jnp.promote_types(dtype, jnp.float32)) for part in (x, mean, std))
         y = x * std + mean if self.inverse else (x - mean) / nan_if_infinite(std)
         return y.astype(dtype), state
@@ -153,16 +159,16 @@ def _check_dtype(mean: np.ndarray, std: np.ndarray, dtype: DTypeLike) -> None:
     unresolved = (std != 1) & (std < _LEAST_STEPS * spacing)
     if unresolved.any():
         raise DTypeError(
-            f"Standardize expects statistics that {jnp.dtype(dtype)} can resolve, but got a mean of "
+            f"expects statistics that {jnp.dtype(dtype)} can resolve, but got a mean of "
             f"{mean[unresolved][0]:.4g} and a `std` of {std[unresolved][0]:.4g}. Rounding would merge the values of "
-            "that feature. Subtract the offset in NumPy first, or set the model up in a wider dtype."
+            "that feature. Subtract the offset in NumPy first, or use a wider dtype."
         )
     out_of_range = (std < float(info.tiny)) | (np.maximum(std, np.abs(mean)) > float(info.max))
     if out_of_range.any():
         raise DTypeError(
-            f"Standardize expects statistics within the range of {jnp.dtype(dtype)}, {float(info.tiny):.2g} to "
+            f"expects statistics within the range of {jnp.dtype(dtype)}, {float(info.tiny):.2g} to "
             f"{float(info.max):.2g}, but got a mean of {mean[out_of_range][0]:.4g} and a `std` of "
-            f"{std[out_of_range][0]:.4g}. Change the units in NumPy first, or set the model up in a wider dtype."
+            f"{std[out_of_range][0]:.4g}. Change the units in NumPy first, or use a wider dtype."
         )
 
 

@@ -10,14 +10,15 @@ from jax.typing import DTypeLike
 
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_size
+from luxpy.core.dtypes import cast, is_half, widest_float, without_halves
 from luxpy.core.edits import entries, restricted, with_entries
-from luxpy.core.errors import ShapeError, StructureError, naming
+from luxpy.core.errors import DTypeError, ShapeError, StructureError, naming
 from luxpy.core.layer import Layer
 from luxpy.core.layout import layout
 from luxpy.core.trees import Tree, describe, subtree
 from luxpy.core.value import checked
 from luxpy.core.wrapper import Wrapper
-from luxpy.layers.cells import check_carry, check_step, first_carry, warn_if_carry_can_stall
+from luxpy.layers.cells import check_carry, check_step, first_carry
 from luxpy.layers.recurrent import check_cell
 
 _STARTED = "carry_started"  # the entry of the state that is false until the first step of a sequence
@@ -32,7 +33,8 @@ class StatefulRecurrentCell(Wrapper):
     - Input: an array `(batch_size, features)`, which is one time step.
     - Output: the cell's output, `(batch_size, hidden)` for a built-in cell.
     - Params: the params of the cell.
-    - State: the state of the cell, with the further entries `carry` and `carry_started` (a boolean).
+    - State: the state of the cell, with the further entries `carry`, in at least float32, and
+      `carry_started` (a boolean).
 
     Args:
         cell: A built-in cell or a cell of your own, as for `Recurrence`. `setup` fixes the shape of the carry. So if
@@ -66,7 +68,8 @@ class StatefulRecurrentCell(Wrapper):
             x = jnp.zeros((self.batch_size, _input_width(self.cell)), dtype)
             return first_carry(self.cell, x, self.cell.init_params(key, dtype), state)
 
-        carry = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(initial_carry))
+        like = jax.eval_shape(lambda: without_halves(initial_carry()))
+        carry = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
         return state | {"carry": carry, _STARTED: jnp.zeros((), bool)}
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
@@ -80,12 +83,19 @@ class StatefulRecurrentCell(Wrapper):
         cell_state = restricted(state, layout(self.cell, "state"))
         initial = first_carry(self.cell, x, params, cell_state)
         stored = check_carry(state["carry"], initial)
-        warn_if_carry_can_stall(stored, "Keep the state in float32: `state = lux.f32(state)`.")
+        if any(is_half(leaf.dtype) for leaf in jax.tree.leaves(stored)):
+            raise DTypeError(
+                "expects a carry of at least float32, but got half precision, which would lose small changes at every "
+                "step. Keep the state in float32 with `state = lux.f32(state)`."
+            )
         # The initial carry may depend on the params, so it is chosen here and not in `setup` or `reset_carry`.
         carry = jax.tree.map(functools.partial(jnp.where, state[_STARTED]), stored, initial)
         result, cell_state = self.cell((x, carry), params, cell_state)
         y, carry = check_step(result, stored)
         carry = jax.tree.map(lambda new, old: new.astype(old.dtype), carry, stored)
+        dtype = widest_float((x, params, initial))
+        if is_half(dtype):  # the wide carry does not decide the dtype of the output
+            y = cast(y, dtype)
         return y, {**cell_state, "carry": carry, _STARTED: jnp.ones((), bool)}
 
 

@@ -144,9 +144,9 @@ def test_modes_reach_every_layer_and_stay_static_under_jit():
     model = Stack((lux.Chain(Noisy()),), {"mean": Noisy()})
     params, state = lux.setup(0, model)
     x = normal(3)
-    with pytest.warns(UserWarning, match="returns the old state of") as caught:
-        assert not np.allclose(lux.apply(model, x, params, state)[0], x)
-    assert [str(warning.message).split()[6] for warning in caught] == ["blocks.layer_1", "heads.mean"]
+    assert not np.allclose(lux.apply(model.blocks[0], x, {"layer_1": {}}, state["blocks"]["layer_1"])[0], x)
+    with pytest.raises(lux.StructureError, match=r"new state of blocks\.layer_1.*testmode"):
+        lux.apply(model, x, params, state)
     assert_close(lux.apply(model, x, params, lux.testmode(state))[0], x)
     assert_identical(lux.trainmode(lux.testmode(state)), state)
     with pytest.raises(lux.StructureError, match=r"state = lux.testmode\(state\)"):

@@ -1,14 +1,18 @@
 """Ways to subclass and wrap a layer that must leave its checks, its state and its arithmetic right."""
 
 import dataclasses
+import pickle
+import subprocess
+import sys
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import luxpy as lux
-from tests.helpers import assert_close, assert_identical, normal
+from tests.helpers import ROOT, assert_close, assert_identical, normal
 
 X = normal(3, 5, 4)
 
@@ -131,3 +135,47 @@ def test_weight_norm_asks_a_wrapper_how_its_weight_is_stored():
 
     plain, wrapped = lux.WeightNorm(lux.Dense(4, 3)), lux.WeightNorm(Transposed(lux.Dense(4, 3)))
     assert_close(lux.setup(0, wrapped)[0]["weight_g"], lux.setup(0, plain)[0]["weight_g"])
+
+
+def test_a_subclass_with_its_own_call_does_not_inherit_transparency():
+    class Residual(lux.Remat):
+        def __call__(self, x, params, state):
+            y, state = super().__call__(x, params, state)
+            return x + y, state
+
+    class Declared(Residual):
+        lux_transparent = True
+
+    class Renamed(lux.Remat):
+        pass
+
+    assert [hasattr(kind(lux.Dense(2, 2)), "in_features") for kind in (Residual, Declared, Renamed)] == [0, 1, 1]
+
+
+def test_a_flow_samples_the_density_that_it_scores_although_a_bijector_has_its_own_call():
+    class Shifted(lux.bijectors.Identity):
+        def __call__(self, x, params, state):
+            return x + 5, state
+
+    flow = lux.bijectors.Flow(Shifted(), 1)
+    assert abs(flow.sample(0, 2000, *lux.setup(0, flow))[0].mean()) < 0.1
+
+
+def test_cloudpickle_sends_a_layer_whose_class_cannot_be_imported():
+    class Gain(lux.Layer):
+        inner: lux.Layer
+        gain: float = 1.0
+
+        def __call__(self, x, params, state):
+            y, inner = self.inner(x, params["inner"], state["inner"])
+            return self.gain * y, {"inner": inner}
+
+    code = (
+        "import sys, pickle, luxpy as lux; model = pickle.loads(sys.stdin.buffer.read()); "
+        "again = type(model)(lux.NoOp(), 2.0); assert again == model; "
+        "print(lux.predict(model, 3.0, *lux.setup(0, model)))"
+    )
+    sent = cloudpickle.dumps(Gain(lux.NoOp(), 2.0))
+    assert pickle.loads(sent) == Gain(lux.NoOp(), 2.0)
+    result = subprocess.run([sys.executable, "-c", code], input=sent, cwd=ROOT, capture_output=True)
+    assert result.stdout.strip() == b"6.0", result.stderr.decode()

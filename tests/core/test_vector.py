@@ -1,8 +1,6 @@
 import copy
 import operator
 import pickle
-import warnings
-import weakref
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import luxpy as lux
-from tests.helpers import assert_close, assert_identical, normal
+from tests.helpers import assert_close, assert_identical, normal, start
 
 SHAPES = st.lists(st.integers(0, 3), max_size=2).map(lambda shape: normal(*shape, seed=sum(shape)))
 pytestmark = pytest.mark.filterwarnings("error:.*ParamVector", "error::pytest.PytestUnraisableExceptionWarning")
@@ -56,7 +54,6 @@ def test_mixed_dtypes_are_refused(other):
 
 
 NESTED = {"net": {"inner": {"w": normal(2, 3), "b": normal(3)}, "list": [normal(2), normal(1)], "empty": {}}}
-UNCHANGED = r"subtree 'net' of a ParamVector .* the vector is unchanged.*vector\.tree\(\)"
 
 
 @pytest.mark.parametrize(
@@ -70,88 +67,40 @@ UNCHANGED = r"subtree 'net' of a ParamVector .* the vector is unchanged.*vector\
         lambda net: net["inner"].pop("b"),
         lambda net: net["inner"].popitem(),
         lambda net: net.clear(),
-        lambda net: operator.setitem(net["list"], 0, 0),
-        lambda net: net["list"].pop(),
-    ],
-)
-def test_a_write_that_replaces_or_removes_an_array_warns_at_once(write):
-    vector = lux.ParamVector(NESTED)
-    with pytest.warns(UserWarning, match=UNCHANGED) as caught:
-        write(vector["net"])
-    assert [warning.filename for warning in caught] == [__file__]
-    assert_identical(vector.tree(), NESTED)
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
         lambda net: operator.setitem(net["empty"], "new", 0),
-        lambda net: operator.setitem(net["inner"], 1, 0),
         lambda net: net["inner"].setdefault("new", 0),
-        lambda net: net["inner"].update(w=net["inner"]["b"], b=net["inner"]["w"]),
-        lambda net: net["list"].append(0),
-        lambda net: net["list"].reverse(),
     ],
 )
-@pytest.mark.parametrize("use", [lambda vector: vector.data, jax.tree.leaves, pickle.dumps, dict])
-def test_any_other_write_warns_when_the_vector_is_next_used(write, use):
+def test_a_write_into_a_subtree_raises(write):
     vector = lux.ParamVector(NESTED)
-    write(vector["net"])
-    with pytest.warns(UserWarning, match=UNCHANGED):
-        use(vector)
+    for transform in (lambda f: f), jax.jit:
+        with pytest.raises(lux.StructureError, match=r"read-only.*vector\.tree\(\)"):
+            transform(lambda vector: write(vector["net"]))(vector)
+    with pytest.raises(TypeError):
+        vector["net"]["list"][0] = 0
     assert_identical(vector.tree(), NESTED)
-
-
-def test_a_subtree_is_watched_for_as_long_as_it_is_held():
-    vector = lux.ParamVector(NESTED)
-    inner = vector["net"]["inner"]
-    forgotten = weakref.ref(vector["net"]["inner"]["w"])
-    for _ in range(3):
-        vector["net"]
-    assert forgotten() is None
-    with pytest.warns(UserWarning, match=UNCHANGED):
-        inner["b"] = 0
-
-
-def test_a_write_warns_under_a_transform():
-    def total(vector):
-        vector["net"]["inner"]["b"] = jnp.zeros(3)
-        return vector.data.sum()
-
-    for transform in (jax.jit, jax.grad):
-        with pytest.warns(UserWarning, match=UNCHANGED):
-            transform(total)(lux.ParamVector(NESTED))
-
-
-def test_a_write_raises_where_warnings_are_errors():
-    vector = lux.ParamVector(NESTED)
-    vector["net"]["new"] = 0
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=UNCHANGED):
-        vector.tree()
 
 
 def test_copies_may_be_written_into():
     vector = lux.ParamVector(NESTED)
     net = vector["net"]
-    for other in (vector.tree()["net"], copy.copy(net), copy.deepcopy(net), jax.tree.map(jnp.sin, net)):
+    for other in (vector.tree()["net"], copy.copy(net), copy.deepcopy(net), dict(net)):
         other["inner"] = 0
     for other in (copy.copy(vector), copy.deepcopy(vector), pickle.loads(pickle.dumps(vector))):
         assert set(vars(other)) == {"_layout", "data"}
         assert_identical(other, vector)
 
 
-def test_a_subtree_goes_wherever_a_plain_dict_does(tmp_path):
+def test_a_subtree_serves_as_params(tmp_path):
     model, x = lux.Chain(net=lux.MLP((2, 3, 1))), normal(4, 2)
     params, state = lux.setup(0, model)
-    vector, plain, optimizer = lux.ParamVector(params), params["net"], optax.adam(0.1)
-    net = vector["net"]
-    assert type(net) is type(net["layer_1"]) is dict
-    assert_identical(jax.tree.map(jnp.add, net, plain), jax.tree.map(jnp.add, plain, net))
-    assert_identical(optimizer.update(net, optimizer.init(plain)), optimizer.update(plain, optimizer.init(net)))
+    net, plain = lux.ParamVector(params)["net"], params["net"]
     assert_identical(model(x, {"net": net}, state), model(x, params, state))
+    assert_identical(lux.ParamVector(net), lux.ParamVector(plain))
+    run = lux.TrainState.create(model[0], net, state["net"], optax.adam(0.1))
+    trained = lux.fit(run, lux.MSELoss(), (x, 0.0), steps=2)[0]
+    expected = lux.fit(start(model, optax.adam(0.1)), lux.MSELoss(), (x, 0.0), steps=2)[0]
+    assert_close(jax.tree.leaves(trained.params), jax.tree.leaves(expected.params))
     lux.save(tmp_path / "net.safetensors", net)
-    assert_identical(lux.load(tmp_path / "net.safetensors", net), plain)
+    assert_identical(lux.load(tmp_path / "net.safetensors", plain), plain)
     assert_identical(pickle.loads(pickle.dumps(net)), plain)
-    with jax.checking_leaks():
-        assert_identical(jax.jit(lambda: vector["net"])(), plain)
-    assert_identical(vector["net"], plain)

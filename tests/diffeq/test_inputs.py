@@ -238,8 +238,8 @@ def test_a_field_with_no_derivative_at_the_start_has_a_gradient_by_its_parameter
     assert_close(jax.grad(speed)(0.1), exact(0.1), 1e-3)
 
 
-def test_a_solution_of_three_axes_describes_a_mapped_solve():
-    each = jax.vmap(lambda rate: solve(decay, 1.0, (0, 1), rate, solver="tsit5"), out_axes=Solution(None, 0, 0))
+def test_a_solution_of_axes_describes_a_mapped_solve():
+    each = jax.vmap(lambda rate: solve(decay, 1.0, (0, 1), rate, solver="tsit5"), out_axes=Solution(None, 0, 0, 0, 0))
     solution = each(jnp.array([1.0, 2.0]))
     assert (solution.t.shape, solution.steps.shape, solution.reason.tolist()) == ((1,), (2,), ["end", "end"])
 

@@ -134,3 +134,9 @@ def test_errors_say_what_to_change_and_write_nothing(path):
     with pytest.raises(TypeError, match=r"`x.shape\[0\]` instead of `len\(x\)`"):
         exported(lux.WrappedFunction(lambda x: x / len(x)), normal(2), path)
     assert not path.exists()
+
+
+def test_an_onnx_path_is_refused(tmp_path):
+    with pytest.raises(lux.ArgumentError, match="ONNX"):
+        lux.interop.export(lux.NoOp(), np.ones(2), {}, {}, tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())

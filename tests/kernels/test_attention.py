@@ -43,7 +43,6 @@ def loops(q, k, v, mask=True, causal=False, scale=0.5):
         {"mask": False},
     ],
 )
-@pytest.mark.filterwarnings("ignore:Attention with causal=True")
 def test_both_paths_equal_loops(options):
     want = loops(Q, K, V, **options)
     assert_close(attention(Q, K, V, **options), want[0])
@@ -64,11 +63,10 @@ def test_values_of_another_width_and_dtype():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 0.1)])
-@pytest.mark.filterwarnings("ignore:Attention with causal=True")
 def test_both_paths_have_the_same_finite_derivatives(dtype, tolerance):
     def derivatives(return_scores):
         def total(*qkv):
-            y = attention(*qkv, mask=MASK, causal=True, return_scores=return_scores)
+            y = attention(*qkv, mask=MASK, causal="end", return_scores=return_scores)
             return jnp.sin(y[0] if return_scores else y).sum()
 
         qkv = tuple(x.astype(dtype) for x in (Q, K, V))
@@ -117,7 +115,7 @@ def test_causal_end_aligns_the_last_query_with_the_last_key():
 @pytest.mark.parametrize(
     ("queries", "keys", "options", "message"),
     [
-        (1, 5, {"causal": True}, 'fewer queries.*causal="end"'),
+        (1, 5, {"causal": True}, 'as many queries.*causal="end"'),
         (2, 5, {"mask": MASK[:, 0, 0]}, r"could be \(batch, keys\) or \(queries, keys\).*mask\[:, None, None\]"),
         (1, 5, {"causal": "end"}, None),
         (3, 3, {"causal": True}, None),
@@ -128,12 +126,12 @@ def test_causal_end_aligns_the_last_query_with_the_last_key():
         (2, 5, {"mask": MASK[None, None, :, 0, 0]}, None),
     ],
 )
-def test_only_the_cases_that_trap_warn(queries, keys, options, message):
+def test_only_the_cases_that_trap_are_refused(queries, keys, options, message):
     def call(mask):
         return attention(Q[:, :queries], K[:, :keys], V[:, :keys], **options | {"mask": mask})
 
     for form in (call, jax.jit(call).trace):
-        with pytest.warns(UserWarning, match=message) if message else warnings.catch_warnings(action="error"):
+        with pytest.raises(lux.ShapeError, match=message) if message else warnings.catch_warnings(action="error"):
             form(options.get("mask"))
 
 

@@ -7,7 +7,6 @@ import pytest
 import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.experimental import jet
 
 import luxpy as lux
 from luxpy.kernels import bias_activation, fused_dense_bias_activation
@@ -146,18 +145,6 @@ def test_on_a_grid_these_keep_only_their_input(activation):
 def test_sigmoid_keeps_its_relative_accuracy_far_below_zero():
     x = np.linspace(-87, 20, 50, dtype=np.float32)
     np.testing.assert_allclose(bias_activation("sigmoid", x, None), sigmoid(x.astype(float)), rtol=1e-6)
-
-
-@pytest.mark.parametrize("activation", ["gelu", "swish"])
-def test_jet_passes_through(activation):
-    x, f = jnp.asarray(normal(5, 3)), functools.partial(bias_activation, activation, bias=None)
-    assert_close(jet.jet(f, (x,), ((jnp.ones_like(x),),))[1][0], forward(f)(x))
-
-
-@pytest.mark.parametrize("activation", [lux.gelu, lux.swish])
-def test_on_a_grid_jet_passes_through_a_users_function(activation):
-    x, f = jnp.asarray(normal(1, 2, 5, 3)), functools.partial(bias_activation, lambda x: activation(x), bias=None)
-    assert_close(jet.jet(f, (x,), ((jnp.ones_like(x),),))[1][0], forward(f)(x))
 
 
 def test_a_stack_keeps_one_array_a_layer():

@@ -97,18 +97,15 @@ def test_the_newest_queries_get_what_they_get_in_the_whole_sequence():
     trees = lux.setup(0, start)
     whole, _ = start(K, *trees)
     assert_close(end((K[:, -2:], K), *trees)[0], whole[:, -2:])
-    with pytest.warns(UserWarning, match='causal="end"') as caught:
-        assert_close(lux.apply(start, (K[:, :2], K), *trees)[0], whole[:, :2])
-    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(lux.ShapeError, match='causal="end"'):
+        lux.apply(start, (K[:, :2], K), *trees)
+    assert_close(start((K[:, :2], K[:, :2]), *trees)[0], whole[:, :2])
 
 
-def test_a_mask_that_could_be_for_padding_warns_once_and_is_read_by_query():
-    layer, mask = lux.MultiHeadAttention(6, 2), MASK[:, 0, 0]
-    trees = lux.setup(0, layer)
-    with pytest.warns(UserWarning, match=r"mask\[:, None, None\]") as caught:
-        y, _ = layer((Q[:, :2], K, V, mask), *trees)
-    assert len(caught) == 1
-    assert_identical(y, layer((Q[:, :2], K, V, mask[None, None]), *trees)[0])
+def test_a_mask_that_could_be_for_padding_or_for_queries_is_refused():
+    layer = lux.MultiHeadAttention(6, 2)
+    with pytest.raises(lux.ShapeError, match=r"mask\[:, None, None\]"):
+        layer((Q[:, :2], K, V, MASK[:, 0, 0]), *lux.setup(0, layer))
 
 
 def test_a_key_that_overflows_in_its_projection_is_not_ignored():

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import luxpy as lux
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, assert_identical, normal
 from tests.sweep import assert_rounded, complex_step, each_dtype, exact, rounded, units
 
 
@@ -122,13 +122,14 @@ def test_running_statistics_in_float32_hold_in_every_unit(kernel, axes, dtype):
     ("dtype", "momentum", "message"),
     [
         (jnp.bfloat16, 0.011, r"bfloat16.*stall.*lux\.f32\(state\)"),
-        (jnp.float16, 0.99, r"float16.*65504.*lux\.f32\(state\)"),
+        (jnp.float16, 0.99, r"float16.*lux\.f32\(state\)"),
         (jnp.float32, 1e-6, "float32.*larger momentum"),
     ],
 )
-def test_running_statistics_that_can_stall_warn_wherever_they_train(dtype, momentum, message):
+def test_running_statistics_that_can_stall_are_refused_wherever_they_train(dtype, momentum, message):
     model, x = lux.BatchNorm(1, momentum=momentum), np.array([[9], [11]], dtype)
     params, state = lux.setup(0, model, dtype=dtype)
+    state = jax.tree.map(lambda leaf: leaf.astype(dtype), state)
     run = lux.TrainState.create(model, params, state, optax.sgd(0.1))
     for train in (
         lambda: model(x, params, state),
@@ -136,25 +137,33 @@ def test_running_statistics_that_can_stall_warn_wherever_they_train(dtype, momen
         lambda: lux.fit(run, lux.MSELoss(), (x, x), steps=2, progress=False),
         lambda: lux.kernels.instance_norm(x[None], None, None, *[np.ones(1, dtype)] * 2, momentum=momentum),
     ):
-        with pytest.warns(UserWarning, match=message):
+        with pytest.raises(lux.DTypeError, match=message):
             train()
 
 
-def test_the_advice_of_that_warning_works_and_nothing_else_warns():
+def test_running_statistics_do_not_stall_in_a_model_of_half_precision():
     model, x = lux.BatchNorm(1, momentum=0.01), jnp.array([[9.0], [11.0]], jnp.bfloat16)
     params, state = lux.setup(0, model, dtype=jnp.bfloat16)
     with warnings.catch_warnings(action="error"):
         lux.predict(model, x, params, state)
         lux.testing.check_layer(model, normal(3, 1), skip=["pickle", "scan", "jit", "vmap", "vector", "derivatives"])
-        state, y = jax.lax.scan(lambda state, _: model(x, params, state)[::-1], lux.f32(state), length=1500)
+        state, y = jax.lax.scan(lambda state, _: model(x, params, state)[::-1], state, length=1500)
     assert y.dtype == jnp.bfloat16
     assert_close((state["running_mean"][0], state["running_var"][0]), (10, 2), 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:The running statistics")
-@pytest.mark.parametrize(("dtype", "unit"), [(jnp.float16, 1e4), (jnp.float32, 1e21)])
-def test_a_running_variance_that_overflowed_predicts_nan(dtype, unit):
-    model, x = lux.BatchNorm(1), rounded(unit * normal(8, 1), dtype)
+def test_a_file_with_statistics_and_carries_in_half_precision_opens_with_a_template(tmp_path):
+    model = lux.Chain(lux.Standardize(1, 2), lux.BatchNorm(2), lux.StatefulRecurrentCell(lux.LSTMCell(2, 2), 1))
+    trees = lux.setup(0, model, dtype=jnp.bfloat16)
+    lux.save(tmp_path / "old", lux.bf16(trees))
+    assert_identical(lux.load(tmp_path / "old", trees), trees)
+    with pytest.raises(lux.CheckpointError, match="wrong type"):
+        lux.load(tmp_path / "old", lux.f32(trees))
+
+
+def test_a_running_variance_that_overflowed_predicts_nan():
+    dtype = jnp.float32
+    model, x = lux.BatchNorm(1), rounded(1e21 * normal(8, 1), dtype)
     params, state = lux.setup(0, model, dtype=dtype)
     assert np.isnan(exact(lux.predict(model, x, params, lux.apply(model, x, params, state)[1]))).all()
 
@@ -191,8 +200,11 @@ def test_standardize_in_every_unit(inverse, dtype):
 
 @pytest.mark.parametrize(("mean", "std"), [(0, 1e5), (0, 1e-7), (1e5, 1e4)])
 def test_statistics_beyond_the_range_of_the_dtype_are_refused(mean, std):
+    layer = lux.Standardize(mean, std)
+    trees = lux.setup(0, layer, dtype=jnp.float16)
+    assert_close(layer(np.float32([mean + std]), *trees)[0], np.ones(1))
     with pytest.raises(lux.DTypeError, match="within the range of float16"):
-        lux.setup(0, lux.Standardize(mean, std), dtype=jnp.float16)
+        layer(np.ones(1, np.float16), *trees)
 
 
 def test_a_deviation_that_overflowed_in_a_cast_gives_nan():

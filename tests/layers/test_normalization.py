@@ -73,7 +73,6 @@ def test_a_large_mean_costs_no_accuracy(layer, axes):
     assert_close(run(layer, np.full_like(x, 12345.678))[0], np.zeros_like(x))
 
 
-@pytest.mark.filterwarnings("ignore:The running statistics of a norm are stored in float16")
 @pytest.mark.parametrize("layer", [lux.BatchNorm(4), lux.GroupNorm(4, 2), lux.LayerNorm(4), lux.RMSNorm(4)], ids=repr)
 def test_half_precision_statistics_do_not_overflow(layer):
     x = (1000 * normal(8, 4)).astype(np.float16)
@@ -96,14 +95,13 @@ def test_running_statistics(layer):
     assert all(after[name] is state[name] for name in ("running_mean", "running_var"))
 
 
-@pytest.mark.filterwarnings("ignore:The running statistics of a norm are stored in bfloat16")
 @pytest.mark.parametrize(("inputs", "held"), [(jnp.bfloat16, jnp.float32), (jnp.float32, jnp.bfloat16)])
-def test_running_statistics_keep_their_dtype_and_do_not_decide_the_output(inputs, held):
+def test_running_statistics_are_float32_and_do_not_decide_the_output(inputs, held):
     layer = lux.BatchNorm(4)
     params, state = lux.setup(0, layer, dtype=inputs)[0], lux.setup(0, layer, dtype=held)[1]
     for mode in (state, lux.testmode(state)):
         y, new = jax.eval_shape(layer, jnp.ones((3, 4), inputs), params, mode)
-        assert (y.dtype, new["running_mean"].dtype, new["running_var"].dtype) == (inputs, held, held)
+        assert (y.dtype, new["running_mean"].dtype, new["running_var"].dtype) == (inputs, jnp.float32, jnp.float32)
 
 
 def test_no_gradient_flows_through_running_statistics():

@@ -171,3 +171,45 @@ def test_stepwise_unpacks_a_tuple():
     a, b = normal(4, 4, 2), normal(4, 4, 2, seed=1)
     y = lux.stepwise(lambda pair: pair[0] * pair[1])((padded(a), padded(b)))
     assert_close(y.values, a * b * MASK[..., None])
+
+
+def assert_padding_changes_nothing(model):
+    short, long = normal(2, 2), normal(7, 2, seed=1)
+    trees = lux.setup(0, model)
+    found, _ = lux.apply(model, lux.Padded.from_sequences([short, long]), *trees)
+    assert_close(found.values[0, :2], model(short[None], *trees)[0][0])
+
+
+@pytest.mark.parametrize(
+    "connection", [lambda y, x: y * jnp.tanh(x), jnp.maximum, lux.Chain(lux.concatenate, lux.Dense(4, 2))]
+)
+def test_a_connection_that_treats_each_step_alone_takes_padded_outputs(connection):
+    assert_padding_changes_nothing(lux.SkipConnection(lux.Dense(2, 2), connection))
+
+
+@pytest.mark.parametrize("across", [lambda x: x.mean(1, keepdims=True), lambda x: jnp.flip(x, 1)])
+def test_a_connection_that_looks_along_time_cannot_count_the_padding(across):
+    with pytest.raises(lux.StructureError, match=r"works across time steps.*`\.mask`"):
+        assert_padding_changes_nothing(lux.SkipConnection(lux.Dense(2, 2), lambda y, x: y + across(x)))
+
+
+def test_a_residual_sum_takes_a_padded():
+    rnn = lux.Recurrence(lux.GRUCell(2, 2), return_sequence=True)
+    assert_padding_changes_nothing(lux.compact(rnn=rnn)(lambda m, x: x + 0.5 * m.rnn(x)))
+
+
+@pytest.mark.parametrize("operation", [operator.add, operator.sub, operator.mul, operator.truediv])
+def test_arithmetic_is_that_of_the_real_steps_and_keeps_nan_out_of_the_gradient(operation):
+    mask = np.array([[True, True, False], [True, False, False]])
+    a, b = (np.where(mask[..., None], normal(2, 3, 2, seed=seed), np.nan) for seed in (0, 1))
+    x = lux.Padded(a, mask=mask)
+    for other, values in (lux.Padded(b, mask=mask), b), (b, b), (jnp.asarray(b[0, 0]), b[0, 0]), (2, 2):
+        for found, expected in (operation(x, other), operation(a, values)), (operation(other, x), operation(values, a)):
+            assert_close(found.values, np.where(mask[..., None], expected, 0))
+    assert np.isfinite(jax.grad(lambda w: operation(w, x).values.sum() + operation(x, w).values.sum())(2.0))
+    other_mask = lux.Padded(np.ones((2, 3, 2)), [3, 1])
+    with pytest.raises(lux.ShapeError, match="masks differ"):
+        operation(x, other_mask)
+    assert np.isnan(jax.jit(operation)(x, other_mask).values[mask]).all()
+    with pytest.raises(lux.ShapeError, match="broadcasts"):
+        operation(x, lux.Padded(np.ones((2, 3)), mask=mask))

@@ -85,15 +85,26 @@ class Leaky(lux.Layer):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_carry_that_can_stall_in_half_precision_warns():
+def test_a_carry_does_not_stall_in_half_precision():
     x = jnp.zeros((1, 1000, 1), jnp.bfloat16)
-    with pytest.warns(UserWarning, match="rounded to bfloat16 at every step"):
-        lux.Recurrence(Leaky())(x, {}, {})
-    y, _ = lux.Recurrence(Leaky())((x, (jnp.ones((1, 1)),)), {}, {})
-    assert float(y[0, 0]) == pytest.approx(0.999**1000, rel=1e-4)
+    y, _ = lux.Recurrence(Leaky())(x, {}, {})
+    assert (y.dtype, float(y[0, 0])) == (jnp.bfloat16, pytest.approx(0.999**1000, rel=4e-3))
 
-    model = lux.StatefulRecurrentCell(lux.GRUCell(1, 2), 1)
+    model = lux.StatefulRecurrentCell(Leaky(), 1)
     params, state = lux.setup(0, model, dtype=jnp.bfloat16)
-    with pytest.warns(UserWarning, match=r"lux\.f32\(state\)"):
-        model(x[:, 0], params, state)
-    assert model(x[:, 0], params, lux.f32(state))[1]["carry"][0].dtype == jnp.float32
+    _, ys = jax.lax.scan(lambda state, x: model(x, params, state)[::-1], state, x.swapaxes(0, 1))
+    assert_identical(ys[-1], y)
+    with pytest.raises(lux.DTypeError, match=r"lux\.f32\(state\)"):
+        model(x[:, 0], params, lux.bf16(state))
+
+
+def test_a_recurrence_starts_from_the_carry_of_the_one_before_it_only_if_asked():
+    layer = lux.Recurrence(lux.GRUCell(3, 3), return_sequence=True, return_carry=True)
+    x = normal(1, 5, 3)
+    for model in lux.Chain(layer, layer), lux.Chain(lux.Chain(layer), lux.NoOp(), lux.Chain(layer)):
+        with pytest.raises(lux.StructureError, match="show each step the future"):
+            model(x, *lux.setup(0, model))
+    asked = lux.Chain(layer, lambda pair: (pair[0], pair[1]), layer)
+    params, state = lux.setup(0, asked)
+    first, _ = layer(x, params["layer_1"], {})
+    assert_close(asked(x, params, state)[0], layer(first, params["layer_3"], {})[0])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from luxpy.core.checks.inputs import as_array, fits
 from luxpy.core.checks.settings import check_flag
-from luxpy.core.errors import ArgumentError, DTypeError, ShapeError, warn
+from luxpy.core.errors import ArgumentError, DTypeError, ShapeError
 
 Causal: TypeAlias = bool | Literal["end"]
 
@@ -43,18 +43,18 @@ def check_causal(value: Any, name: str = "causal") -> Causal:
     return "end"
 
 
-def warn_if_keys_are_hidden(queries: Any, keys: Any) -> None:
-    """Warn if `causal=True` hides the last keys from every query, as it does when there are fewer queries than keys.
+def refuse_hidden_keys(queries: Any, keys: Any) -> None:
+    """Raise if `causal=True` hides the last keys from every query, as it does when there are fewer queries than keys.
 
-    During an export the lengths may be symbols. Then it warns unless they are known to be equal.
+    During an export the lengths may be symbols. Then it raises unless they are known to be equal.
     """
     are_known = isinstance(queries, int) and isinstance(keys, int)
     may_hide_keys = queries < keys if are_known else queries != keys
     if may_hide_keys:
-        warn(
-            f"Attention with causal=True got fewer queries ({queries}) than keys ({keys}). It aligns the first query "
-            'with the first key, so no query sees the last keys. Pass causal="end" if the queries are the newest '
-            "steps. If they are the first steps, pass only as many keys and values as queries."
+        raise ShapeError(
+            f"expects at least as many queries as keys with causal=True, but got {queries} queries and {keys} keys, so "
+            'no query would see the last keys. Pass causal="end" if the queries are the newest steps. If they are the '
+            "first steps, pass only as many keys and values as queries."
         )
 
 
@@ -83,9 +83,9 @@ def check_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array | None:
             "heads. Pass `mask[:, None]` for one mask per sample, or `mask[None]` for one mask per head."
         )
     if mask.shape == (batch, keys) and batch != 1:
-        warn(
-            f"The attention mask of shape {mask.shape} could be (batch, keys) or (queries, keys). It is read as "
-            "(queries, keys). Pass `mask[:, None, None]` for (batch, keys), or `mask[None, None]` for (queries, keys)."
+        raise ShapeError(
+            f"expects an unambiguous mask, but the shape {mask.shape} could be (batch, keys) or (queries, keys). "
+            "Pass `mask[:, None, None]` for (batch, keys), or `mask[None, None]` for (queries, keys)."
         )
     return jax.lax.broadcast_to_rank(mask, 4)
 

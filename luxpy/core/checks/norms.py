@@ -11,13 +11,13 @@ from luxpy.core.checks.inputs import as_inexact
 from luxpy.core.checks.settings import check_number, check_shape
 from luxpy.core.checks.values import check_values, poison
 from luxpy.core.dtypes import is_half
-from luxpy.core.errors import ArgumentError, ShapeError, warn
+from luxpy.core.errors import ArgumentError, DTypeError, ShapeError
 
-_MOST_LAG = 1e-3  # the largest relative error of a running statistic that gives no warning
+_MOST_LAG = 1e-3  # the largest relative error of a running statistic that is accepted
 
 
-def _warn_if_too_coarse(dtype: np.dtype, momentum: float) -> None:
-    """Warn if running statistics of this dtype can stop changing before they reach the right value.
+def _refuse_if_too_coarse(dtype: np.dtype, momentum: float) -> None:
+    """Raise if running statistics of this dtype can stop changing before they reach the right value.
 
     An update adds `momentum * (new - old)`, and rounding loses it if it is below `eps / 2 * old`. So the statistic can
     stall at a relative error, the lag, of `eps / (2 * momentum)`.
@@ -27,15 +27,13 @@ def _warn_if_too_coarse(dtype: np.dtype, momentum: float) -> None:
     lag = float(jnp.finfo(dtype).eps) / (2 * momentum)
     if lag <= _MOST_LAG and not is_half(dtype):
         return
-    overflow = ", and a variance above 65504 overflows" if dtype == jnp.float16 else ""
     if is_half(dtype):
         fix = "Keep them in float32 with `state = lux.f32(state)`. The dtype of the layer's output will not change."
     else:
         fix = "Use a larger momentum, or a wider dtype for the state."
-    warn(
-        f"The running statistics of a norm are stored in {dtype}, so small updates are lost to rounding. "
-        f"With a momentum of {momentum:g}, the statistics can stall up to {min(lag, 1):.1%} from the right "
-        f"value{overflow}. {fix}"
+    raise DTypeError(
+        f"expects running statistics that can follow small updates, but they are stored in {dtype}. With a momentum of "
+        f"{momentum:g}, they could stall up to {min(lag, 1):.1%} from the right value. {fix}"
     )
 
 
@@ -94,7 +92,7 @@ def _check_count(count: int, x: jax.Array, unit: str, fix: str) -> None:
 
 
 def check_channel_statistics(x: jax.Array, running: tuple[Any, Any], *, per_sample: bool, momentum: float) -> None:
-    """Require enough values to compute each channel's statistics, and warn if the `running` statistics can stall."""
+    """Require enough values to compute each channel's statistics, and raise if the `running` statistics can stall."""
     if per_sample:
         count = math.prod(x.shape[1:-1])
         fix = "If the input has no spatial extent, use LayerNorm or GroupNorm."
@@ -105,7 +103,7 @@ def check_channel_statistics(x: jax.Array, running: tuple[Any, Any], *, per_samp
         fix = f"Use larger batches (`drop_last=True` drops a short last batch), or {alternative}."
         _check_count(count, x, "per channel", fix)
     for dtype in {jnp.result_type(statistic) for statistic in running if statistic is not None}:
-        _warn_if_too_coarse(dtype, momentum)
+        _refuse_if_too_coarse(dtype, momentum)
 
 
 def check_group_statistics(x: jax.Array, groups: int) -> None:
