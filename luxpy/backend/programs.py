@@ -163,14 +163,17 @@ def jit_for_users_code(f: F, **options: Any) -> F:
     def call(*arguments: Tree) -> Tree:
         if not _tracing.get() or is_jit_disabled():
             return jitted(*arguments)
-        program = trace(f, *arguments)
-        leaves = jax.tree.leaves(arguments)
-        # A fingerprint leaves out custom derivative rules, so compiled code is reused only if no input is a tracer.
-        if all(map(is_concrete, program.constants + leaves)):
-            return run_program(program, leaves)
-        return program(leaves)
+        return call_program(trace(f, *arguments), jax.tree.leaves(arguments))
 
     return cast(F, call)
+
+
+def call_program(program: Program, leaves: list[Any]) -> Tree:
+    """Run a program, as compiled code if no input is a tracer."""
+    # A fingerprint leaves out custom derivative rules, so compiled code must not be reused under a transform.
+    if all(map(is_concrete, program.constants + leaves)):
+        return run_program(program, leaves)
+    return program(leaves)
 
 
 def result_shapes(f: Callable[..., Tree], *arguments: Tree) -> Tree:

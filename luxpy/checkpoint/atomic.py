@@ -64,7 +64,7 @@ def replacing(path: pathlib.Path) -> Iterator[BinaryIO]:
         file.flush()
         if old is not None:
             _copy_permissions(old, file.name)
-        os.fsync(file.fileno())
+        _to_disk(file.fileno())
         if sys.platform == "win32":  # Windows cannot rename an open file.
             file.close()
         os.replace(file.name, target)
@@ -176,9 +176,17 @@ def _sync(folder: pathlib.Path) -> None:
     except PermissionError:
         return
     try:
-        os.fsync(descriptor)
+        _to_disk(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
     finally:
         os.close(descriptor)
+
+
+def _to_disk(descriptor: int) -> None:
+    """Wait until a file's bytes are on the disk. On macOS, `os.fsync` only hands them to the drive's cache."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":
+        with contextlib.suppress(OSError):  # some file systems cannot do this
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

@@ -50,10 +50,10 @@ class _Stack:
     batches, so that each form needs only one compiled loop.
     """
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: Form, placement: Placement) -> None:
         self.form = form
         self.batch_bytes = form.nbytes
-        self.height = streamed_capacity(self.batch_bytes)
+        self.height = streamed_capacity(self.batch_bytes, placement)
         self.batches: list[list[Any]] = []
 
     def feed(self) -> Stacked:
@@ -94,7 +94,7 @@ class IterableSource(Source):
         order: list[_Stack] = []  # the stack of each batch, in the order of the steps
         most = min(most, MAX_STEPS)
         most_epochs = most_epochs if self._is_list else 1
-        bytes_left = 2 * BYTES_A_CALL
+        bytes_read = 0
         # Several hosts must all read the same number of batches, so their clocks cannot decide it.
         deadline = self._deadline() if self._placement.is_one_host() else math.inf
         try:
@@ -107,11 +107,12 @@ class IterableSource(Source):
                 leaves, form = flatten(batch)
                 stack = stacks.get(form)
                 if stack is None:
-                    stack = stacks[form] = _Stack(form)
+                    stack = stacks[form] = _Stack(form, self._placement)
                 stack.batches.append(leaves)
                 order.append(stack)
-                bytes_left -= stack.batch_bytes
-                if bytes_left <= 0 or len(stack.batches) == stack.height or time.perf_counter() > deadline:
+                bytes_read += stack.batch_bytes
+                is_large = bytes_read >= max(2 * BYTES_A_CALL, stack.height * stack.batch_bytes)
+                if is_large or len(stack.batches) == stack.height or time.perf_counter() > deadline:
                     break
         except BaseException as error:  # `fit` raises it after the steps on the batches that were read
             chunk.error = error

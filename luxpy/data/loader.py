@@ -238,7 +238,8 @@ class _LoaderSource(Source):
         if self._streams:
             batch_bytes = size_in_bytes(sample_arrays(loader._arrays)) // len(loader)
             # A call gets more from files than from memory, since each read of a file has a fixed cost.
-            self._capacity = streamed_capacity(batch_bytes, PIECE_BYTES if stored_in(loader._arrays) else BYTES_A_CALL)
+            bytes_a_call = PIECE_BYTES if stored_in(loader._arrays) else BYTES_A_CALL
+            self._capacity = streamed_capacity(batch_bytes, placement, bytes_a_call)
         else:
             self._capacity = min(MAX_STEPS, max(8, _ROWS_A_CALL // loader.batch_size))
         self._buffer = ReadAhead(loader.batch_size)

@@ -209,7 +209,7 @@ class _StreamedSource(_DeviceSource):
         self._plan = batches._sizes, arrays.s.shape[:2], arrays.counts
         rows, ranks = jax.eval_shape(functools.partial(_draw, *self._plan), key)
         _, self._form = flatten(batches._read(np.zeros(rows.shape, int), np.zeros(ranks.shape, int)))
-        self._capacity = streamed_capacity(self._form.nbytes)
+        self._capacity = streamed_capacity(self._form.nbytes, placement)
 
         by_function = arrays.u, arrays.y if arrays.y.ndim == 3 else None, arrays.s, arrays.mask
         self._ahead = min(MAX_STEPS, rows_to_read_ahead(by_function, shuffled=True) // rows.size)

@@ -10,17 +10,22 @@ import numpy as np
 from luxpy.backend.host import aligned_zeros
 from luxpy.core.samples import map_samples
 from luxpy.core.trees import Tree
+from luxpy.data.placement import Placement
 from luxpy.data.protocol import Feed
 
 # The limits on the streamed data of one compiled call.
 BYTES_A_CALL = 2**22
 _BATCHES_A_CALL = 128
+# The host waits for the device after each call. So a GPU gets several large batches at once, up to a number of bytes.
+_LEAST_ON_A_GPU = 8
+_MOST_BYTES_ON_A_GPU = 2**28
 
 
-def streamed_capacity(batch_bytes: int, bytes_a_call: int = BYTES_A_CALL) -> int:
+def streamed_capacity(batch_bytes: int, placement: Placement, bytes_a_call: int = BYTES_A_CALL) -> int:
     """Return how many batches of `batch_bytes` bytes each are sent to the device together."""
-    batches_that_fit = bytes_a_call // max(1, batch_bytes)
-    return min(_BATCHES_A_CALL, max(1, batches_that_fit))
+    batch_bytes = max(1, batch_bytes)
+    least = min(_LEAST_ON_A_GPU, _MOST_BYTES_ON_A_GPU // batch_bytes) if placement.is_gpu() else 1
+    return min(_BATCHES_A_CALL, max(1, least, bytes_a_call // batch_bytes))
 
 
 @jax.tree_util.register_dataclass

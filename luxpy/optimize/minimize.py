@@ -14,6 +14,7 @@ import optax
 from luxpy.backend.platforms import tracing_for
 from luxpy.backend.programs import Program, trace
 from luxpy.core.checks.settings import check_number, check_size
+from luxpy.core.constancy import can_change
 from luxpy.core.dtypes import widened
 from luxpy.core.errors import ArgumentError, DivergenceError, StructureError, attach, naming
 from luxpy.core.trees import Tree, describe
@@ -23,7 +24,7 @@ from luxpy.training.blocks import FixedLengths, block_length, repeat, steps_for_
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.compiling import Compiled, is_debugging
 from luxpy.training.objective import FAILED_SOLVE, check_scalar
-from luxpy.training.user_code import Watch, can_change, watches_on
+from luxpy.training.user_code import Watch, watches_on
 
 # The search has stalled after this many iterations in a row that leave the params unchanged. One is not enough,
 # because L-BFGS often recovers from a failed line search.
@@ -81,6 +82,7 @@ class _Point(NamedTuple):
 
 # `advance(point, done, until)` continues a search that has made `done` iterations, up to `until` iterations at most.
 _Advance: TypeAlias = Callable[[_Point, int, int], _Point]
+_Compiler: TypeAlias = Callable[[Callable[..., Any]], Compiled]
 
 
 @naming("minimize")
@@ -142,14 +144,16 @@ def minimize(
     # The first point usually holds placeholders, as `_begin` explains. But placeholders would mislead a line search,
     # trigger JAX's checks for NaN and infinity, and lose the shardings on a mesh.
     evaluates = has_line_search or is_debugging() or placement.mesh is not None
-    point = Compiled(functools.partial(_begin, loss_of, evaluates=evaluates))(params, opt_state)
+    # Arrays that the loss closes over go to the device of the params. On a mesh they keep the user's sharding.
+    compiled = functools.partial(Compiled, placement=placement if placement.mesh is None else None)
+    point = compiled(functools.partial(_begin, loss_of, evaluates=evaluates))(params, opt_state)
     iterate = trace(functools.partial(_iterate, optimizer, loss_of), point)
     # Loops of a fixed length gain nothing with a line search, whose own loop makes the host wait for the device.
     # They would also run costly line searches after the search has ended.
     if placement.is_gpu() and not has_line_search:
-        advance = _in_fixed_lengths(iterate, point, tolerance, has_blocks=callback is None)
+        advance = _in_fixed_lengths(compiled, iterate, point, tolerance, has_blocks=callback is None)
     else:
-        advance = _in_one_loop(iterate, tolerance)
+        advance = _in_one_loop(compiled, iterate, tolerance)
     if point.iterations < 0:
         point = advance(point, -1, 0)
 
@@ -213,10 +217,10 @@ def _stop_reason(point: _Point, tolerance: float, maxiters: int, *, asked_to_sto
     return None
 
 
-def _in_one_loop(iterate: Program, tolerance: float) -> _Advance:
+def _in_one_loop(compiled: _Compiler, iterate: Program, tolerance: float) -> _Advance:
     """Return an `_Advance` that runs one `while_loop`, which exits early if the search ends."""
 
-    @Compiled
+    @compiled
     def loop(point: _Point, until: int, tolerance: float) -> _Point:
         def is_unfinished(point: _Point) -> jax.Array:
             return (point.iterations < until) & _goes_on(point, tolerance)
@@ -226,7 +230,9 @@ def _in_one_loop(iterate: Program, tolerance: float) -> _Advance:
     return lambda point, _, until: loop(point, until, tolerance)
 
 
-def _in_fixed_lengths(iterate: Program, first: _Point, tolerance: float, *, has_blocks: bool) -> _Advance:
+def _in_fixed_lengths(
+    compiler: _Compiler, iterate: Program, first: _Point, tolerance: float, *, has_blocks: bool
+) -> _Advance:
     """Return an `_Advance` for a GPU, which runs the loops of fixed length that the module `blocks` describes.
 
     These loops cannot exit early. Instead, the iterations after the end of the search leave the result unchanged.
@@ -242,7 +248,7 @@ def _in_fixed_lengths(iterate: Program, first: _Point, tolerance: float, *, has_
         return repeat(unless_ended, point, length)
 
     def compile_loop(length: int) -> Compiled:
-        compiled = Compiled(functools.partial(loop, length))
+        compiled = compiler(functools.partial(loop, length))
         compiled.compile(first, tolerance_on_device)
         return compiled
 

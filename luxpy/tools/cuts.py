@@ -21,6 +21,7 @@ from luxpy.autodiff.mixing import matching_axes
 from luxpy.backend.jaxprs import all_equations
 from luxpy.core.caches import cached_by_layer
 from luxpy.core.calls import Call, Frame, intercepting
+from luxpy.core.constancy import can_change
 from luxpy.core.layer import Layer
 from luxpy.core.modes import testmode
 from luxpy.core.samples import is_shared, unshare
@@ -68,7 +69,8 @@ def checked_cuts(model: Layer, x: Tree, params: Tree, state: Tree, piece: int | 
     leaves, structure = jax.tree.flatten((unshare(x), params, state))
     types = tuple(jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves)
     declared_batch = declared_cuts(model, x)[0]
-    return _checked_cuts(model, _Shapes(structure, types), declared_batch, piece)
+    check = _checked_cuts if can_change(model) else _cached_cuts
+    return check(model, _Shapes(structure, types), declared_batch, piece)
 
 
 def sparing_shared(axes: Axes, x: Tree) -> Axes:
@@ -95,7 +97,6 @@ def resized(leaves: Sequence[Any], axes: Axes, length: Any) -> list[jax.ShapeDty
     return [jax.ShapeDtypeStruct(shape, leaf.dtype) for shape, leaf in zip(shapes, leaves, strict=True)]
 
 
-@cached_by_layer
 def _checked_cuts(model: Layer, shapes: _Shapes, batch: Axes, piece: int | None) -> Cuts | None:
     """Do the work of `checked_cuts`, on hashable arguments. `batch` is the batch cut that the model declares."""
     trace = functools.cache(functools.partial(_trace, model))
@@ -116,6 +117,9 @@ def _checked_cuts(model: Layer, shapes: _Shapes, batch: Axes, piece: int | None)
             checked[output_axis] = axes
             shapes = other_shapes  # so that the next cut is checked in combination with this cut
     return checked
+
+
+_cached_cuts = cached_by_layer(_checked_cuts)
 
 
 def _independent_cuts(program: Any, shapes: _Shapes, declared_batch: Axes) -> Cuts:

@@ -12,9 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from luxpy.backend.forms import Form, flatten
 from luxpy.backend.leaves import is_concrete
-from luxpy.backend.programs import jit_for_users_code
+from luxpy.backend.programs import Program, call_program, jit_for_users_code, trace
+from luxpy.core.caches import cached_by_layer
 from luxpy.core.checks.settings import check_size
+from luxpy.core.constancy import can_change
 from luxpy.core.errors import ShapeError, naming, warn
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.modes import testmode
@@ -26,14 +29,37 @@ from luxpy.tools.cuts import Cuts, checked_cuts, declared_cuts, lengths_along, s
 _MOST_STORED_ROWS = 1024  # the largest piece that is read from a file when no `batch_size` is given
 
 
-@jit_for_users_code
-def _output(model: Layer, x: Any, params: Tree, state: Tree) -> Any:
+_can_change = cached_by_layer(can_change)
+
+
+def _in_test_mode(model: Layer, x: Any, params: Tree, state: Tree) -> Any:
     return model(x, params, testmode(state) if state else state)[0]
+
+
+_compiled = jit_for_users_code(_in_test_mode)
+
+
+def _output_function(model: Layer, params: Tree, state: Tree) -> Callable[[Tree], Tree]:
+    """Return the compiled function from the input to the output. A user's code is traced anew, once for each form."""
+    if not _can_change(model):
+        return lambda x: _compiled(model, x, params, state)
+    programs: dict[Form, Program] = {}
+
+    def output(x: Tree) -> Tree:
+        leaves, form = flatten((x, params, state))
+        if form not in programs:
+            programs[form] = trace(functools.partial(_in_test_mode, model), x, params, state)
+        return call_program(programs[form], leaves)
+
+    return output
 
 
 @naming("predict")
 def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int | None = None) -> Any:
     """Compile a model, run it in test mode, and return its output without the state.
+
+    A model that holds your own code is traced at each call, so it uses the current values of the variables that it
+    reads. It is compiled only if the trace is new. In a loop, `apply` is faster for such a model.
 
     Pass `batch_size` to save memory. The samples are then split into pieces of that size, which are computed one
     after another. The query points of a DeepONet are split too, also when the DeepONet is part of a larger model. A
@@ -76,8 +102,10 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
         # The model's own checks explain a wrong tree better than the error that jax.jit would raise.
         jax.eval_shape(lambda x: model(x, params, testmode(state)), traceable_x)
 
+    compiled = _output_function(model, params, state)
+
     def output(x: Any) -> Any:
-        return _output(model, in_memory(x) if stored else x, params, state)
+        return compiled(in_memory(x) if stored else x)
 
     if batch_size is not None:
         size = check_size("batch_size", batch_size)

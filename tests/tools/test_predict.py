@@ -170,3 +170,21 @@ def test_the_points_of_a_deeponet_with_a_loop_are_cut_if_they_are_apart(last, pi
     jax.effects_barrier()
     assert shapes[-1] == (piece, 3)
     assert_close(y, lux.predict(model, (U, Y), *trees))
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_predict_sees_a_changed_closure_and_compiles_only_a_new_trace(size, compilations):
+    model = lux.Chain(lux.NoOp(), lambda x: x / temperature)
+    for temperature in np.float32([[1], [10], [5]]):
+        compilations.clear()
+        assert_close(lux.predict(model, U, *lux.setup(0, model), batch_size=size), U / temperature)
+    assert not compilations
+
+
+def test_the_cuts_follow_a_changed_closure():
+    model = lux.WrappedFunction(lambda x: x - x.mean(0) if is_centred else x)
+    is_centred = False
+    assert_close(lux.predict(model, U, {}, {}, batch_size=4), U)
+    is_centred = True
+    with pytest.warns(UserWarning, match="whole input at once"):
+        assert_close(lux.predict(model, U, {}, {}, batch_size=4), U - U.mean(0))

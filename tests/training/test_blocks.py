@@ -10,6 +10,7 @@ import pytest
 
 import luxpy as lux
 from luxpy.backend.programs import trace
+from luxpy.data.kinds import source_of
 from luxpy.data.placement import Placement
 from luxpy.training import blocks
 from tests.helpers import assert_close, assert_identical, start
@@ -79,3 +80,16 @@ def test_only_a_light_step_is_compiled_a_second_time():
     steps = trace(jnp.matmul, small, small), trace(jnp.matmul, large, large)
     with_a_loop = trace(lambda x: jax.lax.fori_loop(0, 3, lambda _, x: x @ x, x), small)
     assert [blocks.block_length(step) for step in (*steps, with_a_loop)] == [blocks.BLOCK, 1, 1]
+
+
+@pytest.mark.parametrize("kind", ["loader", "operator", "list"])
+def test_large_streamed_batches_go_to_the_device_several_at_a_time(kind, monkeypatch):
+    monkeypatch.setattr("luxpy.data.iterable._SECONDS_A_READ", 1e9)
+    x = np.zeros((2, 2**20), np.float32)  # a sample has 4 MiB
+    data = {
+        "loader": lux.DataLoader(x, 1, stream=True),
+        "operator": lux.OperatorBatches(x, np.ones((1, 1)), np.ones((2, 1)), functions=1, stream=True),
+        "list": list(x),
+    }[kind]
+    source = source_of(data, "data", jax.random.key(0), Placement.of(RUN, None))
+    assert source.take(0, 100, 100).steps == blocks.BLOCK

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from luxpy.backend import keys
 from luxpy.backend.platforms import tracing_for
 from luxpy.core.checks.settings import as_key, check_number, check_size
+from luxpy.core.constancy import can_change
 from luxpy.core.errors import DivergenceError, attach, naming, warn
 from luxpy.core.trees import Tree
 from luxpy.optimize.least_squares.damping import next_point
@@ -28,7 +29,6 @@ from luxpy.optimize.minimize import MinimizeResult, check_callback, refuse_chang
 from luxpy.training import optimizers
 from luxpy.training.callbacks import asks_to_stop
 from luxpy.training.objective import FAILED_SOLVE
-from luxpy.training.user_code import can_change
 
 _DRAW_EVERY = 5  # The number of iterations after which a data function draws new samples.
 

@@ -13,6 +13,7 @@ from luxpy.backend.equality import Static
 from luxpy.backend.forms import Form, flatten
 from luxpy.backend.platforms import tracing_for
 from luxpy.backend.programs import Program, snapshot
+from luxpy.core.constancy import can_change
 from luxpy.core.trees import Tree
 from luxpy.data.placement import Placement, placed
 from luxpy.data.protocol import Chunk, Part
@@ -21,7 +22,7 @@ from luxpy.training.blocks import BLOCK, FixedLengths, block_length
 from luxpy.training.compiling import executable
 from luxpy.training.fit.device_loop import Record, advance, advance_by, checked_step, empty_record
 from luxpy.training.step import TrainState, objective_at
-from luxpy.training.user_code import Watch, can_change, watches_on
+from luxpy.training.user_code import Watch, watches_on
 
 # The losses and the aux of consecutive steps whose aux has the same names and shapes.
 Piece: TypeAlias = tuple[np.ndarray, dict[str, np.ndarray | None]]

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.backend.leaves import is_key
+from luxpy.core.constancy import can_change
 from luxpy.core.errors import ArgumentError, ShapeError
 from luxpy.core.modes import testmode
 from luxpy.core.samples import sample_arrays
@@ -28,7 +29,6 @@ from luxpy.training.fit.joining import CannotJoin, Combine, combined, joined, sa
 from luxpy.training.fit.metrics import Metrics, MetricValues, check_metrics
 from luxpy.training.objective import evaluate, named_aux
 from luxpy.training.step import TrainState
-from luxpy.training.user_code import can_change
 
 MAX_JOINED_BYTES = 2**28  # the most data that is joined into one batch for a user's objective
 

@@ -91,6 +91,10 @@ def one_host(folder):
         mesh=mesh,
     )
     check_files(f"{folder}/data.h5", mesh)
+    goal, first = jax.device_put(normal(3), jax.devices()[0]), jax.device_put(np.zeros(3), jax.devices()[2])
+    result = lux.minimize(lambda p: ((p - goal) ** 2).sum(), first, optax.sgd(0.5), maxiters=1)
+    assert result.params.devices() == first.devices()
+    assert_close(result.params, goal)
     assert seen[0].shard_shape((8, 3)) == (2, 3)
     with pytest.warns(UserWarning, match="7 samples does not divide among 4 devices"):
         lux.fit(lux.TrainState.create(None, 1.0, {}, optax.sgd(1)), objective, normal(7, 3), steps=1, mesh=mesh)
