@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
@@ -159,13 +159,14 @@ def guarded(method: F) -> F:
     """Add the guard to a method `(self, x, params, state) -> (y, state)`. `Layer` does this for each `__call__`."""
     body = unguarded(method)
 
+    # For a class in a script, cloudpickle copies this function with the globals that it names. So it names no
+    # `ContextVar`, which cannot be pickled.
     @functools.wraps(body)
     def guard(layer: Node, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(type(layer), body.__name__, guard) is not guard:  # called through super(): already guarded
             return body(layer, *args, **kwargs)
         x, params, state, *rest = args if len(args) >= 3 else _bind(body, layer, args, kwargs)
-        frame = Frame(layer, x, as_tree(params), state, _frame.get())
-        token = _frame.set(frame)
+        frame, token = _enter(layer, x, params, state)
         try:
             result = _run(frame, lambda *trees: body(layer, *trees, *rest, **kwargs))
             _refuse_lost_state(frame, result[1])
@@ -173,19 +174,30 @@ def guarded(method: F) -> F:
             _locate(error, frame)
             raise
         finally:
-            _frame.reset(token)
-        if frame.parent is not None:
-            frame.y = result[0]
-            frame.parent.last_child = frame
-            frame.origin = _origin_within(frame, frame.y) or Origin(layer, frame.x, frame.params, state)
-        outdated = _outdated.get() if frame.parent is None else frame.parent.outdated
-        if outdated is not None and not same_leaves(state, result[1]):
-            outdated[id(state)] = state
-        frame.last_child = None  # a reference cycle between parent and child would keep their arrays alive
+            token.var.reset(token)
+        _note_result(frame, state, *result)
         return result
 
     vars(guard)["_unguarded"] = body
     return cast(F, guard)
+
+
+def _enter(layer: Node, x: Any, params: Tree, state: Tree) -> tuple[Frame, Token[Frame | None]]:
+    """Make a frame for a call the current one. Return it, and the token that restores the caller's frame."""
+    frame = Frame(layer, x, as_tree(params), state, _frame.get())
+    return frame, _frame.set(frame)
+
+
+def _note_result(frame: Frame, state: Tree, y: Any, new_state: Tree) -> None:
+    """Tell the caller of a layer what the layer has returned for the state `state`."""
+    if frame.parent is not None:
+        frame.y = y
+        frame.parent.last_child = frame
+        frame.origin = _origin_within(frame, y) or Origin(frame.layer, frame.x, frame.params, state)
+    outdated = _outdated.get() if frame.parent is None else frame.parent.outdated
+    if outdated is not None and not same_leaves(state, new_state):
+        outdated[id(state)] = state
+    frame.last_child = None  # a reference cycle between parent and child would keep their arrays alive
 
 
 def _bind(body: Callable[..., Any], layer: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -1,5 +1,7 @@
 """A `Padded` gives each sequence what it would get alone, whatever its masked steps hold."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
