@@ -141,7 +141,11 @@ def origin_of(y: Any) -> Origin | None:
 def origin_of_input() -> Origin | None:
     """Inside a layer's call, return the origin of its input if that is the output of the preceding call."""
     frame = _frame.get()
-    before = None if frame is None else frame.producer()
+    return None if frame is None else _origin_of_input(frame)
+
+
+def _origin_of_input(frame: Frame) -> Origin | None:
+    before = frame.producer()
     return None if before is None else before.origin
 
 
@@ -191,9 +195,10 @@ def _enter(layer: Node, x: Any, params: Tree, state: Tree) -> tuple[Frame, Token
 def _note_result(frame: Frame, state: Tree, y: Any, new_state: Tree) -> None:
     """Tell the caller of a layer what the layer has returned for the state `state`."""
     if frame.parent is not None:
+        passed_on = _origin_of_input(frame) if y is frame.x else None
         frame.y = y
         frame.parent.last_child = frame
-        frame.origin = _origin_within(frame, y) or Origin(frame.layer, frame.x, frame.params, state)
+        frame.origin = passed_on or _origin_within(frame, y) or Origin(frame.layer, frame.x, frame.params, state)
     outdated = _outdated.get() if frame.parent is None else frame.parent.outdated
     if outdated is not None and not same_leaves(state, new_state):
         outdated[id(state)] = state

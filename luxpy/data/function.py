@@ -173,12 +173,12 @@ class FunctionSource(Source):
     @functools.cached_property
     def _generators(self) -> list[Any]:
         """Every random generator in this process, since the function may reach any of them."""
-        kinds: set[type] = {
-            np.random.BitGenerator,
-            random.Random,
-        }  # NumPy's other generators each hold a `BitGenerator`
-        while subclasses := {subclass for kind in kinds for subclass in kind.__subclasses__()} - kinds:
-            kinds |= subclasses
+        kinds: set[type] = set()
+        waiting: list[type] = [np.random.BitGenerator, random.Random]  # NumPy's other generators hold a `BitGenerator`
+        while waiting:
+            kind = waiting.pop()
+            kinds.add(kind)
+            waiting += kind.__subclasses__()
         objects = gc.get_objects()
         return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 

@@ -23,8 +23,6 @@ class Transparent(Wrapper):
 
     layer: Child = checked(as_layer)
 
-    lux_transparent = True
-
     @property
     def initial_carry(self) -> Callable[..., Tree]:
         """The wrapped cell's `initial_carry`. It is defined here so that a subclass can call it through `super()`."""
@@ -52,6 +50,8 @@ class Remat(Transparent):
         >>> y.shape, sorted(params)
         ((5, 2), ['bias', 'weight'])
     """
+
+    lux_transparent = True
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         # Only the changed entries of the state pass through `jax.checkpoint`, so the others stay the same objects.
@@ -88,6 +88,8 @@ class MixedPrecision(Transparent):
     """
 
     dtype: DTypeLike
+
+    lux_transparent = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -57,6 +57,8 @@ def debug(model: Layer) -> Layer:
 class Debug(Transparent):
     """The wrapper that `debug` returns."""
 
+    lux_transparent = True
+
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         # Under jax.jit even this constant is a tracer. There the probes cannot work, and disabling jit would only
         # unroll every scan into the compiled code.

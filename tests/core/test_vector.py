@@ -28,7 +28,8 @@ def test_a_vector_holds_the_leaves_in_order_and_gives_them_back(tree):
 
 def test_it_is_indexed_like_the_tree_and_takes_new_data():
     vector = lux.ParamVector({"b": {"weight": np.ones((1, 2))}, "a": 5.0})
-    assert_close(dict(vector.with_data([1, 2, 3])), {"a": 1.0, "b": {"weight": np.array([[2.0, 3.0]])}})
+    changed = dict(vector.with_data([1, 2, 3]))
+    assert_close(changed | {"b": dict(changed["b"])}, {"a": 1.0, "b": {"weight": np.array([[2.0, 3.0]])}})
     assert_close(jax.grad(lambda v: 2 * v["a"] + v["b"]["weight"][0, 1])(vector).data, np.array([2.0, 0, 1]))
     assert "a" in vector
     with pytest.raises(KeyError, match="one of the keys"):

@@ -207,6 +207,7 @@ def test_statistics_beyond_the_range_of_the_dtype_are_refused(mean, std):
         layer(np.ones(1, np.float16), *trees)
 
 
-def test_a_deviation_that_overflowed_in_a_cast_gives_nan():
+def test_a_deviation_that_overflowed_in_a_cast_is_refused():
     model = lux.Standardize(0, 1e5)
-    assert np.isnan(lux.predict(model, np.float16([1e4]), *lux.f16(lux.setup(0, model))))
+    with pytest.raises(lux.DTypeError, match="float32"):
+        lux.predict(model, np.float16([1e4]), *lux.f16(lux.setup(0, model)))
