@@ -179,6 +179,21 @@ def retracing():
         print(f"{name} with an objective: {plain}, or {jitted} with jax.jit around it; in minimize {in_minimize}")
 
 
+def predicting():
+    """Time a call of `predict`, which traces a user's code each time, against `apply`, which keeps its trace."""
+    mlp, x = lux.MLP((2, 32, 32, 32, 2), lux.tanh), jnp.ones((64, 2))
+    for name, model in [
+        ("a built-in MLP", mlp),
+        ("the MLP followed by a function", lux.Chain(mlp, lambda y: 2 * y)),
+        ("a NeuralODE with a function as `known`", NeuralODE(mlp, (0, 1), known=lambda u, t: -u)),
+    ]:
+        trees = lux.setup(0, model)
+        predicted, applied = race(
+            *(functools.partial(f, model, x, *trees) for f in (lux.predict, lux.apply)), rounds=25
+        )
+        print(f"{name}: predict {1e3 * predicted:.2f} ms, apply {1e3 * applied:.2f} ms")
+
+
 def growth():
     def measure(workload, samples=None):
         run, objective, data = with_luxpy.build(workload)
@@ -256,7 +271,10 @@ def memory():
     )
 
 
-PARTS = {part.__name__: part for part in (calls, kernels, options, alternating, overlap, retracing, growth, memory)}
+PARTS = {
+    part.__name__: part
+    for part in (calls, kernels, options, alternating, overlap, retracing, predicting, growth, memory)
+}
 
 
 def main():

@@ -1,11 +1,10 @@
 """Derivatives of a model's output with respect to its coordinates.
 
-The model is traced to a jaxpr. `mixing.py` checks that this program keeps the points independent, and `taylor.py` then
-runs it together with its derivatives.
+The model is traced to a jaxpr. `dependence/` checks that this program keeps the points independent, and `taylor.py`
+then runs it together with its derivatives.
 """
 
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,19 +12,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from luxpy.autodiff.mixing import Dependence, Fault
-from luxpy.autodiff.pointwise import point_by_point
-from luxpy.autodiff.taylor import Jet, Order, is_inexact, propagate
-from luxpy.autodiff.trails import Status
+from luxpy.autodiff.dependence.lineage import Status
+from luxpy.autodiff.dependence.outline import naming_layers, outline
+from luxpy.autodiff.dependence.verdict import Cause, Dependence, Verdict
+from luxpy.autodiff.pointwise import point_axes_in, point_by_point
+from luxpy.autodiff.taylor import Jet, Order, propagate
+from luxpy.backend.jaxprs import is_inexact
 from luxpy.backend.leaves import is_concrete
 from luxpy.backend.precision import full_precision
-from luxpy.core.calls import Call, Frame, intercepting, subject
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_size
 from luxpy.core.errors import ArgumentError, DTypeError, RangeError, ShapeError, StructureError, naming
 from luxpy.core.inputs import as_input
 from luxpy.core.layer import Layer, check_layer_given
-from luxpy.core.trees import Tree, describe, dotted, structure_of
+from luxpy.core.trees import Tree, describe, structure_of
 
 
 @naming("derivatives")
@@ -71,23 +71,16 @@ def derivatives(
     wanted = _check_orders(orders, y.shape)
     highest_order = max(len(order) for order in wanted)
 
-    def trace() -> tuple[Any, Any]:
-        def call(y: jax.Array, state: Tree) -> tuple[Any, Tree]:
-            return model(with_coordinates(y), params, state)
-
-        return jax.make_jaxpr(call, return_shape=True)(y, state)
+    def call(y: jax.Array, state: Tree = state) -> tuple[Any, Tree]:
+        return model(with_coordinates(y), params, state)
 
     # The program's outputs are the leaves of the model's output, followed by the leaves of its new state.
-    program, (output_shapes, state_shapes) = trace()
+    program, (output_shapes, state_shapes) = jax.make_jaxpr(call, return_shape=True)(y, state)
     output_structure = jax.tree.structure(output_shapes)
     output_count = len(jax.tree.leaves(output_shapes))
 
     def analyse(program: Any, point_axes: int = y.ndim - 1) -> Dependence:
         return Dependence(program, point_axes, output_count, order=max(1, highest_order))
-
-    def analyse_new_trace() -> Dependence:
-        new_program, _ = trace()
-        return analyse(new_program)
 
     def differentiate(is_moving: Any) -> list[Jet]:
         """Return the jets of all outputs. The tangent of a point is 1 where `is_moving` is true, and 0 elsewhere."""
@@ -99,22 +92,19 @@ def derivatives(
         with full_precision():
             return propagate(program, [y_jet, *state_jets], wanted)
 
-    dependence, doubt = None, None
-    if highest_order > 0:
-        dependence = analyse(program)
-        if fault := dependence.fault():
-            raise _blame(fault, lambda: analyse_new_trace().fault(), y.shape)
-        if math.prod(dependence.points) > 1:
-            doubt = dependence.doubt()
+    doubt = _check_points(call, y, program, analyse) if highest_order > 0 else None
 
     # A vector is one point, but a user may have meant many points on a line. The output then has the vector's length.
     if y.ndim == 1 and len(y) > 1 and len(y) in program.out_avals[0].shape:
         _check_one_point(analyse(program, point_axes=1))
 
-    if dependence and doubt:
-        jets, is_valid = point_by_point(differentiate, dependence)
+    if doubt:
+        first_axes = point_axes_in(lambda y: call(y)[0], y)
+        if first_axes is None:
+            raise _error(doubt, y.shape)
+        jets, is_valid = point_by_point(differentiate, y.shape[:-1], first_axes)
         if is_concrete(is_valid) and not is_valid:
-            raise _blame(doubt, lambda: analyse_new_trace().doubt(), y.shape)
+            raise _error(doubt, y.shape)
     else:
         jets = differentiate(1)  # no point affects another, so one pass serves all points
 
@@ -126,12 +116,32 @@ def derivatives(
     return tuple(results), new_state
 
 
+def _check_points(
+    call: Callable[[jax.Array], Tree], y: jax.Array, program: Any, analyse: Callable[[Any], Dependence]
+) -> Cause | None:
+    """Raise if the model mixes points or has no forward mode. If that is unknown, return the cause."""
+    cause = analyse(program).cause
+    if cause is None:
+        return None
+    if cause.status > Status.UNKNOWN:
+        with naming_layers():
+            raise _error(analyse(jax.make_jaxpr(lambda y: call(y))(y)).cause or cause, y.shape)
+    if math.prod(y.shape[:-1]) == 1:
+        return None
+
+    # The outline takes another trace. It may prove more, since it leaves out the solvers and reads the declarations.
+    cause = analyse(outline(call, y)).cause
+    if cause and cause.status == Status.PROVEN:
+        raise _error(cause, y.shape)
+    return cause
+
+
 def _check_one_point(as_points: Dependence) -> None:
     """Raise if the model treats the entries of a coordinate vector as independent points.
 
     `as_points` is the analysis of the model under the assumption that each entry of the vector is a point.
     """
-    if as_points.fault() or as_points.doubt() or as_points.picks_points():
+    if as_points.verdict != Verdict.INDEPENDENT or as_points.picks_points():
         return
     raise ShapeError(
         f"expects coordinates of shape (..., dim), but got shape {as_points.points}, and the model treats its entries "
@@ -199,46 +209,27 @@ def _derivative_from(jet: Jet, order: Order) -> jax.Array:
     return jnp.asarray(jet[order]) if order in jet else jnp.zeros_like(value)
 
 
-def _blame(fault: Fault, find_again: Callable[[], Fault | None], shape: tuple[int, ...]) -> StructureError:
-    """Return the error for a fault, with the path of the layer that causes it.
-
-    `find_again` traces and checks the model once more. During that trace, each layer's call runs in a numbered
-    `jax.named_scope`, so the scopes of the faulty operation identify its layer.
-    """
-    frames: list[Frame] = []
-
-    def call_in_scope(frame: Frame, call: Call) -> tuple[Any, Tree]:
-        frames.append(frame)
-        with jax.named_scope(f"call#{len(frames) - 1}"):
-            return call(frame.x, frame.params, frame.state)
-
-    with intercepting(call_in_scope):
-        fault = find_again() or fault
-
-    # A layer is called after the layers that contain it, so the innermost layer has the highest number.
-    numbers = [int(number) for number in re.findall(r"call#(\d+)", fault.scopes)]
-    innermost = max((number for number in numbers if number < len(frames)), default=0)
-    frame = frames[innermost]
-    culprit = subject(frame.layer, frame.path)
-
-    if fault.status == Status.REVERSE_ONLY:
+def _error(cause: Cause, shape: tuple[int, ...]) -> StructureError:
+    """Return the error for an operation through which coordinates of this shape cannot be differentiated."""
+    if cause.status == Status.REVERSE_ONLY:
         message = (
-            f"expects a model that can be differentiated in forward mode, but {culprit} has a `jax.custom_vjp` "
+            f"expects a model that can be differentiated in forward mode, but {cause.layer} has a `jax.custom_vjp` "
             "between the coordinates and the output, which allows reverse mode only. Write the derivative rule with "
             '`jax.custom_jvp` instead. For `NeuralODE` or `solve`, pass sensealg="forward".'
         )
-    elif fault.status == Status.MUTABLE:
+    elif cause.status == Status.MUTABLE:
         message = (
-            f"expects the coordinates to pass through ordinary arrays, but {culprit} writes them to a mutable array, "
-            "through which derivatives cannot be followed. Use `array.at[index].set(value)` instead of a `jax.Ref`."
+            f"expects the coordinates to pass through ordinary arrays, but {cause.layer} writes them to a mutable "
+            "array, through which derivatives cannot be followed. Use `array.at[index].set(value)` instead of a "
+            "`jax.Ref`."
         )
     else:
         message = (
-            f"expects the output at each point to depend on that point alone, but {culprit} mixes points: its "
-            f"`{fault.operation}` operation works across a leading axis of the coordinates, which have shape {shape}. "
+            f"expects the output at each point to depend on that point alone, but {cause.layer} mixes points: its "
+            f"`{cause.operation}` operation works across a leading axis of the coordinates, which have shape {shape}. "
             "Use layers that treat each point separately, such as LayerNorm, or BatchNorm with `lux.testmode(state)`. "
             "If you need the output at a fixed point, call the model on that point separately."
         )
     error = StructureError(message)
-    error.path = dotted(frame.path)
+    error.path = cause.path
     return error

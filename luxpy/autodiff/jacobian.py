@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from luxpy.autodiff.mixing import Dependence
-from luxpy.backend.leaves import is_concrete
+from luxpy.autodiff.dependence.outline import outline
+from luxpy.autodiff.dependence.verdict import matching_axes
 from luxpy.backend.precision import in_full_precision
 from luxpy.core.checks.inputs import as_array, is_layer_result
-from luxpy.core.checks.values import poison
 from luxpy.core.errors import DTypeError, ShapeError, StructureError, naming
 from luxpy.core.layer import Layer
-from luxpy.core.padded import where
 from luxpy.core.trees import describe
+
+_Linear: TypeAlias = Callable[[jax.Array], jax.Array]
 
 
 @naming("batched_jacobian")
@@ -27,9 +26,8 @@ def batched_jacobian(f: Callable[[jax.Array], jax.Array], x: Any) -> jax.Array:
     It takes `min(in, out)` passes over the whole batch: in forward mode if `in < out`, and otherwise in reverse mode.
     A complex output always uses forward mode.
 
-    `f` must treat its samples independently, which BatchNorm in train mode does not. Usually that can be proved while
-    JAX traces `f`, at no cost. If not, it is tested with about `2 * log2(batch)` more passes. If the samples do affect
-    each other, an eager call raises `StructureError`, and a call under `jax.jit` gives NaN.
+    That holds if tracing proves that `f` treats its samples independently. Otherwise, as for BatchNorm in train mode,
+    each sample needs passes of its own, so the call takes `batch` times as long.
 
     Args:
         f: A function from an array `(batch, in)` to an array `(batch, out)`. For a model, pass
@@ -56,20 +54,22 @@ def batched_jacobian(f: Callable[[jax.Array], jax.Array], x: Any) -> jax.Array:
             f"expects `x` of shape (batch, in), but got shape {x.shape}. "
             "Pass `x[None]` for a single sample, or `x[:, None]` for samples with one feature."
         )
-    program, y = jax.make_jaxpr(lambda x: f(x), return_shape=True)(x)
-    y = _check_output(y, x)
-    is_proven = len(x) < 2 or Dependence(program, axes=1, outputs=1, order=1).keeps_rows_apart()
+    y = _check_output(jax.eval_shape(lambda x: f(x), x), x)
     in_size = math.prod(x.shape[1:])
     out_size = math.prod(y.shape[1:])
 
+    def pushforward_at(x: jax.Array) -> _Linear:
+        return jax.linearize(f, x)[1]
+
+    def pullback_at(x: jax.Array) -> _Linear:
+        _, pullback = jax.vjp(f, x)
+        return lambda cotangent: pullback(cotangent)[0]
+
     # For a complex output, reverse mode would drop the imaginary part of the Jacobian.
     if in_size < out_size or jnp.issubdtype(y.dtype, jnp.complexfloating):
-        _, pushforward = jax.linearize(f, x)
-        columns = _apply_to_unit_vectors(pushforward, x, is_proven)
+        columns = _apply_to_unit_vectors(pushforward_at, x, x)
         return columns.reshape(in_size, len(x), out_size).transpose(1, 2, 0)
-
-    _, pullback = jax.vjp(f, x)
-    rows = _apply_to_unit_vectors(lambda cotangent: pullback(cotangent)[0], y, is_proven)
+    rows = _apply_to_unit_vectors(pullback_at, x, y)
     return rows.reshape(out_size, len(x), in_size).transpose(1, 0, 2)
 
 
@@ -93,44 +93,19 @@ def _check_output(y: Any, x: jax.Array) -> jax.ShapeDtypeStruct:
     return y
 
 
-def _apply_to_unit_vectors(linear: Callable[[jax.Array], jax.Array], like: Any, is_proven: bool) -> jax.Array:
-    """Apply a linear map to each unit vector of one sample's shape, and stack the results.
+def _apply_to_unit_vectors(linear_at: Callable[[jax.Array], _Linear], x: jax.Array, like: Any) -> jax.Array:
+    """Apply the linear map `linear_at(x)` to each unit vector of each sample, and stack that sample's results.
 
-    `like` has the shape and dtype of the map's batched input. All samples get the same unit vector in the same pass,
-    which is right only for independent samples. So their independence is tested unless it `is_proven`.
+    `like` has the shape and dtype of the map's batched input. Independent samples get a unit vector in the same pass.
     """
     size = math.prod(like.shape[1:])
     units = jnp.eye(size, dtype=like.dtype).reshape(size, *like.shape[1:])
-    result = jax.vmap(lambda unit: linear(jnp.broadcast_to(unit, like.shape)))(units)
-    if is_proven:
-        return result
-    mixes = _mixes_samples(linear, like)
-    if not is_concrete(mixes):
-        return poison(result, ~mixes)
-    if mixes:
-        raise StructureError(
-            "expects `f` to treat each sample alone, but its output for one sample depends on other samples. "
-            "Put BatchNorm in test mode, or use `jax.jacobian` for the Jacobian of the whole batch."
-        )
-    return result
+    linear = linear_at(x)
+    if len(x) < 2 or matching_axes(outline(lambda vector, x: linear_at(x)(vector), like, x), 0, 0) <= {0}:
+        return jax.vmap(lambda unit: linear(jnp.broadcast_to(unit, like.shape)))(units)
 
+    def of_sample(index: jax.Array) -> jax.Array:
+        zeros = jnp.zeros(like.shape, like.dtype)
+        return jax.vmap(lambda unit: linear(zeros.at[index].set(unit))[index])(units)
 
-def _mixes_samples(linear: Callable[[jax.Array], jax.Array], like: Any) -> jax.Array:
-    """Return whether a linear map takes a random input at some samples to an output at another sample.
-
-    Two different sample numbers differ in at least one bit. So it is enough to try, for each bit, an input at the
-    samples whose number has that bit set, and an input at the other samples.
-    """
-    count = like.shape[0]
-    bits = np.arange((count - 1).bit_length())
-    has_bit = (np.arange(count) >> bits[:, None]) & 1 == 1
-    noise = jnp.asarray(np.random.default_rng(0).normal(size=like.shape), like.dtype)
-
-    def leaks(is_moved: jax.Array) -> jax.Array:
-        response = jnp.abs(linear(where(is_moved, noise)))
-        # A dependence that cancels, such as that on the shift in `softmax(x - x.max())`, leaves only rounding errors.
-        epsilon = min(jnp.finfo(response.dtype).eps, jnp.finfo(jnp.float32).eps)
-        rounding = 100 * float(epsilon) * jnp.nanmax(response)
-        return where(~is_moved, response > rounding).any()
-
-    return jax.vmap(leaks)(jnp.concatenate([has_bit, ~has_bit])).any()
+    return jax.lax.map(of_sample, jnp.arange(len(x))).swapaxes(0, 1)

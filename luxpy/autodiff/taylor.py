@@ -12,11 +12,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal
 
-from luxpy.backend.jaxprs import body_of
+from luxpy.backend.jaxprs import bind, body_of, is_inexact
 
 # An order names a partial derivative by the sorted indices of its coordinates: (0, 0, 1) is d³/dy0²dy1.
 Order: TypeAlias = tuple[int, ...]
@@ -35,12 +34,6 @@ def propagate(program: Any, inputs: Sequence[Jet], orders: Collection[Order]) ->
     implied = {lower for order in orders for lower in _orders_up_to(order) if lower != order}
     highest = sorted(set(orders) - implied)
     return _run(program, inputs, highest)
-
-
-def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:
-    """Apply one operation of a traced program to new inputs, and return the sequence of its outputs."""
-    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
 
 
 def _run(program: Any, inputs: Sequence[Jet], highest: list[Order]) -> list[Jet]:
@@ -176,8 +169,3 @@ def _sparse_jvp(f: Callable[[Jets], Jets], values: Jets, tangents: Jets) -> tupl
     floating, output_tangents, discrete = jax.jvp(observed_f, (primals,), (tangents,), has_aux=True)
     nonzero = {key: tangent for key, tangent in output_tangents.items() if key not in zero_keys}
     return floating | discrete, nonzero
-
-
-def is_inexact(aval: Any) -> bool:
-    """Return whether an array or abstract value has a floating or complex dtype, so that it can have derivatives."""
-    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)

@@ -1,9 +1,10 @@
 """Inspecting jaxprs in the same way on every supported version of JAX."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from luxpy.backend.leaves import Tree
@@ -15,6 +16,39 @@ def body_of(program: Any) -> Jaxpr:
     Older versions of JAX wrap it in a `ClosedJaxpr`, which adds the constants. Newer versions have a single class.
     """
     return program if isinstance(program, Jaxpr) else program.jaxpr
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """Return the shape of a jaxpr's variable or literal."""
+    return getattr(atom.aval, "shape", ())
+
+
+def is_inexact(aval: Any) -> bool:
+    """Return whether an array or abstract value has a floating or complex dtype, so that it can have derivatives."""
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Apply one operation of a traced program to new inputs, and return the sequence of its outputs."""
+    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def mutable_arrays(eqn: JaxprEqn) -> list[Any]:
+    """Return the `jax.Ref`s among the inputs and outputs of an equation."""
+    return [var for var in (*eqn.invars, *eqn.outvars) if isinstance(var.aval, jax.ref.AbstractRef)]
+
+
+def live_equations(program: Any) -> list[JaxprEqn]:
+    """Return the equations of a jaxpr that its outputs may depend on, in their order."""
+    jaxpr = body_of(program)
+    needed = set(map(id, jaxpr.outvars))
+    live = []
+    for eqn in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(map(id, eqn.outvars)) or mutable_arrays(eqn):
+            needed.update(map(id, eqn.invars))
+            live.append(eqn)
+    return live[::-1]
 
 
 def all_equations(program: Any) -> Iterator[JaxprEqn]:
@@ -38,11 +72,8 @@ def has_loop(program: Any, kinds: Collection[str] = ("scan", "while")) -> bool:
 def reads_input(f: Callable[[Tree], Tree], tree: Tree) -> bool:
     """Return whether the result of `f(tree)` may depend on the values in `tree`, judging by the jaxpr."""
     jaxpr = body_of(jax.make_jaxpr(f)(tree))
-    needed = set(map(id, jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if not needed.isdisjoint(map(id, equation.outvars)):
-            needed.update(map(id, equation.invars))
-    return not needed.isdisjoint(map(id, jaxpr.invars))
+    read = [*jaxpr.outvars, *(atom for eqn in live_equations(jaxpr) for atom in eqn.invars)]
+    return not set(map(id, read)).isdisjoint(map(id, jaxpr.invars))
 
 
 def forwarded_inputs(program: Any) -> list[int | None]:

@@ -9,6 +9,14 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+import jax
+import jax.numpy as jnp
+
+from luxpy.backend.leaves import is_concrete
+
+# True while `export` traces a model. JAX's caches of traces tell the two values apart.
+exporting = jax.make_user_context(False)
+
 _is_for_gpu: ContextVar[bool] = ContextVar("is_for_gpu", default=False)
 
 
@@ -25,3 +33,8 @@ def tracing_for(*, gpu: bool) -> Iterator[None]:
 def is_for_gpu() -> bool:
     """Return whether the code that is being traced is known to be for a GPU."""
     return _is_for_gpu.get()
+
+
+def is_eager() -> bool:
+    """Return whether operations run at once, as they do outside `jax.jit`. Inside it, even a constant is a tracer."""
+    return is_concrete(jnp.negative(0))

@@ -18,7 +18,6 @@ from luxpy.checkpoint.compare import check_match
 from luxpy.checkpoint.container import MAX_DEPTH, from_json, to_json
 from luxpy.checkpoint.structure import build, check_outline, outline, take_apart
 from luxpy.core.errors import CheckpointError, LuxError, naming
-from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree, describe
 
 # Keys in the header's `__metadata__`.
@@ -42,7 +41,8 @@ def save(path: FilePath, tree: Tree, *, metadata: Any = None) -> None:
     Args:
         path: The file to write. An existing file is replaced, and missing folders are created.
         tree: What to save: params, state, a `TrainState`, or any pytree of arrays, random keys, numbers and strings.
-            The keys of dicts must be strings or integers. Static parts, such as a train state's model, are not saved.
+            The keys of dicts must be strings or integers. A layer or a loss is refused. Static fields, such as a train
+            state's model, are not saved.
         metadata: Any JSON value, which `load_metadata` returns. NumPy and JAX scalars are converted to Python numbers,
             and tuples are converted to lists.
 
@@ -59,10 +59,6 @@ def save(path: FilePath, tree: Tree, *, metadata: Any = None) -> None:
         (2, 3)
     """
     with _using("save", path, "write") as target:
-        if isinstance(tree, Layer):
-            raise CheckpointError(
-                "expects a pytree of arrays, but got a layer, which holds no arrays. Save its params and state."
-            )
         node, tensors, arrays = take_apart(tree)
         values = {_TREE: node, _METADATA: _json_value(metadata, ("metadata",))}
         try:

@@ -22,6 +22,7 @@ from luxpy.core.errors import CheckpointError
 from luxpy.core.modes import Mode
 from luxpy.core.padded import Padded
 from luxpy.core.trees import Tree, describe, dotted
+from luxpy.core.value import Value
 from luxpy.core.vector import ParamVector, _Layout
 
 _BITS = re.compile("[0-9a-f]{16}")  # A float is stored as the 16 hexadecimal digits of its 64 bits.
@@ -94,6 +95,12 @@ def outline(tree: Tree, on_array: Callable[[Any, Place], Node], place: Place = (
         return leaf
     if template and tree is ...:
         return {"type": "anything"}
+
+    if isinstance(tree, Value) and not template:
+        raise CheckpointError(
+            f"expects a pytree of arrays, but got the layer or loss {type(tree).__name__} at {at(place)}, which a "
+            "checkpoint cannot hold. Save its params and state instead."
+        )
 
     opened = _open(tree)
     if opened is None:

@@ -46,6 +46,7 @@ class Frame:
         parent: The frame of the calling layer, or None for the outermost call.
         y: The output, once the call has returned.
         origin: The innermost call that computed `y`.
+        maker: The layer that made `y`. It is an earlier layer if this call has only passed its input on.
         last_child: The frame of the child that returned most recently.
         outdated: The states that were passed to children and for which the children returned new states, by `id`.
     """
@@ -57,6 +58,7 @@ class Frame:
     parent: "Frame | None"
     y: Any = None
     origin: Origin | None = None
+    maker: Node | None = None
     last_child: "Frame | None" = None
     outdated: dict[int, Tree] = dataclasses.field(default_factory=dict)
 
@@ -138,15 +140,11 @@ def origin_of(y: Any) -> Origin | None:
     return None if frame is None else _origin_within(frame, y)
 
 
-def origin_of_input() -> Origin | None:
-    """Inside a layer's call, return the origin of its input if that is the output of the preceding call."""
+def maker_of_input() -> Node | None:
+    """Inside a layer's call, return the layer that made its input, if that is the output of the preceding call."""
     frame = _frame.get()
-    return None if frame is None else _origin_of_input(frame)
-
-
-def _origin_of_input(frame: Frame) -> Origin | None:
-    before = frame.producer()
-    return None if before is None else before.origin
+    before = None if frame is None else frame.producer()
+    return None if before is None else before.maker
 
 
 def _origin_within(frame: Frame, y: Any) -> Origin | None:
@@ -195,10 +193,11 @@ def _enter(layer: Node, x: Any, params: Tree, state: Tree) -> tuple[Frame, Token
 def _note_result(frame: Frame, state: Tree, y: Any, new_state: Tree) -> None:
     """Tell the caller of a layer what the layer has returned for the state `state`."""
     if frame.parent is not None:
-        passed_on = _origin_of_input(frame) if y is frame.x else None
+        source = frame.producer() if y is frame.x else frame.last_child
+        frame.maker = source.maker if source is not None and source.y is y else frame.layer
         frame.y = y
         frame.parent.last_child = frame
-        frame.origin = passed_on or _origin_within(frame, y) or Origin(frame.layer, frame.x, frame.params, state)
+        frame.origin = _origin_within(frame, y) or Origin(frame.layer, frame.x, frame.params, state)
     outdated = _outdated.get() if frame.parent is None else frame.parent.outdated
     if outdated is not None and not same_leaves(state, new_state):
         outdated[id(state)] = state

@@ -11,6 +11,7 @@ from luxpy.core.display import tree_text
 from luxpy.core.errors import StructureError
 from luxpy.core.modes import Mode
 from luxpy.core.node import Node
+from luxpy.core.sample_axes import layout_only
 from luxpy.core.trees import Path, Tree, describe, dotted
 
 Initializer: TypeAlias = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
@@ -115,18 +116,21 @@ class Layer(Node):
         """
         return None
 
+    @layout_only
     def lux_sample_axes(self, x: Any) -> list[Tree]:
-        """Declare which axes of the input hold independent samples, for `predict` and `export`.
+        """Declare which axes of the input hold independent samples.
 
-        These tools find the axes by tracing where they can. The hook matters mainly for a layer that contains a
-        `while_loop`, such as an adaptive solver.
+        Tools such as `predict` find these axes by tracing where they can. Override the hook in a layer that contains a
+        `while_loop`, a callback or another operation that tracing cannot judge. You then declare that each sample's
+        output is the same in any batch. A subclass that overrides `__call__` does not inherit the declaration.
 
         Args:
             x: The layer's input.
 
         Returns:
             A list whose entry k belongs to axis k of the output. Like `in_axes` of `jax.vmap`, an entry gives the
-            matching axis of each input, or None. The default, `[0]`, says that every input has the batch on axis 0.
+            matching axis of each input, or None. The default, `[0]`, says that every input has the batch on axis 0,
+            and declares no independence.
         """
         return [0]
 

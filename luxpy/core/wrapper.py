@@ -1,12 +1,13 @@
 """`Wrapper`, the base class of layers around one other layer, and the forwarding of the child's methods.
 
 A wrapper is *transparent* if it takes the same input as its child and gives the same kind of output. A transparent
-wrapper forwards the child's public attributes and methods. The signature of such a method is not known, so its params
-and state arguments are recognized by their layout, and then converted to the child's params and state.
+wrapper forwards the child's public attributes and methods. The names of a method's parameters declare which arguments
+are params and state, and only those are converted to the child's params and state.
 """
 
 import functools
 import inspect
+import re
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -25,6 +26,7 @@ from luxpy.core.inputs import as_input
 from luxpy.core.layer import Layer, call_owner
 from luxpy.core.layout import layout
 from luxpy.core.node import map_layers
+from luxpy.core.sample_axes import layout_only
 from luxpy.core.trees import Path, Tree, same_leaves, structure_of, subtree
 from luxpy.core.vector import as_tree
 
@@ -43,7 +45,7 @@ class Wrapper(Layer):
     Attributes:
         lux_transparent: Set this class attribute to True if your `__call__` computes the same function as the child in
             a different way, as `Remat` does. The wrapper then forwards the child's public methods and attributes, so a
-            wrapped recurrent cell is still a cell. A forwarded method that takes params and state runs inside your
+            wrapped recurrent cell is still a cell. A forwarded method that takes `params` and `state` runs inside your
             `__call__`, in place of the child's call. A wrapper with the default `__call__` always forwards them. A
             subclass that overrides `__call__` again does not inherit the attribute.
 
@@ -89,6 +91,7 @@ class Wrapper(Layer):
     def lux_scan(self, x: jax.Array, mask: Any, carry: Tree, params: Tree, state: Tree, **options: Any) -> Any:
         return child_of(self).lux_scan(x, mask, carry, *self.lux_inner_trees(params, state), **options)
 
+    @layout_only
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         return child_of(self).lux_sample_axes(x) if is_transparent(self) else super().lux_sample_axes(x)
 
@@ -133,6 +136,9 @@ def from_child(wrapper: Wrapper, name: str) -> Any:
     def method(wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
         return _call_method(wrapper, name, dict(enumerate(args)) | kwargs)
 
+    # A wrapper around this wrapper reads the names of the parameters. The first one stands for `self`.
+    own = inspect.Parameter("_wrapper", inspect.Parameter.POSITIONAL_ONLY)
+    vars(method)["__signature__"] = inspect.Signature([own, *inspect.signature(found).parameters.values()])
     return types.MethodType(method, wrapper)
 
 
@@ -176,44 +182,54 @@ def method_owner(layer: Any, name: str, params: Tree, state: Tree) -> tuple[Any,
 
 
 _Arguments = dict[int | str, Any]  # the arguments of a call, keyed by position or by keyword
+_PARAMS = re.compile(r"ps|params|\w+_params|params_\w+")  # the names of the parameters that take params
+_STATE = re.compile(r"st|state")
 
 
 def _call_method(wrapper: Wrapper, name: str, arguments: _Arguments) -> Any:
-    """Call a method of the child, converting the wrapper's params and state among the arguments to the child's."""
+    """Call a method of the child, converting the arguments that it declares as params and state to the child's."""
     method = getattr(child_of(wrapper), name)
-    params_at = next((at for at, value in arguments.items() if has_layout(wrapper, "params", value)), None)
-    _refuse_part_of_params(wrapper, name, arguments)
-    if params_at is None:
+    parameters = inspect.signature(method).parameters
+    names = dict(enumerate(parameters)) | {at: at for at in arguments if isinstance(at, str)}
+    places = [at for at in arguments if _PARAMS.fullmatch(names.get(at, ""))]
+    state_at = next((at for at in arguments if _STATE.fullmatch(names.get(at, ""))), None)
+    _refuse_misplaced_params(wrapper, name, arguments, places, state_at)
+    if not places:
         return _with_arguments(method, arguments)
-    others = {at: value for at, value in arguments.items() if at != params_at}
-    state_at = next((at for at, value in others.items() if has_layout(wrapper, "state", value)), None)
-    if state_at is None:
-        return _call_without_state(wrapper, name, arguments, params_at)
-    try:
-        _with_arguments(inspect.signature(method).bind, arguments)
-    except TypeError:  # the method takes no state; the caller added it to supply the frozen weights
-        state = arguments.pop(state_at)
-        return _call_on_params(wrapper, name, arguments, params_at, state)
-    for at, value in others.items():  # a second set of params, such as a target network's
-        if at != state_at and has_layout(wrapper, "params", value):
-            arguments[at] = wrapper.lux_inner_trees(as_tree(value), arguments[state_at])[0]
-    return _call_through(wrapper, method, arguments, params_at, state_at)
+
+    if state_at is not None and names[state_at] in parameters:
+        for at in places[1:]:  # a further set of params, such as a target network's
+            arguments[at] = wrapper.lux_inner_trees(as_tree(arguments[at]), arguments[state_at])[0]
+        return _call_through(wrapper, method, arguments, places[0], state_at)
+    # The method takes no state. The caller may add it as a last argument, to supply the frozen weights.
+    added_at = len(parameters) if state_at is None else state_at
+    if added_at in arguments:
+        state = arguments.pop(added_at)
+        return _call_on_params(wrapper, name, arguments, places, state)
+    return _call_without_state(wrapper, name, arguments, places)
 
 
-def _refuse_part_of_params(wrapper: Wrapper, name: str, arguments: _Arguments) -> None:
-    """Raise if an argument is a subtree of the params, because `lux_inner_trees` needs the whole params."""
+def _refuse_misplaced_params(
+    wrapper: Wrapper, name: str, arguments: _Arguments, places: list[Any], state_at: Any
+) -> None:
+    """Raise if a wrapper that transforms its weights would pass params to the child's method untransformed."""
     if type(wrapper).lux_inner_trees is Wrapper.lux_inner_trees:
         return
     whole = layout(wrapper, "params")
-    parts = []
+    parts = [whole] if jax.tree.leaves(whole) else []
     for path in entries(whole):
         parts += [subtree(whole, path[:depth]) for depth in range(1, len(path))]
-    for value in arguments.values():
-        if isinstance(value, Mapping) and _shapes(value) in map(_shapes, parts):
+    for at, value in arguments.items():
+        value = as_tree(value)
+        if at in places:
+            is_misplaced = not has_layout(wrapper, "params", value)
+        else:
+            is_misplaced = at != state_at and isinstance(value, Mapping) and _shapes(value) in map(_shapes, parts)
+        if is_misplaced:
             raise StructureError(
-                f"{label(wrapper)} expects its whole params for `{name}`, because it transforms the weights, but got "
-                "a subtree of the params. Call the inner layer's method on a subtree of "
-                "`wrapper.lux_inner_trees(params, state)[0]`."
+                f"{label(wrapper)} expects its whole params for `{name}`, in a parameter named `params` or "
+                "`..._params`, because it transforms the weights. Rename the method's parameter, or call the inner "
+                "layer's method with `wrapper.lux_inner_trees(params, state)`."
             )
 
 
@@ -269,25 +285,24 @@ def _behind(wrapper: Wrapper, name: str, params: Tree, state: Tree) -> tuple[Any
     return owner, owner_params
 
 
-def _call_on_params(wrapper: Wrapper, name: str, arguments: _Arguments, params_at: Any, state: Tree) -> Any:
+def _call_on_params(wrapper: Wrapper, name: str, arguments: _Arguments, places: list[Any], state: Tree) -> Any:
     """Call a method that takes params but no state. `state` is used only to compute the child's params."""
-    owner, _ = _behind(wrapper, name, arguments[params_at], state)
-    places = [at for at, value in arguments.items() if has_layout(wrapper, "params", value)]
+    owner, _ = _behind(wrapper, name, arguments[places[0]], state)
     inner = {at: _behind(wrapper, name, arguments[at], state)[1] for at in places}
     return _with_arguments(getattr(owner, name), arguments | inner)
 
 
-def _call_without_state(wrapper: Wrapper, name: str, arguments: _Arguments, params_at: Any) -> Any:
+def _call_without_state(wrapper: Wrapper, name: str, arguments: _Arguments, places: list[Any]) -> Any:
     """Call a method that takes params when the caller passed no state.
 
     Frozen weights are stored in the state, so zeros take their place. Raise if the result would depend on those zeros.
     """
-    call = functools.partial(_call_on_params, wrapper, name, arguments, params_at)
+    call = functools.partial(_call_on_params, wrapper, name, arguments, places)
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), layout(wrapper, "state"))
     zeros = cast(zeros, widest_float(as_input(list(arguments.values()))))
 
     def inner_params(state: Tree) -> Tree:
-        return _behind(wrapper, name, arguments[params_at], state)[1]
+        return _behind(wrapper, name, arguments[places[0]], state)[1]
 
     if reads_input(inner_params, zeros) and reads_input(call, zeros):
         raise StructureError(

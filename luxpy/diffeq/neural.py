@@ -14,6 +14,7 @@ from luxpy.core.errors import ArgumentError, ShapeError, StructureError
 from luxpy.core.inputs import as_host_array, as_input
 from luxpy.core.layer import Layer
 from luxpy.core.padded import Padded, with_mask
+from luxpy.core.sample_axes import layout_only
 from luxpy.core.trees import Path, Tree, describe, same_leaves, subtree
 from luxpy.core.value import checked
 from luxpy.diffeq.batches import fill_padding, solve_batch
@@ -178,6 +179,7 @@ class NeuralODE(Layer):
     def _lux_place(self, address: Path) -> Path:
         return address if isinstance(self.known, Layer) else ()
 
+    @layout_only
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         """Return the batch axis of each part of the input. Times that all samples share have no batch axis."""
         if not isinstance(x, tuple):

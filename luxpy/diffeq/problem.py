@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from luxpy.autodiff.dependence.outline import is_outlining, stand_in
 from luxpy.backend.equality import Static
 from luxpy.backend.leaves import is_concrete
 from luxpy.backend.programs import jit_for_users_code, result_shapes
@@ -291,8 +292,38 @@ def solve_checked(field: Field, u0: Tree, times: Times, method: Method, dtype: n
     """Solve a problem whose field, state, times and settings have each been checked."""
     check_step("dt", method.dt, times, working_dtype(dtype))
     check_step("dtmax", method.dtmax, times, working_dtype(dtype))
+    if is_outlining():
+        return _outline(field, u0, times, dtype)
     has_traced_times = not all(map(is_concrete, jax.tree.leaves(times)))
     return _solve(field, u0, times, method.replace(has_traced_times=has_traced_times), Static(dtype))
+
+
+def _outline(field: Field, u0: Tree, times: Times, dtype: np.dtype) -> Solution:
+    """Return a stand-in for the solution, which depends on the same values as the exact solution does.
+
+    An entry of the solution depends on whatever repeated calls of the field and the jump bring to it. All entries
+    depend on the times and on the event.
+    """
+    _, jump, event, p, _ = field.parts()
+    scalar = jnp.zeros((), working_dtype(dtype))
+    t = sum((stand_in(scalar, part) for part in jax.tree.leaves(times)), scalar).astype(scalar.dtype)
+
+    def added(u: Tree, change: Tree) -> Tree:
+        return jax.tree.map(lambda leaf, part: (leaf + part).astype(dtype), u, change)
+
+    def step(u: Tree, _: jax.Array) -> tuple[Tree, None]:
+        u = added(u, field(u, t))
+        if jump is not None:
+            u = added(u, check_like_state(jump(u, p, t), u, "`jump`", "new value"))
+        shared = t if event is None else t + _check_event(event(u, p, t))
+        return added(u, jax.tree.map(lambda _: shared, u)), None
+
+    # The analysis follows a scan over an array to its fixed point, whatever its length.
+    u, _ = jax.lax.scan(step, jax.tree.map(lambda leaf: leaf.astype(dtype), u0), jnp.zeros(2))
+    everything = sum((stand_in(scalar, leaf) for leaf in jax.tree.leaves(u)), t).astype(t.dtype)
+    ts = everything[None] if times.ts is None else jnp.asarray(times.ts, t.dtype)
+    rows = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*ts.shape, *leaf.shape)), u)
+    return Solution(ts, rows, everything > 0, everything.astype(int), everything.astype(int))
 
 
 @jit_for_users_code

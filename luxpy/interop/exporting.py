@@ -1,7 +1,7 @@
 """Exporting a model to a StableHLO file with `jax.export`.
 
 The batch size, and the number of query points, are exported as symbolic dimensions. The axes that get them are
-described by *cuts*, which `luxpy.tools.cuts` defines.
+described by *cuts*, which `luxpy.core.sample_axes` defines.
 """
 
 import contextlib
@@ -13,13 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.backend.leaves import is_key
+from luxpy.backend.platforms import exporting
 from luxpy.checkpoint.atomic import FilePath, check_path, replacing
 from luxpy.core.errors import ArgumentError, LuxError, ShapeError, naming
 from luxpy.core.inputs import as_host_tree
 from luxpy.core.layer import Layer, check_layer_given
+from luxpy.core.sample_axes import Axes, Cuts, declared_cuts, lengths_along, resized, sparing_shared
 from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree
-from luxpy.tools.cuts import Axes, Cuts, checked_cuts, declared_cuts, lengths_along, resized, sparing_shared
+from luxpy.tools.cuts import checked_cuts
 from luxpy.tools.predict import predict
 
 
@@ -66,7 +68,8 @@ def export(model: Layer, x: Any, params: Tree, state: Tree, path: FilePath) -> j
         )
     jax.eval_shape(predict, model, x, params, state)  # so that a wrong input is reported with concrete shapes
     params, state = jax.tree.map(_on_one_device, (params, state))
-    shapes = _free_shapes(model, x, params, state)
+    with exporting(True):
+        shapes = _free_shapes(model, x, params, state)
     structure = jax.tree.structure(shapes)
 
     def function(x: Tree) -> Tree:
@@ -74,7 +77,8 @@ def export(model: Layer, x: Any, params: Tree, state: Tree, path: FilePath) -> j
         return _builtin(predict(model, x, params, state))
 
     try:
-        exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda"))(_builtin(shapes))
+        with exporting(True):
+            exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda"))(_builtin(shapes))
     except Exception as error:
         advice = (
             "The model runs on the example input, so this error comes from exporting it with a symbolic batch size. "
@@ -107,10 +111,9 @@ def _free_shapes(model: Layer, x: Tree, params: Tree, state: Tree) -> Tree:
     declared = declared_cuts(model, x)
     declared[0] = sparing_shared(declared[0], x)
     # Tracing is needed only to look for query points that the model does not declare. They are a second input.
-    may_have_other_points = len(jax.tree.leaves(x)) > 1 and len(declared) == 1
-    found = checked_cuts(model, x, params, state) if may_have_other_points else None
-    if found is None:
+    if len(jax.tree.leaves(x)) == 1 or len(declared) > 1:
         return _with_symbols(x, declared)
+    found = checked_cuts(model, x, params, state)
 
     def output_ranks(x: Tree) -> list[int]:
         return [leaf.ndim for leaf in jax.tree.leaves(jax.eval_shape(predict, model, x, params, state))]
@@ -121,7 +124,7 @@ def _free_shapes(model: Layer, x: Tree, params: Tree, state: Tree) -> Tree:
         # The model may reject the changed example, and code such as `len(y)` needs a fixed number of points.
         with contextlib.suppress(Exception):
             cuts = checked_cuts(model, example, params, state)
-            if cuts and 1 in cuts:
+            if 1 in cuts:
                 shapes = _with_symbols(example, {0: _batch_cut(example, declared[0], cuts), 1: cuts[1]})
                 if output_ranks(shapes) == output_ranks(x):  # a model may drop the axis of a single point
                     return shapes

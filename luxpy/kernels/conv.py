@@ -100,6 +100,8 @@ def correlate_back(x: jax.Array, weight: jax.Array, *, stride: Sizes, groups: in
     kernel's input and output channels are swapped.
     """
     *kernel, outputs, inputs = weight.shape
-    mirrored = jnp.flip(weight, range(len(kernel))).reshape(*kernel, outputs, groups, inputs // groups)
-    swapped = mirrored.swapaxes(-3, -1).reshape(*kernel, inputs // groups, groups * outputs)
-    return correlate(x, swapped, stride=(1,) * len(kernel), spread=stride, groups=groups, **options)
+    grouped = weight.reshape(*kernel, outputs, groups, inputs // groups)
+    swapped = grouped.swapaxes(-3, -1).reshape(*kernel, inputs // groups, groups * outputs)
+    # XLA uses cuDNN's backward-input convolution only if the flip is the last operation on the kernel.
+    mirrored = jnp.flip(swapped, range(len(kernel)))
+    return correlate(x, mirrored, stride=(1,) * len(kernel), spread=stride, groups=groups, **options)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from luxpy.backend.platforms import exporting
 from luxpy.core.checks.values import poison
 from luxpy.core.errors import DeviceError
 
@@ -18,6 +19,8 @@ _LENGTH_MULTIPLE = 8
 
 def on_cuda(fused: Callable[[], jax.Array], plain: Callable[[], jax.Array]) -> jax.Array:
     """Return `fused()` where the program is compiled for an NVIDIA GPU, and `plain()` on any other device."""
+    if exporting.value:  # JAX does not export cuDNN's call, nor trace it for a symbolic batch size
+        return plain()
     try:
         jax.eval_shape(fused)
     except RuntimeError as error:

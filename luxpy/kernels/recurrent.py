@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from luxpy.activations import ActivationLike, tanh
+from luxpy.backend.platforms import is_eager
 from luxpy.backend.precision import full_precision
 from luxpy.kernels.fused import activate
 from luxpy.kernels.native import library, operations
@@ -153,7 +154,6 @@ def gated_step(cell: Gated, x: jax.Array, carry: Carry, weights: Weights) -> Car
         return cell(weights, -1)(x, carry)
 
 
-@functools.partial(jax.jit, static_argnames=("cell", "reverse", "return_sequence"))
 def scan_cell(
     cell: Gated, x: jax.Array, mask: Any, carry: Carry, weights: Weights, *, reverse: bool, return_sequence: bool
 ) -> tuple[jax.Array, Carry]:
@@ -161,6 +161,21 @@ def scan_cell(
 
     The result is `(y, last carry)`. y is the h of every step with `return_sequence`, and the last h otherwise.
     """
+    is_on_cpu = is_eager() and jax.default_backend() == "cpu"
+    return _scan_cell(cell, x, mask, carry, weights, reverse, return_sequence, is_on_cpu)
+
+
+@functools.partial(jax.jit, static_argnames=("cell", "reverse", "return_sequence", "is_on_cpu"))
+def _scan_cell(
+    cell: Gated,
+    x: jax.Array,
+    mask: Any,
+    carry: Carry,
+    weights: Weights,
+    reverse: bool,
+    return_sequence: bool,
+    is_on_cpu: bool,
+) -> tuple[jax.Array, Carry]:
     given = {name: weights[name] for name in WEIGHTS if name in weights}
     is_native = operations.can_be_native(x, *carry, *given.values()) and CellKernel.is_faster(*carry[0].shape)
     if not is_native:
@@ -173,7 +188,7 @@ def scan_cell(
     inputs = [x, *carry, *(given.get(name, zero_bias) for name in WEIGHTS)]
     if mask is not None:
         inputs.append(mask)
-    outputs = operations.call(kernel, *inputs)
+    outputs = operations.call(kernel, *inputs, is_on_cpu=is_on_cpu)
     return outputs[0], tuple(outputs[-len(carry) :])
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.layer import Layer
+from luxpy.core.sample_axes import layout_only
 from luxpy.core.trees import Path, Tree
 from luxpy.core.value import checked, show
 from luxpy.layers.basic import Child, LayerLike, as_layer
@@ -148,6 +149,7 @@ class SkipConnection(Connected):
     def _own_place(self, address: Path) -> Path:
         return ()
 
+    @layout_only
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         # Only the batch axis is reported, because the connection may mix the entries along any further axis.
         return self.layer.lux_sample_axes(x)[:1]

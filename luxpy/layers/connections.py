@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from luxpy.autodiff.mixing import Dependence
+from luxpy.autodiff.dependence.verdict import Dependence, Verdict
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.errors import LuxError, ShapeError, StructureError, naming
 from luxpy.core.layer import Layer, check_layer_given
@@ -131,7 +131,7 @@ def _treats_steps_alone(connection: Callable[..., Any], outputs: Sequence[Padded
     except (AttributeError, LuxError):  # it is written for a `Padded`, or the real call will report the error
         return False
     dependence = Dependence(program, axes=2, outputs=len(program.out_avals), order=0)
-    return dependence.fault() is None and dependence.doubt() is None
+    return dependence.verdict == Verdict.INDEPENDENT
 
 
 def _join(connection: Callable[..., Any], outputs: Sequence[Any]) -> Any:

@@ -10,6 +10,7 @@ from luxpy.core.display import label
 from luxpy.core.errors import ArgumentError, RangeError, StructureError, suggestion
 from luxpy.core.layer import Layer
 from luxpy.core.node import positional_name
+from luxpy.core.sample_axes import layout_only
 from luxpy.core.trees import Path, Tree
 from luxpy.layers.basic import LayerLike, as_layer
 from luxpy.layers.cells import is_cell
@@ -140,6 +141,7 @@ class Chain(Layer):
     def _lux_place(self, address: Path) -> Path:
         return address[1:] if address[0] == "layers" else address
 
+    @layout_only
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         if not self.layers:
             return [0]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.calls import is_watched, origin_of_input
+from luxpy.core.calls import is_watched, maker_of_input
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.checks.settings import check_flag
 from luxpy.core.display import label
@@ -152,8 +152,7 @@ class Recurrence(Wrapper):
 
 def _refuse_carry_of_the_same_sequence() -> None:
     """Raise if the input `(x, carry)` is the result of another Recurrence, whose final carry has seen all of x."""
-    origin = origin_of_input()
-    if origin is not None and isinstance(origin.layer, Recurrence):
+    if isinstance(maker_of_input(), Recurrence):
         raise StructureError(
             "expects a sequence, but got the `(y, carry)` of the Recurrence before it. Starting from that carry would "
             "show each step the future. Pass `return_carry=False` to that layer. To start from its carry on purpose, "

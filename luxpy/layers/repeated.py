@@ -10,6 +10,7 @@ from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.display import label
 from luxpy.core.edits import changes, with_changes
 from luxpy.core.errors import StructureError
+from luxpy.core.sample_axes import layout_only
 from luxpy.core.trees import Tree, structure_of
 from luxpy.core.value import checked
 from luxpy.core.wrapper import Wrapper
@@ -71,6 +72,7 @@ class RepeatedLayer(Wrapper):
                 break
         return y, with_changes(state, changed)
 
+    @layout_only
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         return [0] if self.input_injection else self.layer.lux_sample_axes(x)[:1]
 

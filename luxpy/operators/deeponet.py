@@ -18,6 +18,7 @@ from luxpy.core.checks.inputs import as_array, as_tuple
 from luxpy.core.checks.settings import check_flag, check_size
 from luxpy.core.errors import ShapeError, StructureError
 from luxpy.core.layer import Layer
+from luxpy.core.sample_axes import layout_only
 from luxpy.core.trees import Tree, describe
 from luxpy.core.value import checked
 from luxpy.layers.basic import Child, as_layer
@@ -75,6 +76,7 @@ class DeepONet(Layer):
         s, trunk_state = _combine_with_trunk(self, coefficients, y, params, state)
         return s, {"branch": branch_state, "trunk": trunk_state}
 
+    @layout_only
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
@@ -148,6 +150,7 @@ class MIONet(Layer):
         s, trunk_state = _combine_with_trunk(self, coefficients, y, params, state)
         return s, {"branches": branch_states, "trunk": trunk_state}
 
+    @layout_only
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 
@@ -195,6 +198,7 @@ class NOMAD(Layer):
         s, decoder_state = self.decoder(decoder_input, params["decoder"], state["decoder"])
         return s, {"approximator": approximator_state, "decoder": decoder_state}
 
+    @layout_only
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         return _functions_and_points(x)
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from luxpy.backend.leaves import is_concrete
+from luxpy.backend.platforms import is_eager
 from luxpy.core.calls import Call, Frame, intercepting, subject
 from luxpy.core.errors import DivergenceError, naming, warn
 from luxpy.core.layer import Layer, check_layer_given
@@ -60,10 +60,8 @@ class Debug(Transparent):
     lux_transparent = True
 
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        # Under jax.jit even this constant is a tracer. There the probes cannot work, and disabling jit would only
-        # unroll every scan into the compiled code.
-        is_eager = is_concrete(jnp.negative(0))
-        without_jit = jax.disable_jit() if is_eager else contextlib.nullcontext()
+        # Under jax.jit the probes cannot work, and disabling jit would only unroll every scan into the compiled code.
+        without_jit = jax.disable_jit() if is_eager() else contextlib.nullcontext()
         with intercepting(_watch), without_jit:
             return self.layer(x, params, state)
 

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
-from luxpy.autodiff.taylor import bind
-from luxpy.backend.jaxprs import all_equations, body_of
+from luxpy.backend.jaxprs import all_equations, bind, body_of
 from luxpy.backend.programs import trace
 from luxpy.core.calls import Call, Frame, intercepting
 from luxpy.core.errors import naming

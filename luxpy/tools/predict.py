@@ -1,6 +1,6 @@
 """Running a model in test mode, on the whole input or on one piece of it at a time.
 
-The term *cut* is defined in `luxpy.tools.cuts`.
+The term *cut* is defined in `luxpy.core.sample_axes`.
 """
 
 import functools
@@ -13,18 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.backend.forms import Form, flatten
-from luxpy.backend.leaves import is_concrete
 from luxpy.backend.programs import Program, call_program, jit_for_users_code, trace
 from luxpy.core.caches import cached_by_layer
 from luxpy.core.checks.settings import check_size
 from luxpy.core.constancy import can_change
-from luxpy.core.errors import ShapeError, naming, warn
+from luxpy.core.errors import naming, warn
 from luxpy.core.layer import Layer, check_layer_given
 from luxpy.core.modes import testmode
+from luxpy.core.sample_axes import Cuts, declared_cuts, lengths_along, sparing_shared
 from luxpy.core.samples import unshare
 from luxpy.core.trees import Tree
 from luxpy.data.files import PIECE_BYTES, Cursor, Stored, as_stored_tree, in_memory, stored_in
-from luxpy.tools.cuts import Cuts, checked_cuts, declared_cuts, lengths_along, sparing_shared
+from luxpy.tools.cuts import checked_cuts
 
 _MOST_STORED_ROWS = 1024  # the largest piece that is read from a file when no `batch_size` is given
 
@@ -69,10 +69,9 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
     together if the model takes a softmax over them. If the samples cannot be split and nothing else can, as for a
     BatchNorm without running statistics, `predict` warns and computes the whole input at once.
 
-    Tracing cannot check a model that has a `while_loop` or a callback, such as an adaptive ODE solver. Such a model is
-    split along the axes that its `lux_sample_axes` method names, provided that the outputs of two overlapping pieces
-    agree within 1% of their largest value. Inside `jax.jit`, `jax.grad` or `jax.vmap` the outputs cannot be compared,
-    so `predict` warns and does not split the input of such a model.
+    A `NeuralODE` or a `solve` is split if its vector field keeps the samples independent. Tracing cannot judge a
+    callback, or a `while_loop` whose test reads all samples. A layer that has one is split only if it declares its
+    samples independent, with `lux_sample_axes`.
 
     Args:
         model: Any layer.
@@ -119,34 +118,19 @@ def predict(model: Layer, x: Any, params: Tree, state: Tree, *, batch_size: int 
         return output(x)
 
     output_shapes = jax.eval_shape(output, traceable_x)
-    cuts = checked_cuts(model, traceable_x, params, state, size)
-    if cuts is None and batch_size is not None:
-        cuts = _tried_cuts(output, x, output_shapes, declared_cuts(model, traceable_x), size)
-        if cuts is None:
-            warn(
-                "predict ignores `batch_size` and computes the whole input at once. The model has a `while_loop` or a "
-                "callback, so predict must compare the outputs of two pieces, which is not possible inside jax.jit or "
-                "another JAX transform. Call predict outside the transform: it compiles the model itself."
-            )
-            return output(x)
-    cuts = _without_cuts_of_shared(cuts or {}, traceable_x)
-
+    cuts = _without_cuts_of_shared(checked_cuts(model, traceable_x, params, state, size), traceable_x)
     if batch_size is None:
         cuts = {0: cuts[0]} if 0 in cuts else {}
-        if not cuts and sum(array.nbytes for array in stored) > PIECE_BYTES:
-            warn(
-                "predict reads the whole input into memory, because it cannot show that splitting the input leaves "
-                "the result unchanged. If the model has a `while_loop` and its samples are independent, pass "
-                "`batch_size`."
-            )
-    elif not cuts:
+        is_large = sum(array.nbytes for array in stored) > PIECE_BYTES
+    else:
         declared_batch = sparing_shared(declared_cuts(model, traceable_x)[0], traceable_x)
-        if max(lengths_along(declared_batch, leaves), default=0) > size:
-            warn(
-                "predict ignores `batch_size` and computes the whole input at once, because splitting the input could "
-                "change the result. In this model the samples affect each other, or the output depends on the number "
-                "or the position of the samples."
-            )
+        is_large = max(lengths_along(declared_batch, leaves), default=0) > size
+    if is_large and not cuts:
+        warn(
+            "predict computes the whole input at once, because splitting it could change the result. In this model the "
+            "samples may affect each other, or the output depends on their number or position. If a layer has a "
+            "`while_loop` or a callback and keeps its samples independent, declare that with `lux_sample_axes`."
+        )
     return _in_pieces(output, x, output_shapes, cuts, size)
 
 
@@ -162,49 +146,10 @@ def _without_cuts_of_shared(cuts: Cuts, x: Tree) -> Cuts:
     return {output_axis: axes for output_axis, axes in cuts.items() if sparing_shared(axes, x) == axes}
 
 
-def _tried_cuts(f: Callable[[Tree], Tree], x: Tree, whole: Tree, declared: Cuts, batch_size: int) -> Cuts | None:
-    """Return the declared cuts that pass a numerical test: two overlapping pieces must agree where they overlap.
-
-    `whole` holds the shapes of `f(x)`. The result is None if the outputs are tracers, whose values cannot be compared.
-    """
-    leaves = jax.tree.leaves(x)
-    cuts = {output_axis: sparing_shared(axes, x) for output_axis, axes in declared.items()}
-    batch_lengths = lengths_along(cuts[0], leaves)
-    if len(batch_lengths) != 1 or 0 in batch_lengths:
-        raise ShapeError(
-            "expects input arrays with the same nonzero batch size, so that it can split them, but got shapes "
-            f"{list(map(np.shape, leaves))}. Wrap each array that has no batch axis in lux.Shared."
-        )
-    lengths = _lengths_to_split(cuts, leaves, batch_size)
-    size = max(batch_size, 2)  # pieces of length 1 cannot overlap
-    origin = dict.fromkeys(lengths, 0)
-    x = _ready_to_cut(x, [cuts[output_axis] for output_axis in lengths])
-    first = f(_piece(x, cuts, origin, size))
-    if min(lengths.values(), default=0) >= size:
-        jax.tree.map(functools.partial(_check_piece, lengths, size), first, whole)
-    if lengths and not all(map(is_concrete, jax.tree.leaves(first))):
-        return None
-
-    def overlap_agrees(axis: int) -> bool:
-        shift = min(size // 2, lengths[axis] - size)
-        shifted = f(_piece(x, cuts, origin | {axis: shift}, size))
-        pairs = zip(jax.tree.leaves(first), jax.tree.leaves(shifted), strict=True)
-        return all(_agree(a.swapaxes(0, axis)[shift:], b.swapaxes(0, axis)[: size - shift]) for a, b in pairs)
-
-    return {output_axis: cuts[output_axis] for output_axis in lengths if overlap_agrees(output_axis)}
-
-
 def _lengths_to_split(cuts: Cuts, leaves: list[Any], batch_size: int) -> dict[int, int]:
     """Return the length along each cut that is longer than one piece. The key is the axis of the output."""
     lengths = {output_axis: max(lengths_along(axes, leaves), default=0) for output_axis, axes in cuts.items()}
     return {output_axis: length for output_axis, length in lengths.items() if length > batch_size}
-
-
-def _agree(a: jax.Array, b: jax.Array) -> bool:
-    """Tell whether two arrays differ by at most 1% of the largest finite magnitude in `a`."""
-    first, second = np.asarray(a, complex), np.asarray(b, complex)
-    largest = np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max(initial=0)
-    return np.allclose(first, second, rtol=0, atol=0.01 * largest, equal_nan=True)
 
 
 def _ready_to_cut(x: Tree, cuts: list[Any]) -> Tree:
@@ -243,23 +188,10 @@ def _in_pieces(f: Callable[[Tree], Tree], x: Tree, whole: Tree, cuts: Cuts, batc
         corner = dict(zip(lengths, indices, strict=True))
         part = f(_piece(x, cuts, corner, batch_size))
         if result is None:
-            jax.tree.map(functools.partial(_check_piece, lengths, batch_size), part, whole)
             result = jax.tree.map(lambda part, whole: jnp.zeros_like(part, shape=whole.shape), part, whole)
         # Without waiting, JAX would queue many pieces and hold the memory of all of them.
         result = jax.block_until_ready(_write(result, part, corner))
     return result
-
-
-def _check_piece(lengths: dict[int, int], batch_size: int, part: jax.Array, whole: jax.ShapeDtypeStruct) -> None:
-    """Raise `ShapeError` unless the output of a piece has the shape of a slice of the whole output."""
-    expected = tuple(batch_size if axis in lengths else size for axis, size in enumerate(whole.shape))
-    has_split_axes = all(axis < whole.ndim and whole.shape[axis] == length for axis, length in lengths.items())
-    if part.shape != expected or not has_split_axes:
-        raise ShapeError(
-            f"expects the output of a piece to differ from the whole output, of shape {whole.shape}, only along the "
-            f"batch axis, but got shape {part.shape}. Mark inputs that have no batch axis with lux.Shared, or omit "
-            "`batch_size`."
-        )
 
 
 @functools.partial(jax.jit, donate_argnums=0)

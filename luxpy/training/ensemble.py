@@ -15,6 +15,7 @@ from luxpy.core.display import label
 from luxpy.core.edits import changes, with_changes
 from luxpy.core.errors import ShapeError, StructureError, naming
 from luxpy.core.layer import Layer, check_layer_given
+from luxpy.core.sample_axes import layout_only
 from luxpy.core.trees import Tree, describe, named_leaves
 from luxpy.core.value import checked
 from luxpy.core.vector import ParamVector, as_tree
@@ -57,6 +58,7 @@ class Ensemble(Wrapper):
     def __call__(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         return _map_members(functools.partial(self.model, x), params, state, self.count)
 
+    @layout_only
     def lux_sample_axes(self, x: Any) -> list[Tree]:
         # The sample axes refer to the input, so the output's extra axis does not change them.
         return self.model.lux_sample_axes(x)

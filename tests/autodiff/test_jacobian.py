@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import luxpy as lux
+from luxpy.diffeq import NeuralODE
 from tests.helpers import assert_close, normal
 
 X = normal(4, 3)
@@ -60,10 +61,10 @@ def test_mistakes(f, x, message):
         lambda x: jnp.pad(x, ((0, 0), (0, 1))).T,
     ],
 )
-def test_samples_that_affect_each_other_raise_or_give_nan(f):
-    with pytest.raises(lux.StructureError, match=r"^batched_jacobian expects.*each sample alone"):
-        lux.batched_jacobian(f, X)
-    assert np.isnan(jax.jit(lambda x: lux.batched_jacobian(f, x))(X)).all()
+def test_samples_that_affect_each_other_give_the_diagonal_blocks(f):
+    want = np.einsum("bibj->bij", jax.jacobian(f)(X))
+    assert_close(lux.batched_jacobian(f, X), want)
+    assert_close(jax.jit(lambda x: lux.batched_jacobian(f, x))(X), want)
 
 
 def test_independent_samples_need_no_proof():
@@ -89,7 +90,10 @@ def test_a_dependence_that_cancels_is_allowed():
     assert_close(jax.jit(lambda x: lux.batched_jacobian(softmax, x))(X), jax.vmap(jax.jacobian(jax.nn.softmax))(X))
 
 
-def test_a_network_is_not_tested_at_run_time():
-    net = lux.MLP((3, 5, 2))
+@pytest.mark.parametrize("outputs", [2, 4])
+@pytest.mark.parametrize("first", [lux.Dense(3, 3, lux.gelu), NeuralODE(lux.Dense(3, 3), (0, 1), sensealg="forward")])
+def test_independent_samples_share_their_passes(first, outputs):
+    net = lux.Chain(first, lux.Dense(3, outputs))
     f = lux.Stateful(net, *lux.setup(0, net))
-    assert "reduce_or" not in str(jax.make_jaxpr(lambda x: lux.batched_jacobian(f, x))(X))
+    program = jax.make_jaxpr(lambda x: lux.batched_jacobian(f, x))(X)
+    assert "scan" not in [eqn.primitive.name for eqn in program.eqns]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import luxpy as lux
-from luxpy.autodiff.mixing import Dependence
+from luxpy.autodiff.dependence.verdict import Dependence, Verdict
 from luxpy.diffeq import NeuralODE
 from tests.autodiff.programs import APART, MIXING, OPAQUE, W, centre, linear_primitive, on_host, repeat, with_rule
 from tests.helpers import assert_close, normal
@@ -59,7 +59,7 @@ def random_program(seed):
 def test_a_random_program_gives_the_full_jacobians_diagonal_or_is_refused(seed):
     program, may_mix = random_program(seed)
     y = normal(4 + seed % 2, 4, seed=seed, dtype=float)  # if it is square, sizes cannot tell the axes apart
-    if may_mix and follow(program, y).fault():
+    if may_mix and follow(program, y).verdict == Verdict.MIXED:
         with pytest.raises(lux.StructureError, match="mixes points"):
             trace(lux.WrappedFunction(program), y)
         return
@@ -74,10 +74,9 @@ def test_a_random_program_gives_the_full_jacobians_diagonal_or_is_refused(seed):
 def test_harmless_code_is_proven_so_and_the_points_are_followed_beyond_it(name):
     for points in (4, 5):
         dependence = follow(APART[name], np.ones((points, 4)))
-        assert dependence.fault() is None
-        assert dependence.doubt() is None
-        (trail,) = dependence.trails
-        assert (trail.owners.max(1) == np.arange(points)).all()
+        assert dependence.verdict == Verdict.INDEPENDENT
+        (lineage,) = dependence.lineages
+        assert (lineage.owners.max(1) == np.arange(points)).all()
 
 
 @pytest.mark.parametrize("name", MIXING)
@@ -87,33 +86,68 @@ def test_mixing_is_refused_with_its_layer(name):
         trace(model, np.ones((5, 4)))
 
 
-@pytest.mark.parametrize("f", [APART["set"], APART["newton"], APART["solve"], *OPAQUE.values()])
-def test_batchnorm_in_train_mode_is_refused_after_any_operation(f):
+@pytest.mark.parametrize("f", [APART["set"], APART["newton"], APART["solve"]])
+def test_batchnorm_in_train_mode_is_refused_after_any_readable_operation(f):
     with pytest.raises(lux.StructureError, match=r"layer_2 = BatchNorm.* mixes points"):
         trace(lux.Chain(f, lux.BatchNorm(4)), np.ones((5, 4)))
 
 
-@pytest.mark.parametrize("name", OPAQUE)
-def test_an_opaque_operation_gives_the_full_jacobians_diagonal(name):
-    def f(y):
-        return jnp.sin(OPAQUE[name](jnp.tanh(y @ W)) @ W)
+@pytest.mark.parametrize("f", OPAQUE.values(), ids=OPAQUE)
+def test_batchnorm_in_train_mode_is_refused_before_an_opaque_operation(f):
+    with pytest.raises(lux.StructureError, match=r"layer_1 = BatchNorm.* mixes points"):
+        trace(lux.Chain(lux.BatchNorm(4), f), np.ones((5, 4)))
 
-    y = normal(5, 4, dtype=float)
+
+@pytest.mark.parametrize(("points", "after"), [(5, jnp.sin), (4, jnp.sin), (5, lambda h: jnp.sin(centre(h)))])
+@pytest.mark.parametrize("name", OPAQUE)
+def test_an_opaque_operation_gives_the_full_jacobians_diagonal(name, points, after):
+    def f(y):
+        return after(OPAQUE[name](jnp.tanh(y @ W)) @ W)
+
+    y = normal(points, 4, dtype=float)
+    assert follow(f, y).verdict == Verdict.UNKNOWN
     found, (want, _) = jax.jit(lambda y: (derive(lux.WrappedFunction(f), y), from_the_full_jacobian(f, y)))(y)
     assert_close(found, want, 1e-9)
 
 
 def test_an_unknown_operation_that_is_written_in_jax_is_read():
     dependence = follow(linear_primitive("twice", lambda y: 2 * y), np.ones((5, 4)))
-    assert (dependence.fault(), dependence.doubt()) == (None, None)
+    assert dependence.verdict == Verdict.INDEPENDENT
 
 
-def test_a_wrong_guess_of_the_points_axis_is_loud():
-    model = lux.Chain(jnp.sin, linear_primitive("transpose_in_numpy", lambda y: y.T, in_numpy=True), jnp.transpose)
+@pytest.mark.parametrize("last", [jnp.transpose, lambda h: h])
+def test_the_points_axis_is_found_when_the_lengths_are_equal(last):
+    model = lux.Chain(jnp.sin, linear_primitive("thrice", lambda y: 3 * y, in_numpy=True), last)
     y = normal(2, 2, dtype=float)
+    assert_close(jax.jit(lambda y: derive(model, y, [(0,)]))(y), (last(3 * np.cos(y) * [1, 0]),))
+
+
+def test_points_that_an_opaque_operation_reorders_are_refused_or_nan():
+    model = lux.Chain(jnp.sin, linear_primitive("reverse_in_numpy", lambda y: y[::-1], in_numpy=True))
+    y = normal(2, 3, dtype=float)
     with pytest.raises(lux.StructureError, match=r"layer_2 = .* mixes points"):
         derive(model, y, [(0,)])
     assert np.isnan(jax.jit(lambda y: derive(model, y, [(0,)]))(y)).any()
+
+
+def test_an_opaque_operation_on_one_point_at_a_time_is_proven_harmless():
+    f = OPAQUE["own primitive in NumPy"]
+    assert follow(lambda y: jax.lax.map(f, y), np.ones((4, 4))).verdict == Verdict.INDEPENDENT
+
+
+def test_a_layer_that_declares_its_points_independent_takes_one_pass():
+    class Declared(lux.Layer):
+        def __call__(self, y, params, state):
+            return OPAQUE["own primitive in NumPy"](y), state
+
+        def lux_sample_axes(self, y):
+            return [0]
+
+    y = normal(7, 2, dtype=float)
+    assert "7,7" not in str(jax.make_jaxpr(lambda y: derive(Declared(), y, [(0,)]))(y))
+    assert_close(derive(Declared(), y, [(0,)]), (np.tile([3.0, 0], (7, 1)),))
+    with pytest.raises(lux.StructureError, match=r"layer_2 = BatchNorm.* mixes points"):
+        trace(lux.Chain(Declared(), lux.BatchNorm(2)), y)
 
 
 def test_a_rule_on_the_host_that_vmap_cannot_batch_runs_point_by_point():
@@ -152,7 +186,7 @@ def test_each_leading_axis_counts_points(f):
     "f", [jnp.transpose, jnp.ravel, lambda y: jnp.concatenate([y, y**2]), lambda y: y.reshape(2, 3, 2), jnp.stack]
 )
 def test_the_output_may_arrange_the_points_in_any_way_that_keeps_their_order(f):
-    assert follow(f, np.ones((6, 2))).fault() is None
+    assert follow(f, np.ones((6, 2))).verdict == Verdict.INDEPENDENT
 
 
 def test_points_are_followed_through_the_blocks_of_a_shard_map():
@@ -164,15 +198,15 @@ def test_points_are_followed_through_the_blocks_of_a_shard_map():
 
     for spec in ([("a", "b")], ["b", "a"]):
         dependence = sharded(jnp.sin, spec, spec)
-        assert (dependence.fault(), dependence.doubt()) == (None, None)
-    assert sharded(centre, ["a"], ["a"]).fault()
-    assert sharded(jnp.sin, [("a", "b")], [("b", "a")]).fault()
-    assert sharded(lambda y: y - jax.lax.pmean(y, "a"), ["a"], ["a"]).doubt()
+        assert dependence.verdict == Verdict.INDEPENDENT
+    assert sharded(centre, ["a"], ["a"]).verdict == Verdict.MIXED
+    assert sharded(jnp.sin, [("a", "b")], [("b", "a")]).verdict == Verdict.MIXED
+    assert sharded(lambda y: y - jax.lax.pmean(y, "a"), ["a"], ["a"]).verdict == Verdict.UNKNOWN
 
 
-def test_a_model_under_debug_needs_no_guess():
+def test_a_model_under_debug_is_proven_independent():
     model = lux.debug(lux.Dense(4, 2, lux.tanh))
-    assert follow(lambda y: model(y, *lux.setup(0, model))[0], np.ones((5, 4))).doubt() is None
+    assert follow(lambda y: model(y, *lux.setup(0, model))[0], np.ones((5, 4))).verdict == Verdict.INDEPENDENT
 
 
 def test_one_point_may_have_its_coordinates_picked_apart():
@@ -198,13 +232,13 @@ def test_the_number_of_functions_may_be_symbolic():
 )
 def test_at_order_zero_the_values_are_followed_where_no_derivative_passes(f):
     y = np.ones((5, 4))
-    assert follow(f, y, order=1).fault() is None
-    assert follow(f, y, order=0).fault()
+    assert follow(f, y, order=1).verdict == Verdict.INDEPENDENT
+    assert follow(f, y, order=0).verdict == Verdict.MIXED
 
 
 def test_at_order_zero_code_under_vmap_keeps_points_apart():
     for name in ("newton under vmap", "cond under vmap", "set under vmap", "table", "solve"):
-        assert follow(APART[name], np.ones((5, 4)), order=0).fault() is None
+        assert follow(APART[name], np.ones((5, 4)), order=0).verdict == Verdict.INDEPENDENT
 
 
 reverse_sine = jax.custom_vjp(lambda x: jnp.sin(x))

@@ -333,6 +333,8 @@ def loop():
         (lambda: [jax.ShapeDtypeStruct((), float)], "only a shape at `0`"),
         (lambda: [...], "ellipsis"),
         (lambda: lux.Dense(1, 1), "Save its params and state"),
+        (lambda: {"all": [lux.MLP((1, 1))]}, "MLP at `all.0`"),
+        (lambda: {"loss": lux.MSELoss(), "x": np.ones(1)}, "MSELoss at `loss`"),
         (lambda: 10**5000, "digits"),
         (lambda: nested(257), "256 levels"),
         (loop, "contain itself"),

@@ -92,15 +92,18 @@ class Critic(lux.Layer):
     def __call__(self, x, params, state):
         return self.net(x, params["net"], state["net"])[0], state
 
-    def gap(self, x, params, target, state):
-        return self(x, params, state)[0] - self(x, target, state)[0]
+    def gap(self, x, params, target_params, state):
+        return self(x, params, state)[0] - self(x, target_params, state)[0]
+
+    def along(self, x, direction, params, state):
+        return jax.jvp(lambda params: self(x, params, state)[0], (params,), (direction,))[1]
 
     def inner(self, x, net_params):
         return self.net(x, net_params, {})[0]
 
     @staticmethod
-    def distance(params, other):
-        return (params["net"]["weight"] - other["net"]["weight"]).sum()
+    def distance(params, other_params):
+        return (params["net"]["weight"] - other_params["net"]["weight"]).sum()
 
 
 class Squared(lux.Wrapper):
@@ -118,6 +121,15 @@ def test_a_wrappers_methods_change_every_set_of_params():
     assert_close(model.distance(a, b), Critic.distance(*squares))
     with pytest.raises(lux.StructureError, match="whole params for `inner`"):
         model.inner(X, a["net"])
+
+
+def test_a_wrapper_never_changes_an_argument_that_only_looks_like_params():
+    params, state = lux.setup(0, Critic())
+    direction, _ = lux.setup(1, Critic())
+    assert_close(lux.Remat(Critic()).along(X, direction, params, state), Critic().along(X, direction, params, state))
+    for model in Squared(Critic()), lux.Remat(Squared(Critic())):
+        with pytest.raises(lux.StructureError, match="`along`, in a parameter named `params`"):
+            model.along(X, direction, params, state)
 
 
 def test_weight_norm_asks_a_wrapper_how_its_weight_is_stored():

@@ -80,12 +80,11 @@ def test_a_field_that_couples_the_rows_is_solved_as_one_system(solver, times):
     assert_close(y[..., 0], 1 / 3 + (u0 - 1 / 3) * np.exp(-np.array(times)), 1e-4)
 
 
-def test_a_field_that_reads_a_samples_position_is_refused_or_nan():
-    model = NeuralODE(lambda u: -u * jnp.arange(len(u))[:, None], (0, 1), dt=0.5)
-    x = jnp.ones((3, 1)), np.ones((3, 1))
-    with pytest.raises(lux.StructureError, match="same rate alone as in its batch"):
-        model(x, {}, {})
-    assert np.isnan(lux.apply(model, x, {}, {})[0]).all()
+def test_a_field_that_reads_a_samples_position_is_solved_as_one_system():
+    model = NeuralODE(lambda u: -u * jnp.arange(len(u))[:, None], (0, 1))
+    times = np.array([[1.0], [0.5], [0.75]])
+    y, _ = lux.apply(model, (jnp.ones((3, 1)), times), {}, {})
+    assert_close(y[:, 0], np.exp(-np.arange(3)[:, None] * times), 1e-4)
 
 
 def test_one_hard_sample_is_not_lost_in_a_large_batch():
@@ -164,10 +163,10 @@ def test_bad_input(options, x, message):
         run()
 
 
-def test_a_field_that_reads_a_rows_position_for_a_while_is_refused():
+def test_a_field_that_reads_a_rows_position_for_a_while_is_solved_as_one_system():
     def known(u, t):
         return jnp.zeros_like(u).at[0].add(1.0 * (t < 0.25))
 
-    model = NeuralODE(LINEAR, (0, 1), known=known, solver="kvaerno5")
-    with pytest.raises(lux.StructureError, match="the same rate alone"):
-        model(normal(3, 2), *lux.setup(0, model))
+    model = NeuralODE(LINEAR, (0, 1), known=known, solver="kvaerno5", tstops=[0.25])
+    y, _ = model(np.ones((3, 2)), {"weight": np.zeros((2, 2), np.float32)}, {})
+    assert_close(y, np.array([[1.25, 1.25], [1, 1], [1, 1]]), 1e-4)

@@ -136,3 +136,17 @@ def test_the_layer_passes_the_option_on():
 def test_what_cudnn_cannot_do_is_refused_on_every_device(call, error, cause):
     with pytest.raises(error, match=f"{cause}.*cudnn=False"):
         call(functools.partial(attention, cudnn=True))
+
+
+def test_an_export_uses_the_plain_formula_where_cudnn_exists(monkeypatch, tmp_path):
+    def not_exportable(q, k, v, **options):
+        return jax.ffi.ffi_call("__cudnn$fmhaSoftmax", jax.ShapeDtypeStruct(q.shape, q.dtype))(q, k, v)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", not_exportable)
+    plain, fused = (
+        lux.MixedPrecision(lux.MultiHeadAttention(16, 2, cudnn=cudnn), jnp.bfloat16) for cudnn in (False, True)
+    )
+    x, trees = normal(3, 6, 16), lux.setup(0, plain)
+    exported = lux.interop.export(fused, x, *trees, tmp_path / "attention.jax")
+    forget_traces()
+    assert_close(exported.call(x[:2]), lux.predict(plain, x[:2], *trees), 1e-2)

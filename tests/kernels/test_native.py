@@ -1,6 +1,7 @@
 """The native kernels against the plain formulas in float64, and under every transform."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -208,6 +209,50 @@ def test_the_environment_variable_is_obeyed(wish, instructions, monkeypatch):
     monkeypatch.setenv("LUXPY_NATIVE", "off")
     with pytest.raises(lux.ArgumentError, match="Set it to 0"):
         library._load.__wrapped__()
+
+
+def test_an_eager_vjp_of_an_lstm_keeps_no_sequence_of_zeros():
+    model, x = lux.Recurrence(lux.LSTMCell(8, 32)), normal(16, 50, 8)
+    params, state = lux.setup(0, model)
+    _, pullback = jax.vjp(lambda params: model(x, params, state)[0], params)
+    assert all(leaf.any() for leaf in jax.tree.leaves(pullback) if leaf.size >= 16 * 50)
+
+
+ANCIENT_LIBRARY = """
+#include "xla/ffi/api/c_api.h"
+static XLA_FFI_Error* ancient(XLA_FFI_CallFrame* frame) {
+  auto* version = &reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata->api_version;
+  version->major_version = version->minor_version = 0;
+  return nullptr;
+}
+extern "C" XLA_FFI_Error* luxpy_cell(XLA_FFI_CallFrame* frame) { return ancient(frame); }
+extern "C" XLA_FFI_Error* luxpy_conv(XLA_FFI_CallFrame* frame) { return ancient(frame); }
+"""
+WITH_ANOTHER_LIBRARY = """
+import ctypes, sys, numpy as np, luxpy as lux
+other = ctypes.CDLL(sys.argv[1])
+ctypes.CDLL = lambda path: other
+model, x = lux.Recurrence(lux.LSTMCell(2, 8)), np.ones((3, 1, 2), np.float32)
+params, state = lux.setup(0, model)
+np.testing.assert_allclose(lux.apply(model, x, params, state)[0], model.cell(x[:, 0], params, state)[0][0], atol=1e-6)
+assert lux.kernels.native_status().instructions is None
+print(lux.kernels.native_status().reason)
+"""
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+def test_a_library_that_jaxlib_refuses_leaves_the_plain_formulas(tmp_path):
+    """The handler here is a real one for XLA, but it reports a version of the interface that no jaxlib accepts."""
+    source = tmp_path / "ancient.cc"
+    source.write_text(ANCIENT_LIBRARY)
+    command = ["c++", "-std=c++17", "-shared", "-fPIC", "-I", jax.ffi.include_dir(), source, "-o", tmp_path / "old.so"]
+    subprocess.run(command, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", WITH_ANOTHER_LIBRARY, tmp_path / "old.so"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "compiled for another system or jaxlib" in done.stdout
+    assert "version" in done.stdout
 
 
 def test_a_convolution_can_be_transposed():

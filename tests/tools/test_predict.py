@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import luxpy as lux
+from luxpy.autodiff.dependence.outline import outline
+from luxpy.diffeq import NeuralODE, solve
 from tests.helpers import Noisy, assert_close, normal
 
 
@@ -118,15 +120,102 @@ class IteratedWithHook(Iterated):
         return [(0, None)]
 
 
-@pytest.mark.parametrize(
-    ("points", "message"), [(6, "Mark inputs that have no batch axis"), (5, "same nonzero batch size")]
-)
-def test_a_model_with_a_while_loop_is_cut_as_it_says(points, message):
-    a, b = normal(6, 2), normal(points, 2, seed=1)
-    with pytest.raises(lux.ShapeError, match=message):
-        lux.predict(Iterated(), (a, b), {}, {}, batch_size=4)
-    model = lux.Chain(lux.Remat(IteratedWithHook()))
-    assert_close(lux.predict(model, (a, b), *lux.setup(0, model), batch_size=4), a @ b.T)
+def pieces_of(model, x, size=4):
+    """Return the prediction in pieces, and the shapes of the pieces' outputs."""
+    shapes = []
+    noted = recording(model, shapes)
+    y = lux.predict(noted, x, *lux.setup(0, noted), batch_size=size)
+    jax.effects_barrier()
+    assert_close(y, lux.predict(noted, x, *lux.setup(0, noted)), 1e-4)
+    return set(shapes[:-1])
+
+
+class Inherited(IteratedWithHook):
+    pass
+
+
+@pytest.mark.parametrize("points", [6, 5])
+@pytest.mark.parametrize("layer", [IteratedWithHook(), lux.Remat(Inherited())])
+def test_a_model_with_a_while_loop_is_cut_as_it_says(points, layer):
+    assert pieces_of(lux.Chain(layer, jnp.sin), (normal(6, 2), normal(points, 2, seed=1))) == {(4, points)}
+
+
+class Declared(lux.Wrapper):
+    layer: lux.Layer
+
+    def lux_sample_axes(self, x):
+        return [0]
+
+
+class CentredAfter(Declared):
+    def __call__(self, x, params, state):
+        y, state = super().__call__(x, params, state)
+        return y - y.mean(0), state
+
+
+def through_a_loop(x):
+    return jax.lax.while_loop(lambda x: abs(x).max() > 1e9, lambda x: x / 2, x)
+
+
+def decay(u, p, t):
+    return -u
+
+
+def centre(x):
+    return x - x.mean(0)
+
+
+def closing_over_the_batch(x):
+    return Declared(lux.WrappedFunction(lambda h: through_a_loop(h + x[::-1])))(2 * x, {}, {})[0]
+
+
+LOOP = lux.WrappedFunction(through_a_loop)
+WHOLE = {
+    "an undeclared loop": LOOP,
+    "mixing after a declared layer": lux.Chain(Declared(LOOP), centre),
+    "mixing before a declared layer": lux.Chain(centre, Declared(LOOP)),
+    "a subclass with its own call": CentredAfter(LOOP),
+    "a declaration that the trace refutes": Declared(lux.WrappedFunction(centre)),
+    "a closure of a declared layer": lux.WrappedFunction(closing_over_the_batch),
+    "a callback": lux.WrappedFunction(lambda x: jax.pure_callback(lambda x: np.asarray(x) / np.abs(x).max(), x, x)),
+    "a mean field": NeuralODE(lambda u: u.mean(0) - u, (0, 1)),
+    "a field that reads the position": NeuralODE(lambda u: -u * jnp.arange(len(u))[:, None], (0, 1)),
+    "an event": lux.WrappedFunction(lambda x: solve(decay, x, (0, 1), event=lambda u, p, t: abs(u).max() - 1).u[0]),
+}
+IN_PIECES = {
+    "a declared loop": lux.Chain(lux.Dense(4, 4), Declared(lux.Chain(lux.Dense(4, 4), LOOP))),
+    "a loop under vmap": lux.WrappedFunction(jax.vmap(through_a_loop)),
+    "a declared loop under vmap": lux.WrappedFunction(
+        jax.vmap(lambda x: Declared(LOOP)(x[:, None], {}, {})[0][:, 0] * x.sum())
+    ),
+    "a neural ODE": lux.Chain(lux.Dense(4, 4), NeuralODE(lux.Dense(4, 4, lux.tanh), (0, 1))),
+    "an implicit neural ODE": NeuralODE(lux.Dense(4, 4, lux.tanh), (0, 1), solver="kvaerno5"),
+    "a solve": lux.WrappedFunction(jax.jit(lambda x: solve(decay, x, (0, 1), solver="tsit5").u[0])),
+    "solves under vmap": lux.WrappedFunction(jax.vmap(lambda x: solve(decay, x, (0, 1), solver="tsit5").u[0])),
+}
+
+
+@pytest.mark.parametrize("model", WHOLE.values(), ids=WHOLE)
+def test_samples_stay_together_unless_they_are_proven_or_declared_independent(model):
+    with pytest.warns(UserWarning, match="whole input at once"):
+        assert pieces_of(model, U) == {(6, 4)}
+
+
+@pytest.mark.parametrize("model", IN_PIECES.values(), ids=IN_PIECES)
+def test_solvers_and_declared_loops_are_computed_in_pieces(model):
+    assert pieces_of(model, U) == {(4, 4)}
+
+
+def test_a_jitted_function_never_runs_the_trace_of_its_outline():
+    f = jax.jit(lambda x: solve(decay, x, (0, 1), solver="tsit5").u[0])
+    outline(f, U)
+    assert_close(f(U), U / np.e, 1e-4)
+
+
+def test_a_declared_loop_is_cut_inside_jit_too():
+    model = Declared(LOOP)
+    program = jax.make_jaxpr(lambda x: lux.predict(model, x, {}, {}, batch_size=4))(U)
+    assert "f32[4,4]" in str(program)
 
 
 def test_an_export_keeps_an_axis_fixed_if_the_code_branches_on_its_length(tmp_path):
@@ -136,32 +225,7 @@ def test_an_export_keeps_an_axis_fixed_if_the_code_branches_on_its_length(tmp_pa
     assert_close(exported.call((U, Y)), lux.predict(model, (U, Y), *trees))
 
 
-def through_a_loop(x):
-    return jax.lax.while_loop(lambda x: abs(x).max() > 1e9, lambda x: x / 2, x)
-
-
-@pytest.mark.parametrize("size", [1, 4, 5])
-@pytest.mark.parametrize(
-    "f",
-    [
-        lambda x: through_a_loop(x - x.mean(0)),
-        lambda x: jax.pure_callback(lambda x: np.asarray(x - x.mean(0)), x, x),
-    ],
-    ids=["loop", "callback"],
-)
-def test_mixed_samples_are_found_where_tracing_cannot_see(f, size):
-    with pytest.warns(UserWarning, match="whole input at once"):
-        assert_close(lux.predict(lux.WrappedFunction(f), U, {}, {}, batch_size=size), U - U.mean(0))
-
-
-def test_a_model_with_a_loop_is_not_cut_where_its_pieces_cannot_be_compared():
-    model = lux.WrappedFunction(lambda x: through_a_loop(x - x.mean(0)))
-    with pytest.warns(UserWarning, match="not possible inside jax.jit"):
-        y = jax.jit(lambda x: lux.predict(model, x, {}, {}, batch_size=4))(U)
-    assert_close(y, U - U.mean(0))
-
-
-@pytest.mark.parametrize(("last", "piece"), [(through_a_loop, 4), (lambda h: through_a_loop(h - h.mean(0)), 9)])
+@pytest.mark.parametrize(("last", "piece"), [(Declared(LOOP), 4), (LOOP, 9), (lux.Chain(centre, Declared(LOOP)), 9)])
 def test_the_points_of_a_deeponet_with_a_loop_are_cut_if_they_are_apart(last, piece):
     shapes = []
     model = lux.DeepONet(NET.branch, recording(lux.Chain(NET.trunk, last), shapes))

@@ -61,13 +61,18 @@ def can_be_native(*arrays: jax.Array) -> bool:
     return sizes_fit and has_no_mesh and are_float32 and library.lanes() > 0
 
 
-def call(kernel: Kernel, *inputs: jax.Array) -> Arrays:
-    """Return a kernel's outputs. Any platform other than the CPU uses the plain formula and JAX's own derivatives."""
+def call(kernel: Kernel, *inputs: jax.Array, is_on_cpu: bool = False) -> Arrays:
+    """Return a kernel's outputs. Any platform other than the CPU uses the plain formula and JAX's own derivatives.
+
+    Pass `is_on_cpu` if the platform is known. Otherwise an eager `jax.vjp` keeps zeros for the formula's residuals.
+    """
 
     def native(*inputs: jax.Array) -> Arrays:
         # `checkify` looks for NaN only after primitives that it knows, such as this multiplication. XLA removes it.
         return [1 * output for output in _call.bind(*inputs, kernel=kernel)]
 
+    if is_on_cpu:
+        return native(*inputs)
     return jax.lax.platform_dependent(*inputs, cpu=native, default=lambda *given: list(kernel.plain(*given)))
 
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from luxpy.autodiff.owners import shape_of
-from luxpy.backend.jaxprs import all_equations
+from luxpy.autodiff.dependence.splitting import can_split
+from luxpy.backend.jaxprs import all_equations, shape_of
 from luxpy.backend.programs import Program, snapshot, trace
 from luxpy.core.errors import ShapeError, warn
 from luxpy.core.samples import map_samples, unshare
@@ -41,24 +41,23 @@ class TermFunctions:
     1. Forward mode makes one pass over the batch per parameter. It is used if there are few parameters, or if reverse
        mode fails, as it does on a `while_loop`.
     2. Per-sample reverse mode differentiates each residual on its own sample alone, under `vmap`. A pass over the batch
-       then gives one row for every sample. The result is correct only if the samples do not interact, so the caller
-       tests it, and calls `use_whole_batch` if the test fails.
+       then gives one row for every sample. It is used only if tracing proves that the samples do not interact.
     3. Whole-batch reverse mode makes one pass over the batch per row. It needs no such assumption, but is slow.
 
     Attributes:
         size: The number of real residuals.
         values: The compiled function `values(vector, batch)` that returns r.
-        takes_samples_apart: Whether the rows are computed by per-sample reverse mode.
     """
 
     def __init__(self, term: Term, packing: Packing, batch: Tree) -> None:
+        self._residual = lambda batch, vector: term.residual(packing.unpack(vector), batch)
         self._example = packing.start, batch
         self._values = functools.partial(term.values, packing)
         self._whole = snapshot(self._values, *self._example)
         self.size: int = self._whole.code.outputs.size
         _refuse_broadcast(term, packing, batch, self.size)
         self.values = Compiled(self._whole)
-        self.takes_samples_apart = False
+        self._takes_samples_apart = False
         self._last: tuple[jax.Array, Tree, jax.Array] | None = None
 
     def prepare(self) -> None:
@@ -82,14 +81,14 @@ class TermFunctions:
         is_small = has_few_params and self.size <= _FEW_RESIDUALS
         single = None if is_small else self._trace_one_sample()
         if single is None:
-            self.use_whole_batch()
+            self._use(functools.partial(_rows_from_whole_batch, self._whole))
         else:
             self._use(functools.partial(_rows_from_own_samples, single))
-            self.takes_samples_apart = True
+            self._takes_samples_apart = True
 
     def transposed_product(self, vector: jax.Array, batch: Tree, weights: ArrayLike) -> jax.Array:
-        """Return `J.T @ weights`, without assuming that the samples are independent."""
-        if self.takes_samples_apart or self._piece_length < self.size:
+        """Return `J.T @ weights`."""
+        if self._takes_samples_apart or self._piece_length < self.size:
             return self._product(vector, batch, weights)
         # All of J is one cached piece, so a matrix product saves compiling and running another derivative.
         return jnp.matmul(weights, self.piece(vector, batch, 0), precision="highest")
@@ -98,11 +97,6 @@ class TermFunctions:
     def watch(self) -> Watch:
         """Tells whether a value that the residual function reads has changed since this attribute was first used."""
         return Watch(lambda vector, batch: self._values(vector, batch).sum(), *self._example)
-
-    def use_whole_batch(self) -> None:
-        """Switch to whole-batch reverse mode."""
-        self._use(functools.partial(_rows_from_whole_batch, self._whole))
-        self.takes_samples_apart = False
 
     def piece_starts(self) -> range:
         """Return the index of the first row of each piece."""
@@ -115,7 +109,7 @@ class TermFunctions:
             if last_vector is vector and last_batch is batch:
                 return last_rows
         rows = self._piece(vector, batch, start)
-        if self._piece_length == self.size and not self.takes_samples_apart:
+        if self._piece_length == self.size and not self._takes_samples_apart:
             self._last = vector, batch, rows  # `transposed_product` needs the same rows again in this iteration.
         if start + len(rows) > self.size:
             return rows[: self.size - start]
@@ -141,8 +135,10 @@ class TermFunctions:
         self._piece = Compiled(piece)
 
     def _trace_one_sample(self) -> Program | None:
-        """Trace the residuals for a batch of one sample. Return None if the function does not support such a batch."""
+        """Trace the residuals for a batch of one sample. Return None if a sample may give other residuals alone."""
         vector, batch = self._example
+        if not can_split(self._residual, batch, vector):
+            return None
         try:
             single = trace(self._values, vector, map_samples(lambda array: array[:1], batch))
         except Exception:  # A function that is written for a fixed number of samples may raise any error.

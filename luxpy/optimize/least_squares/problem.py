@@ -3,7 +3,6 @@
 import bisect
 import functools
 import math
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -103,7 +102,7 @@ class Problem:
         return self.terms[index].name
 
     def transposed_product(self, vector: jax.Array, weights: jax.Array) -> jax.Array:
-        """Return `J.T @ weights`. It differentiates whole batches, so it is correct even if samples interact."""
+        """Return `J.T @ weights`."""
         parts = (self._term_product(index, vector, weights) for index in range(len(self.terms)))
         return functools.reduce(jnp.add, parts)
 
@@ -121,33 +120,7 @@ class Problem:
         """Return the index in J of a piece's first row."""
         return self.offsets[piece.term] + piece.start
 
-    def from_rows(self, vector: jax.Array, use: Callable[[Iterator[tuple[Piece, jax.Array]]], jax.Array]) -> jax.Array:
-        """Return `use(pieces)`, where `pieces` yields each piece of J with its rows, in order.
-
-        The fast way to compute the rows assumes that each residual depends only on its own sample, and this method
-        tests that assumption. For random weights w, it compares `J.T @ w` from the rows with the same product from the
-        whole batch. A term that fails the test switches to the slow way, and `use` is called again.
-        """
-        weights = np.random.default_rng(0).normal(size=self.size).astype(vector.dtype)
-        products = [jnp.zeros_like(vector) for _ in self.terms]
-
-        def pieces_with_rows() -> Iterator[tuple[Piece, jax.Array]]:
-            for piece in self.pieces():
-                rows = self.rows(vector, piece)
-                first = self.first_row(piece)
-                products[piece.term] = _add_rows(products[piece.term], weights[first : first + len(rows)], rows)
-                yield piece, rows
-
-        result = use(pieces_with_rows())
-        failed = []
-        for index, functions in enumerate(self.functions):
-            if functions.takes_samples_apart and _differ(products[index], self._term_product(index, vector, weights)):
-                failed.append(functions)
-        for functions in failed:
-            functions.use_whole_batch()
-        return self.from_rows(vector, use) if failed else result
-
-    def _term_product(self, index: int, vector: jax.Array, weights: jax.Array | np.ndarray) -> jax.Array:
+    def _term_product(self, index: int, vector: jax.Array, weights: jax.Array) -> jax.Array:
         """Return one term's contribution to `J.T @ weights`."""
         term_weights = weights[self.offsets[index] : self.offsets[index + 1]]
         return self.functions[index].transposed_product(vector, self._batches[index], term_weights)
@@ -157,18 +130,3 @@ def norm(vector: jax.Array) -> float:
     """Return the Euclidean norm. It is summed in float64, so that rounding does not hide a small decrease."""
     with np.errstate(over="ignore"):
         return math.sqrt(np.square(np.asarray(vector, np.float64)).sum())
-
-
-@jax.jit
-def _add_rows(total: jax.Array, weights: jax.Array, rows: jax.Array) -> jax.Array:
-    """Return `total + rows.T @ weights`."""
-    return total + jnp.matmul(weights, rows, precision="highest")
-
-
-@jax.jit
-def _differ(found: jax.Array, expected: jax.Array) -> jax.Array:
-    """Return whether two vectors differ by more than 2% of the largest expected entry, or contain NaN.
-
-    The tolerance is loose because an adaptive ODE solver takes different steps for one sample than for a whole batch.
-    """
-    return ~(jnp.abs(found - expected).max() <= 0.02 * jnp.abs(expected).max())

@@ -41,7 +41,7 @@ class System:
         self._gradient = gradient
         self._is_in_params = len(point.vector) <= problem.size
         build_matrix = self._in_params if self._is_in_params else self._in_residuals
-        self.matrix = problem.from_rows(point.vector, build_matrix)
+        self.matrix = build_matrix((piece, problem.rows(point.vector, piece)) for piece in problem.pieces())
 
     def is_finite(self) -> bool:
         """Return whether the matrix is finite. The largest entry of a Gram matrix is on its diagonal."""

@@ -8,12 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from luxpy.autodiff.owners import shape_of
-from luxpy.autodiff.taylor import bind
-from luxpy.backend.jaxprs import body_of
-
-# These operations change an array's shape or dtype, but a zero stays zero and a NaN stays NaN.
-_SAME_VALUES = {"broadcast_in_dim", "convert_element_type", "reshape"}
+from luxpy.backend.jaxprs import bind, body_of, shape_of
 
 
 class Constants:
@@ -61,24 +56,6 @@ class Constants:
         if indices is None:
             return [None] * shape[-1]
         return [indices[..., column] for column in range(shape[-1])]
-
-    def is_zero_or_nan(self, atom: Any) -> bool:
-        """Return whether every entry must be zero or NaN, as in `jnp.where(success, 0, jnp.nan)` for any `success`."""
-        if isinstance(atom, Literal):
-            is_nan = atom.val != atom.val
-            return bool(np.all((atom.val == 0) | is_nan))
-        if self._outer and atom in self._arguments:
-            return self._outer.is_zero_or_nan(self._arguments[atom])
-        eqn = self._producers.get(atom)
-        if eqn is None:
-            return False
-        if eqn.primitive.name == "jit":
-            inner = Constants(eqn.params["jaxpr"], self, eqn.invars)
-            inner_output = inner._body.outvars[eqn.outvars.index(atom)]
-            return inner.is_zero_or_nan(inner_output)
-        if eqn.primitive.name == "select_n":
-            return all(self.is_zero_or_nan(case) for case in eqn.invars[1:])
-        return eqn.primitive.name in _SAME_VALUES and self.is_zero_or_nan(eqn.invars[0])
 
     def _find(self, atom: Any) -> Any:
         """Compute and cache the value of an atom. Return None if it is unknown."""

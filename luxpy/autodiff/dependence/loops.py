@@ -7,38 +7,35 @@ owners of the carry reach a fixed point.
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from luxpy.autodiff.constants import Constants
-from luxpy.autodiff.owners import SEVERAL, Owners, several, shape_of
-from luxpy.autodiff.trails import Trail, Trails, ancestors, mixes
-from luxpy.backend.jaxprs import body_of
-
-if TYPE_CHECKING:
-    from luxpy.autodiff.walk import Walk
+from luxpy.autodiff.dependence.constants import Constants
+from luxpy.autodiff.dependence.lineage import Follower, Lineage, Lineages, ancestors, mixes
+from luxpy.autodiff.dependence.owners import SEVERAL, Owners, several
+from luxpy.backend.jaxprs import body_of, shape_of
 
 Values: TypeAlias = list[np.ndarray | None]  # None stands for a value that is unknown at trace time
 
 _MOST_STEPS = 100_000  # a loop in a branch that is never taken may run forever
 
 
-def follow_while(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: Constants) -> Trails:
-    """Return the trails of the outputs of `lax.while_loop`."""
+def follow_while(walk: Follower, eqn: JaxprEqn, lineages: Lineages, constants: Constants) -> Lineages:
+    """Return the lineages of the outputs of `lax.while_loop`."""
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
     # The inputs are the values that the test closes over, those that the body closes over, and the carry.
     body_start = eqn.params["cond_nconsts"]
     carry_start = body_start + eqn.params["body_nconsts"]
-    test_closure = trails[:body_start]
-    body_closure = trails[body_start:carry_start]
-    carry = trails[carry_start:]
+    test_closure = lineages[:body_start]
+    body_closure = lineages[body_start:carry_start]
+    carry = lineages[carry_start:]
     body_constants = Constants(body, constants, eqn.invars[body_start:carry_start])
 
     while True:
         # The number of iterations has no derivative, so the test matters only when values are followed.
-        from_test: Trails = [None] * len(carry)
+        from_test: Lineages = [None] * len(carry)
         if walk.discrete:
             (condition,) = walk.follow(test, test_closure + carry)
             if condition:
@@ -54,11 +51,11 @@ def follow_while(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: Constan
             return None
         return bool(result)
 
-    return _refine_by_unrolling(walk, body, eqn.invars[body_start:], trails[body_start:], constants, continues, carry)
+    return _refine_by_unrolling(walk, body, eqn.invars[body_start:], lineages[body_start:], constants, continues, carry)
 
 
-def follow_scan(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: Constants) -> Trails:
-    """Return the trails of the outputs of `lax.scan`. This also covers `lax.map` and most uses of `lax.fori_loop`."""
+def follow_scan(walk: Follower, eqn: JaxprEqn, lineages: Lineages, constants: Constants) -> Lineages:
+    """Return the lineages of the outputs of `lax.scan`. This also covers `lax.map` and most uses of `lax.fori_loop`."""
     program = eqn.params["jaxpr"]
     body = body_of(program)
     # The inputs are the closed-over values, the carry, and the stacked arrays that the scan slices. The outputs are
@@ -66,33 +63,33 @@ def follow_scan(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: Constant
     carry_count = _count_unstacked(body.outvars, eqn.outvars)
     stacked_start = _count_unstacked(body.invars, eqn.invars)
     carry_start = stacked_start - carry_count
-    closure = trails[:carry_start]
-    carry = trails[carry_start:stacked_start]
+    closure = lineages[:carry_start]
+    carry = lineages[carry_start:stacked_start]
     body_constants = Constants(program, constants, eqn.invars[:carry_start])
-    steps = _Steps(trails)
+    steps = _Steps(lineages)
 
-    def relabel(change: Callable[[Owners], Owners], variables: Sequence[Any], sources: Trails) -> Trails:
+    def relabel(change: Callable[[Owners], Owners], variables: Sequence[Any], sources: Lineages) -> Lineages:
         return [
-            None if source is None else walk.trail(eqn, var, change(source.owners), [source])
+            None if source is None else walk.derived(eqn, var, change(source.owners), [source])
             for var, source in zip(variables, sources, strict=True)
         ]
 
     def continues(count: int, _: Values) -> bool:
         return count < eqn.params["length"]
 
-    slices = relabel(steps.one, body.invars[stacked_start:], trails[stacked_start:])
+    slices = relabel(steps.one, body.invars[stacked_start:], lineages[stacked_start:])
     while True:
         outputs = walk.follow(program, closure + carry + slices, body_constants)
         new_carry = relabel(steps.carried, eqn.outvars[:carry_count], outputs[:carry_count])
         if not _grow(walk, eqn, carry, new_carry):
             break
     if not slices:  # as in `lax.fori_loop`, whose counter is in the carry
-        carry = _refine_by_unrolling(walk, program, eqn.invars, trails, constants, continues, carry)
+        carry = _refine_by_unrolling(walk, program, eqn.invars, lineages, constants, continues, carry)
     return carry + relabel(steps.all, eqn.outvars[carry_count:], outputs[carry_count:])
 
 
-def follow_linear_solve(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: Constants) -> Trails:
-    """Return the trails of the solution of A x = b, from `lax.custom_linear_solve`.
+def follow_linear_solve(walk: Follower, eqn: JaxprEqn, lineages: Lineages, constants: Constants) -> Lineages:
+    """Return the lineages of the solution of A x = b, from `lax.custom_linear_solve`.
 
     By the Cayley-Hamilton theorem, the inverse of A is a polynomial in A. So x depends on no more than b, A b, A² b,
     and so on do, and the solve is analysed as a loop that multiplies by A.
@@ -100,8 +97,8 @@ def follow_linear_solve(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: 
     lengths = eqn.params["const_lengths"]
     matvec = eqn.params["jaxprs"].matvec
     matvec_constants = Constants(matvec, constants, eqn.invars[: lengths.matvec])
-    closure = trails[: lengths.matvec]
-    solution = trails[sum(lengths) :]
+    closure = lineages[: lengths.matvec]
+    solution = lineages[sum(lengths) :]
     while True:
         product = walk.follow(matvec, closure + solution, matvec_constants)
         if not _grow(walk, eqn, solution, product):
@@ -109,11 +106,11 @@ def follow_linear_solve(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: 
 
     # A solver's auxiliary outputs, such as its residual, have no derivative. Their values may depend on any point.
     auxiliary = eqn.outvars[len(solution) :]
-    return solution + [walk.trail(eqn, var, several(), trails) if walk.discrete else None for var in auxiliary]
+    return solution + [walk.derived(eqn, var, several(), lineages) if walk.discrete else None for var in auxiliary]
 
 
-def _grow(walk: "Walk", eqn: JaxprEqn, carry: Trails, *additions: Trails) -> bool:
-    """Join the trails from one more iteration into `carry`, in place. Return whether `carry` changed.
+def _grow(walk: Follower, eqn: JaxprEqn, carry: Lineages, *additions: Lineages) -> bool:
+    """Join the lineages from one more iteration into `carry`, in place. Return whether `carry` changed.
 
     An owner can only change from `NOBODY` to one point, and from there to `SEVERAL`. So repeated calls reach a fixed
     point.
@@ -131,15 +128,15 @@ def _grow(walk: "Walk", eqn: JaxprEqn, carry: Trails, *additions: Trails) -> boo
 
 
 def _refine_by_unrolling(
-    walk: "Walk",
+    walk: Follower,
     body: Any,
     arguments: Sequence[Any],
-    trails: Trails,
+    lineages: Lineages,
     constants: Constants,
     continues: Callable[[int, Values], bool | None],
-    rough: Trails,
-) -> Trails:
-    """Return more exact trails for the carry of a loop that may read `y[i]` and write `result[i]`.
+    rough: Lineages,
+) -> Lineages:
+    """Return more exact lineages for the carry of a loop that may read `y[i]` and write `result[i]`.
 
     The fixed-point analysis does not know the counter `i`, so such a loop seems to mix points. Here the loop is
     analysed one iteration at a time, with the counter's value.
@@ -148,20 +145,20 @@ def _refine_by_unrolling(
         walk: The current pass.
         body: The program of one iteration.
         arguments: The atoms that are passed to the body: the closed-over values, and then the initial carry.
-        trails: The trails of `arguments`.
+        lineages: The lineages of `arguments`.
         constants: The constants of the program that contains the loop.
         continues: Tells from the iteration's number and the carry's values whether the loop runs again. It returns
             None if that is unknown.
-        rough: The carry's trails from the fixed-point analysis. They are returned if the number of iterations is
+        rough: The carry's lineages from the fixed-point analysis. They are returned if the number of iterations is
             unknown, or if the loop really mixes points.
     """
-    is_mixed_by_indexing = any(trail.operation in ("dynamic_slice", "gather") for trail in ancestors(rough, mixes))
+    is_mixed_by_indexing = any(lineage.operation in ("dynamic_slice", "gather") for lineage in ancestors(rough, mixes))
     if not is_mixed_by_indexing:
         return rough
 
     carry_count = len(rough)
-    carry_start = len(trails) - carry_count
-    closure, carry = trails[:carry_start], trails[carry_start:]
+    carry_start = len(lineages) - carry_count
+    closure, carry = lineages[:carry_start], lineages[carry_start:]
     values = [_known_scalar(constants, atom) for atom in arguments[carry_start:]]
     for count in itertools.count():
         is_running = continues(count, values)
@@ -188,8 +185,10 @@ class _Steps:
     *label* is the entry's owner inside the body.
     """
 
-    def __init__(self, trails: Trails) -> None:
-        highest_points = [trail.owners.max(initial=0, where=trail.owners != SEVERAL) for trail in trails if trail]
+    def __init__(self, lineages: Lineages) -> None:
+        highest_points = [
+            lineage.owners.max(initial=0, where=lineage.owners != SEVERAL) for lineage in lineages if lineage
+        ]
         self._first = int(max(highest_points)) + 1  # the lowest label
         self._numbers: dict[bytes, int] = {}  # for each sequence of owners, its label minus the lowest label
 
@@ -223,7 +222,7 @@ def _count_unstacked(inner: Sequence[Any], outer: Sequence[Any]) -> int:
     return sum(len(shape_of(inside)) == len(shape_of(outside)) for inside, outside in zip(inner, outer, strict=True))
 
 
-def _with_trailing_axes(trail: Trail, shape: tuple[int, ...]) -> Trail:
-    """Broadcast the trail of a loop's condition to a carry of this shape. Under `vmap`, both start with batch axes."""
-    sizes = trail.owners.shape + (1,) * (len(shape) - len(trail.shape))
-    return dataclasses.replace(trail, owners=trail.owners.reshape(sizes), shape=shape)
+def _with_trailing_axes(lineage: Lineage, shape: tuple[int, ...]) -> Lineage:
+    """Broadcast the lineage of a loop's test to a carry of this shape. Under `vmap`, both start with batch axes."""
+    sizes = lineage.owners.shape + (1,) * (len(shape) - len(lineage.shape))
+    return dataclasses.replace(lineage, owners=lineage.owners.reshape(sizes), shape=shape)

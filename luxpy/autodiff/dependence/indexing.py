@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from luxpy.autodiff.constants import Constants
-from luxpy.autodiff.owners import (
+from luxpy.autodiff.dependence.constants import Constants
+from luxpy.autodiff.dependence.owners import (
     NOBODY,
     Owners,
     Shape,
@@ -19,10 +19,10 @@ from luxpy.autodiff.owners import (
     placed,
     reduced,
     scattered,
-    shape_of,
     spread,
     taken,
 )
+from luxpy.backend.jaxprs import shape_of
 
 
 class _Windows:

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from luxpy.autodiff.owners import shape_of
-from luxpy.backend.jaxprs import body_of
+from luxpy.backend.jaxprs import body_of, live_equations, shape_of
 from luxpy.backend.leaves import is_concrete, numbers_of
 
 
@@ -27,14 +26,15 @@ class Lengths:
 
     def are_all_that_differs(self, a: Any, b: Any) -> bool:
         """Tell whether the jaxprs that were traced at the two lengths differ in that length only."""
-        constants_a, constants_b = getattr(a, "consts", ()), getattr(b, "consts", ())
+        constants_a, constants_b = _live_constants(a), _live_constants(b)
         a, b = body_of(a), body_of(b)
+        operations_a, operations_b = live_equations(a), live_equations(b)
         return (
-            len(a.eqns) == len(b.eqns)
-            and len(a.constvars) == len(b.constvars)
+            len(operations_a) == len(operations_b)
+            and len(constants_a) == len(constants_b)
             and all(map(_same_numbers, constants_a, constants_b))
             and self._same_atoms(a.outvars, b.outvars)
-            and all(map(self._same_operation, a.eqns, b.eqns))
+            and all(map(self._same_operation, operations_a, operations_b))
         )
 
     def _same_operation(self, a: JaxprEqn, b: JaxprEqn) -> bool:
@@ -87,6 +87,14 @@ class Lengths:
         if isinstance(a, float | str | np.dtype):
             return a == b
         return True
+
+
+def _live_constants(program: Any) -> list[Any]:
+    """Return the values of the constants that a program's outputs may depend on."""
+    body = body_of(program)
+    read = {id(atom) for eqn in live_equations(body) for atom in eqn.invars} | set(map(id, body.outvars))
+    values = getattr(program, "consts", ())
+    return [value for var, value in zip(body.constvars, values, strict=False) if id(var) in read]
 
 
 def _same_numbers(a: Any, b: Any) -> bool:

@@ -24,11 +24,6 @@ NOBODY = -1
 SEVERAL = np.iinfo(np.int32).max
 
 
-def shape_of(atom: Any) -> Shape:
-    """Return the shape of a jaxpr's variable or literal."""
-    return getattr(atom.aval, "shape", ())
-
-
 def unowned(ndim: int) -> Owners:
     """Return the owners of an array that depends on no point."""
     return np.full((1,) * ndim, NOBODY, np.int32)

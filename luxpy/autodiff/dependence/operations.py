@@ -12,9 +12,9 @@ from typing import TypeAlias
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from luxpy.autodiff import indexing
-from luxpy.autodiff.constants import Constants
-from luxpy.autodiff.owners import (
+from luxpy.autodiff.dependence import indexing
+from luxpy.autodiff.dependence.constants import Constants
+from luxpy.autodiff.dependence.owners import (
     NOBODY,
     Owners,
     across,
@@ -25,11 +25,11 @@ from luxpy.autodiff.owners import (
     placed,
     reduced,
     reshaped,
-    shape_of,
     spread,
     taken,
     unowned,
 )
+from luxpy.backend.jaxprs import shape_of
 
 Rule: TypeAlias = Callable[[JaxprEqn, list[Owners], Constants], Owners | list[Owners]]
 RULES: dict[str, Rule] = {}
@@ -51,29 +51,27 @@ _rule("dynamic_slice")(indexing.dynamic_slice)
 _rule("dynamic_update_slice")(indexing.dynamic_update_slice)
 
 
-@_rule("abs add add_any cbrt clamp div integer_pow max min neg nextafter pow rem rsqrt sqrt square sub")
+@_rule("abs add add_any cbrt clamp div integer_pow max min mul neg nextafter pow rem rsqrt sqrt square sub")
 @_rule("acos acosh asin asinh atan atan2 atanh cos cosh exp exp2 expm1 log log1p logistic sin sinh tan tanh")
 @_rule("bessel_i0e bessel_i1e digamma erf erf_inv erfc igamma igammac lgamma polygamma regularized_incomplete_beta")
 @_rule("and eq ge gt is_finite le lt ne not or xor ceil floor round sign stop_gradient")
+@_rule("shift_left shift_right_arithmetic shift_right_logical clz population_count eq_to le_to lt_to")
 @_rule("complex conj imag real convert_element_type copy name reduce_precision reshard sharding_constraint")
 @_rule("luxpy_probe")  # the operation that `lux.debug` puts around each layer
 def _elementwise(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
     return join(*inputs)
 
 
+@_rule("bitcast_convert_type")
+def _bitcast(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
+    # A narrower dtype adds a last axis, and a wider dtype removes it.
+    ndim = len(shape_of(eqn.outvars[0]))
+    return leading(inputs[0], min(ndim, inputs[0].ndim), ndim)
+
+
 @_rule("device_put optimization_barrier pvary")
 def _each_unchanged(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> list[Owners]:
     return inputs
-
-
-@_rule("mul")
-def _product(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
-    result = join(*inputs)
-    # A product with zero or NaN does not depend on the other factor. `solve` uses such a product to make the
-    # derivatives of a failed solve NaN.
-    if is_mixed(result) and any(constants.is_zero_or_nan(factor) for factor in eqn.invars):
-        return unowned(result.ndim)
-    return result
 
 
 @_rule("select_n")
@@ -258,7 +256,7 @@ def _dot(eqn: JaxprEqn, inputs: list[Owners], constants: Constants) -> Owners:
     # The result has the batch axes, then the free axes of the left operand, then the free axes of the right operand.
     ndim = len(shape_of(eqn.outvars[0]))
     contracted_axes, batch_axes = eqn.params["dimension_numbers"]
-    contributions = []
+    contributions = [unowned(ndim)]
     for side, owners in enumerate(inputs):
         if owners.size == 1 and owners.item() == NOBODY:
             continue

@@ -1,18 +1,12 @@
-"""The sources of information about an *opaque* operation, for which the check has no rule.
-
-There are three: the program of its derivative, the program of its body, and the shapes of its inputs and outputs.
-"""
+"""The programs through which an *opaque* operation, one that has no rule, is analysed: its derivative and its body."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import JaxprEqn
 
-from luxpy.autodiff.owners import NOBODY, SEVERAL, Owners, Shape, across, is_mixed, join, leading
-from luxpy.autodiff.taylor import bind, is_inexact
-from luxpy.backend.jaxprs import body_of
+from luxpy.backend.jaxprs import bind, body_of, is_inexact
 
 
 def trace_derivative(eqn: JaxprEqn, moving: Sequence[bool]) -> Any:
@@ -70,38 +64,3 @@ def _trace(eqn: JaxprEqn, f: Callable[..., Any], *types: Any) -> Any:
             return jax.make_jaxpr(f)(*types)
     except Exception:  # another library's primitive may raise anything, and the caller has a fallback
         return None
-
-
-def guess_from_shapes(inputs: Sequence[tuple[Owners, Shape]], shape: Shape) -> Owners:
-    """Guess the owners of an output of this shape, from the owners and shapes of the operation's inputs.
-
-    If some inputs have the output's shape, the operation is assumed to be elementwise in them. Otherwise it is assumed
-    to keep each input's leading axes as far as their sizes match the output's, and to work across the other axes.
-    """
-    same_shaped = [owners for owners, input_shape in inputs if input_shape == shape]
-    if same_shaped:
-        return join(*same_shaped)
-    guesses = [leading(owners, _count_equal_axes(input_shape, shape), len(shape)) for owners, input_shape in inputs]
-    return join(*guesses)
-
-
-def _count_equal_axes(first: Shape, second: Shape) -> int:
-    """Count the leading axes on which two shapes agree."""
-    count = 0
-    for first_size, second_size in zip(first, second, strict=False):
-        if first_size != second_size:
-            break
-        count += 1
-    return count
-
-
-def filled(guess: Owners) -> Owners:
-    """Give an owner to every entry of a guess, because an opaque operation may move a dependence to any entry.
-
-    An entry without an owner takes the owner of its row, if the row has exactly one. Otherwise it becomes `SEVERAL`.
-    """
-    for axis in reversed(range(guess.ndim)):
-        row_owners = across(guess, [axis])
-        if not is_mixed(row_owners):
-            guess = row_owners
-    return np.where(guess == NOBODY, np.int32(SEVERAL), guess)

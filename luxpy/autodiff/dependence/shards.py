@@ -1,46 +1,43 @@
 """The rule that passes owners through `jax.shard_map`, whose body sees one block of each array."""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from luxpy.autodiff.constants import Constants
-from luxpy.autodiff.owners import NOBODY, Owners, Shape, shape_of, taken
-from luxpy.autodiff.trails import Trail, Trails
-from luxpy.backend.jaxprs import body_of
-
-if TYPE_CHECKING:
-    from luxpy.autodiff.walk import Walk
+from luxpy.autodiff.dependence.constants import Constants
+from luxpy.autodiff.dependence.lineage import Follower, Lineage, Lineages
+from luxpy.autodiff.dependence.owners import NOBODY, Owners, Shape, taken
+from luxpy.backend.jaxprs import body_of, shape_of
 
 
-def follow_shard_map(walk: "Walk", eqn: JaxprEqn, trails: Trails, constants: Constants) -> Trails:
-    """Return the trails of the outputs of `jax.shard_map`, by analysing its body once per device.
+def follow_shard_map(walk: Follower, eqn: JaxprEqn, lineages: Lineages, constants: Constants) -> Lineages:
+    """Return the lineages of the outputs of `jax.shard_map`, by analysing its body once per device.
 
-    A collective operation, which exchanges data between devices, has no rule. So its owners are a guess.
+    A collective operation, which exchanges data between devices, has no rule. So its result is unknown.
     """
     program = eqn.params["jaxpr"]
     body = body_of(program)
     mesh_sizes = dict(eqn.params["mesh"].shape)
-    pieces: list[Trails] = [[] for _ in eqn.outvars]  # for each output, the contribution of each device
+    pieces: list[Lineages] = [[] for _ in eqn.outvars]  # for each output, the contribution of each device
 
     for position in itertools.product(*map(range, mesh_sizes.values())):
         device = {name: (index, mesh_sizes[name]) for name, index in zip(mesh_sizes, position, strict=True)}
 
-        blocks: Trails = []
-        for trail, var, spec in zip(trails, body.invars, eqn.params["in_specs"], strict=True):
-            if trail is None:
+        blocks: Lineages = []
+        for lineage, var, spec in zip(lineages, body.invars, eqn.params["in_specs"], strict=True):
+            if lineage is None:
                 blocks.append(None)
                 continue
-            owners = _block(trail, _region(spec, shape_of(var), device))
-            blocks.append(walk.trail(eqn, var, owners, [trail]))
+            owners = _block(lineage, _region(spec, shape_of(var), device))
+            blocks.append(walk.derived(eqn, var, owners, [lineage]))
 
         outputs = walk.follow(program, blocks)
-        for trail, var, spec, parts in zip(outputs, eqn.outvars, eqn.params["out_specs"], pieces, strict=True):
-            if trail:
-                owners = _in_whole(trail, _region(spec, trail.shape, device), shape_of(var))
-                parts.append(walk.trail(eqn, var, owners, [trail]))
+        for lineage, var, spec, parts in zip(outputs, eqn.outvars, eqn.params["out_specs"], pieces, strict=True):
+            if lineage:
+                owners = _in_whole(lineage, _region(spec, lineage.shape, device), shape_of(var))
+                parts.append(walk.derived(eqn, var, owners, [lineage]))
     return [walk.joined(eqn, var, parts) for var, parts in zip(eqn.outvars, pieces, strict=True)]
 
 
@@ -67,7 +64,7 @@ def _mesh_axes(entry: Any) -> tuple[str, ...]:
     return (entry,) if entry else ()
 
 
-def _block(whole: Trail, region: list[slice]) -> Owners:
+def _block(whole: Lineage, region: list[slice]) -> Owners:
     """Return the owners of one region of an array."""
     owners = whole.owners
     for axis, part in enumerate(region):
@@ -75,7 +72,7 @@ def _block(whole: Trail, region: list[slice]) -> Owners:
     return owners
 
 
-def _in_whole(block: Trail, region: list[slice], shape: Shape) -> Owners:
+def _in_whole(block: Lineage, region: list[slice], shape: Shape) -> Owners:
     """Return the owners of an array of this shape that holds `block` in `region` and zeros elsewhere."""
     sizes = list(block.owners.shape)
     for axis, (length, size) in enumerate(zip(block.shape, shape, strict=True)):
