@@ -7,6 +7,7 @@ fingerprint records every equation, with its parameters and constants.
 import dataclasses
 import functools
 import hashlib
+import types
 from typing import Any
 
 import jax
@@ -106,8 +107,18 @@ class _Walk:
         elif isinstance(value, float | complex | np.generic | np.ndarray | jax.Array):
             return _digest(value)
         else:
-            self.objects.append((primitive, key_of(value)))
+            self.objects.append((primitive, _callback_key(value) or key_of(value)))
         return object
+
+
+def _callback_key(value: Any) -> Any:
+    """Return a key for a callback that closes over nothing, or else None. Each trace may remake such a function."""
+    function = getattr(value, "callback_func", None)
+    if not isinstance(function, types.FunctionType):
+        return None
+    if function.__closure__ or function.__defaults__ or function.__kwdefaults__:
+        return None
+    return Same(function.__code__), Same(function.__globals__), value.in_tree
 
 
 def _digest(value: Any) -> tuple[Any, ...]:

@@ -193,8 +193,7 @@ def _enter(layer: Node, x: Any, params: Tree, state: Tree) -> tuple[Frame, Token
 def _note_result(frame: Frame, state: Tree, y: Any, new_state: Tree) -> None:
     """Tell the caller of a layer what the layer has returned for the state `state`."""
     if frame.parent is not None:
-        source = frame.producer() if y is frame.x else frame.last_child
-        frame.maker = source.maker if source is not None and source.y is y else frame.layer
+        frame.maker = _maker(frame, y)
         frame.y = y
         frame.parent.last_child = frame
         frame.origin = _origin_within(frame, y) or Origin(frame.layer, frame.x, frame.params, state)
@@ -202,6 +201,13 @@ def _note_result(frame: Frame, state: Tree, y: Any, new_state: Tree) -> None:
     if outdated is not None and not same_leaves(state, new_state):
         outdated[id(state)] = state
     frame.last_child = None  # a reference cycle between parent and child would keep their arrays alive
+
+
+def _maker(frame: Frame, y: Any) -> Node | None:
+    """Return the layer that made the output `y` of a call. A transparent wrapper may have rebuilt its child's."""
+    source = frame.producer() if y is frame.x else frame.last_child
+    is_passed_on = source is not None and (source.y is y or getattr(type(frame.layer), "lux_transparent", False))
+    return source.maker if source is not None and is_passed_on else frame.layer
 
 
 def _bind(body: Callable[..., Any], layer: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -182,54 +182,54 @@ def method_owner(layer: Any, name: str, params: Tree, state: Tree) -> tuple[Any,
 
 
 _Arguments = dict[int | str, Any]  # the arguments of a call, keyed by position or by keyword
-_PARAMS = re.compile(r"ps|params|\w+_params|params_\w+")  # the names of the parameters that take params
-_STATE = re.compile(r"st|state")
+_NAMES = {"params": re.compile(r"ps|params|\w+_params|params_\w+"), "state": re.compile(r"st|state")}
 
 
 def _call_method(wrapper: Wrapper, name: str, arguments: _Arguments) -> Any:
     """Call a method of the child, converting the arguments that it declares as params and state to the child's."""
     method = getattr(child_of(wrapper), name)
     parameters = inspect.signature(method).parameters
-    names = dict(enumerate(parameters)) | {at: at for at in arguments if isinstance(at, str)}
-    places = [at for at in arguments if _PARAMS.fullmatch(names.get(at, ""))]
-    state_at = next((at for at in arguments if _STATE.fullmatch(names.get(at, ""))), None)
-    _refuse_misplaced_params(wrapper, name, arguments, places, state_at)
+    names: dict[int | str, str] = {at: at for at in arguments if isinstance(at, str)}
+    if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values()):
+        names[len(parameters)] = "state"  # a caller may add the state to a method that takes none
+    names |= dict(enumerate(parameters))
+
+    def is_declared(at: int | str, kind: str) -> bool:
+        # The layout tells the layer's own trees from a method's other arguments of such a name, as an ODE's `state`.
+        return bool(_NAMES[kind].fullmatch(names.get(at, ""))) and has_layout(wrapper, kind, arguments[at])
+
+    places = [at for at in arguments if is_declared(at, "params")]
+    places.sort(key=lambda at: names[at] not in ("params", "ps"))
+    state_at = next((at for at in arguments if is_declared(at, "state")), None)
+    _refuse_undeclared_weights(wrapper, name, [arguments[at] for at in arguments if at not in (*places, state_at)])
     if not places:
         return _with_arguments(method, arguments)
 
-    if state_at is not None and names[state_at] in parameters:
+    if state_at is None:
+        return _call_without_state(wrapper, name, arguments, places)
+    if state_at != len(parameters) and names[state_at] in parameters:
         for at in places[1:]:  # a further set of params, such as a target network's
             arguments[at] = wrapper.lux_inner_trees(as_tree(arguments[at]), arguments[state_at])[0]
         return _call_through(wrapper, method, arguments, places[0], state_at)
-    # The method takes no state. The caller may add it as a last argument, to supply the frozen weights.
-    added_at = len(parameters) if state_at is None else state_at
-    if added_at in arguments:
-        state = arguments.pop(added_at)
-        return _call_on_params(wrapper, name, arguments, places, state)
-    return _call_without_state(wrapper, name, arguments, places)
+    # The method takes no state. The caller has added it as a last argument, to supply the frozen weights.
+    state = arguments.pop(state_at)
+    return _call_on_params(wrapper, name, arguments, places, state)
 
 
-def _refuse_misplaced_params(
-    wrapper: Wrapper, name: str, arguments: _Arguments, places: list[Any], state_at: Any
-) -> None:
-    """Raise if a wrapper that transforms its weights would pass params to the child's method untransformed."""
+def _refuse_undeclared_weights(wrapper: Wrapper, name: str, values: list[Any]) -> None:
+    """Raise if a wrapper that transforms its weights might pass some of them to the child's method untransformed."""
     if type(wrapper).lux_inner_trees is Wrapper.lux_inner_trees:
         return
-    whole = layout(wrapper, "params")
-    parts = [whole] if jax.tree.leaves(whole) else []
-    for path in entries(whole):
-        parts += [subtree(whole, path[:depth]) for depth in range(1, len(path))]
-    for at, value in arguments.items():
-        value = as_tree(value)
-        if at in places:
-            is_misplaced = not has_layout(wrapper, "params", value)
-        else:
-            is_misplaced = at != state_at and isinstance(value, Mapping) and _shapes(value) in map(_shapes, parts)
-        if is_misplaced:
+    params = layout(wrapper, "params")
+    parts = [tree for tree in (params, layout(wrapper, "state")) if jax.tree.leaves(tree)]
+    for path in entries(params):
+        parts += [subtree(params, path[:depth]) for depth in range(1, len(path))]
+    for value in map(as_tree, values):
+        if isinstance(value, Mapping) and _shapes(value) in map(_shapes, parts):
             raise StructureError(
                 f"{label(wrapper)} expects its whole params for `{name}`, in a parameter named `params` or "
-                "`..._params`, because it transforms the weights. Rename the method's parameter, or call the inner "
-                "layer's method with `wrapper.lux_inner_trees(params, state)`."
+                "`..._params`, and its state in one named `state`, because it transforms the weights. Rename the "
+                "method's parameters, or call the inner layer's method with `wrapper.lux_inner_trees(params, state)`."
             )
 
 

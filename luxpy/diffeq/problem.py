@@ -302,27 +302,31 @@ def _outline(field: Field, u0: Tree, times: Times, dtype: np.dtype) -> Solution:
     """Return a stand-in for the solution, which depends on the same values as the exact solution does.
 
     An entry of the solution depends on whatever repeated calls of the field and the jump bring to it. All entries
-    depend on the times and on the event.
+    depend on the span, the stops and the event, and each row depends on its own saved time.
     """
     _, jump, event, p, _ = field.parts()
     scalar = jnp.zeros((), working_dtype(dtype))
-    t = sum((stand_in(scalar, part) for part in jax.tree.leaves(times)), scalar).astype(scalar.dtype)
+    t = sum((stand_in(scalar, part) for part in jax.tree.leaves((times.t0, times.t1, times.stops))), scalar).astype(
+        scalar.dtype
+    )
 
     def added(u: Tree, change: Tree) -> Tree:
         return jax.tree.map(lambda leaf, part: (leaf + part).astype(dtype), u, change)
 
-    def step(u: Tree, _: jax.Array) -> tuple[Tree, None]:
-        u = added(u, field(u, t))
+    def step(u: Tree, elapsed: jax.Array) -> tuple[Tree, None]:
+        u = added(u, field(u, t + elapsed))
         if jump is not None:
             u = added(u, check_like_state(jump(u, p, t), u, "`jump`", "new value"))
         shared = t if event is None else t + _check_event(event(u, p, t))
         return added(u, jax.tree.map(lambda _: shared, u)), None
 
     # The analysis follows a scan over an array to its fixed point, whatever its length.
-    u, _ = jax.lax.scan(step, jax.tree.map(lambda leaf: leaf.astype(dtype), u0), jnp.zeros(2))
+    u, _ = jax.lax.scan(step, jax.tree.map(lambda leaf: leaf.astype(dtype), u0), jnp.zeros(2, t.dtype))
     everything = sum((stand_in(scalar, leaf) for leaf in jax.tree.leaves(u)), t).astype(t.dtype)
-    ts = everything[None] if times.ts is None else jnp.asarray(times.ts, t.dtype)
-    rows = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*ts.shape, *leaf.shape)), u)
+    ts = t[None] if times.ts is None else jnp.asarray(times.ts, t.dtype)
+    rows = jax.tree.map(lambda leaf: jnp.sin(leaf + ts.reshape(len(ts), *(1,) * leaf.ndim)).astype(dtype), u)
+    if times.ts is None:
+        ts = everything[None]  # the time of an event
     return Solution(ts, rows, everything > 0, everything.astype(int), everything.astype(int))
 
 

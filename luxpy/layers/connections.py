@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from luxpy.autodiff.dependence.verdict import Dependence, Verdict
+from luxpy.autodiff.dependence.splitting import can_split
 from luxpy.core.checks.inputs import as_array
 from luxpy.core.errors import LuxError, ShapeError, StructureError, naming
 from luxpy.core.layer import Layer, check_layer_given
-from luxpy.core.padded import Padded, is_stepwise, where, with_mask, zero_padding
+from luxpy.core.padded import Padded, is_stepwise, with_mask, zero_padding
 from luxpy.core.trees import Path, Tree, describe
 
 Connection: TypeAlias = Layer | Callable[..., Any] | None
@@ -121,17 +121,23 @@ def _treats_steps_alone(connection: Callable[..., Any], outputs: Sequence[Padded
     """
     if is_stepwise(connection) or any(connection is known for known in (*_FOLDS, concatenate)):
         return True
+    if len({output.mask.shape for output in outputs}) > 1:
+        return False
 
-    def joined(steps: jax.Array) -> Any:  # `steps` gives the analysis one input on which each step's values depend
-        is_real = steps > 0
-        return _join(connection, [where(is_real, output.values) for output in outputs])
+    def sample(values: jax.Array) -> jax.ShapeDtypeStruct:
+        sizes = [size if isinstance(size, int) else 3 for size in values.shape]  # an export has symbolic sizes
+        return jax.ShapeDtypeStruct(sizes, values.dtype)
 
+    def with_time_first(arrays: list[jax.Array]) -> Any:
+        joined = _join(connection, [array.swapaxes(0, 1) for array in arrays])
+        return jax.tree.map(lambda array: array.swapaxes(0, 1), joined)
+
+    arrays = [sample(output.values) for output in outputs]
+    transposed = [array.update(shape=(array.shape[1], array.shape[0], *array.shape[2:])) for array in arrays]
     try:
-        program = jax.make_jaxpr(joined)(jax.ShapeDtypeStruct(outputs[0].mask.shape, jnp.float32))
+        return can_split(functools.partial(_join, connection), arrays) and can_split(with_time_first, transposed)
     except (AttributeError, LuxError):  # it is written for a `Padded`, or the real call will report the error
         return False
-    dependence = Dependence(program, axes=2, outputs=len(program.out_avals), order=0)
-    return dependence.verdict == Verdict.INDEPENDENT
 
 
 def _join(connection: Callable[..., Any], outputs: Sequence[Any]) -> Any:

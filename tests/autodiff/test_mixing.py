@@ -7,7 +7,7 @@ import pytest
 
 import luxpy as lux
 from luxpy.autodiff.dependence.verdict import Dependence, Verdict
-from luxpy.diffeq import NeuralODE
+from luxpy.diffeq import NeuralODE, solve
 from tests.autodiff.programs import APART, MIXING, OPAQUE, W, centre, linear_primitive, on_host, repeat, with_rule
 from tests.helpers import assert_close, normal
 
@@ -310,3 +310,11 @@ def test_a_neural_ode_that_couples_the_points_or_has_no_forward_mode_is_refused(
     model = lux.Chain(jnp.sin, NeuralODE(lux.WrappedFunction(field), (0, 1), solver="tsit5", sensealg=sensealg))
     with pytest.raises(lux.StructureError, match=f"layer_2.* = .*{text}"):
         trace(model, np.ones((3, 2)), [(0,)])
+
+
+def test_the_points_may_be_the_saved_times_of_a_solve():
+    def decay(y):
+        return solve(lambda u, p, t: -u, 1.0, (0, 1), saveat=y[:, 0], solver="tsit5", sensealg="forward").u
+
+    y = np.array([[0.2], [0.5], [0.9]])
+    assert_close(jax.jit(lambda y: derive(lux.WrappedFunction(decay), y, [(0,)]))(y), (-np.exp(-y[:, 0]),), 1e-5)

@@ -132,6 +132,26 @@ def test_a_wrapper_never_changes_an_argument_that_only_looks_like_params():
             model.along(X, direction, params, state)
 
 
+def test_other_arguments_of_a_forwarded_method_may_have_the_names_of_params_and_state():
+    class Physics(lux.Dense):
+        def rate(self, state, params):
+            return self(state, params, {})[0]
+
+        def residual(self, x, pde_params, params, state):
+            return pde_params["gain"] * self(x, params, state)[0]
+
+        def encode(self, x, p, s):
+            return self(x, p, s)
+
+    net = Physics(4, 2)
+    params, state = lux.setup(0, net)
+    assert_close(lux.Remat(net).rate(X, params), net.rate(X, params))
+    assert_close(lux.Remat(net).residual(X, {"gain": 2.0}, params, state), 2 * net.rate(X, params))
+    frozen, *trees = lux.freeze(net, params, state)
+    with pytest.raises(lux.StructureError, match="Rename the method's parameters"):
+        frozen.encode(X, *trees)
+
+
 def test_weight_norm_asks_a_wrapper_how_its_weight_is_stored():
     class Transposed(lux.Wrapper):
         layer: lux.Layer

@@ -56,6 +56,7 @@ def test_each_sample_with_its_own_times():
     assert_close(y, flow(u0, times))
 
 
+@pytest.mark.filterwarnings("error:predict computes the whole input")
 @pytest.mark.parametrize("own_times", [False, True])
 def test_each_sample_with_its_own_args_and_padded_times(own_times):
     def known(u, t, args):

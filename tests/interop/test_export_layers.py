@@ -1,6 +1,7 @@
 """Every family of layers exports with a free batch size."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -29,3 +30,10 @@ def test_another_batch_size_gives_the_models_numbers(model, x, tmp_path):
     trees = jax.jit(lux.setup)(0, model)
     function = export(model, jax.tree.map(lambda array: array[:2], x), *trees, tmp_path / "model.jax")
     assert_close(function.call(x), lux.predict(model, x, *trees))
+
+
+def test_a_connection_of_ones_own_takes_a_padded_in_an_export(tmp_path):
+    model, x = lux.SkipConnection(lux.Dense(2, 2), jnp.maximum), lux.Padded(normal(3, 5, 2), [1, 3, 5])
+    trees = lux.setup(0, model)
+    values, _ = lux.interop.export(model, x, *trees, tmp_path / "model.jax").call((x.values, x.mask))
+    assert_close(values, model(x, *trees)[0].values)

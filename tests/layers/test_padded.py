@@ -189,10 +189,20 @@ def test_a_connection_that_treats_each_step_alone_takes_padded_outputs(connectio
     assert_padding_changes_nothing(lux.SkipConnection(lux.Dense(2, 2), connection))
 
 
-@pytest.mark.parametrize("across", [lambda x: x.mean(1, keepdims=True), lambda x: jnp.flip(x, 1)])
+@pytest.mark.parametrize(
+    "across", [lambda x: x.mean(1, keepdims=True), lambda x: jnp.flip(x, 1), lambda x: x / x.shape[1]]
+)
 def test_a_connection_that_looks_along_time_cannot_count_the_padding(across):
     with pytest.raises(lux.StructureError, match=r"works across time steps.*`\.mask`"):
         assert_padding_changes_nothing(lux.SkipConnection(lux.Dense(2, 2), lambda y, x: y + across(x)))
+
+
+def test_a_connection_may_pool_padded_outputs_of_different_lengths():
+    def pooled(a, b):
+        return sum((x.values * x.mask[..., None]).sum(1) for x in (a, b))
+
+    model, x = lux.Parallel(pooled, lux.NoOp(), lux.NoOp()), [lux.Padded(np.ones((1, n, 1)), [2]) for n in (5, 4)]
+    assert_close(model(tuple(x), *lux.setup(0, model))[0], np.array([[4.0]]))
 
 
 def test_a_residual_sum_takes_a_padded():

@@ -101,7 +101,8 @@ def test_a_carry_does_not_stall_in_half_precision():
 def test_a_recurrence_starts_from_the_carry_of_the_one_before_it_only_if_asked():
     layer = lux.Recurrence(lux.GRUCell(3, 3), return_sequence=True, return_carry=True)
     x = normal(1, 5, 3)
-    for model in lux.Chain(layer, layer), lux.Chain(lux.Chain(layer), lux.NoOp(), lux.Chain(layer)):
+    firsts = layer, lux.Chain(layer, lux.NoOp()), lux.Remat(layer), lux.MixedPrecision(layer, jnp.bfloat16)
+    for model in [lux.Chain(first, lux.Chain(layer)) for first in firsts]:
         with pytest.raises(lux.StructureError, match="show each step the future"):
             model(x, *lux.setup(0, model))
     asked = lux.Chain(layer, lambda pair: (pair[0], pair[1]), layer)

@@ -157,6 +157,10 @@ def through_a_loop(x):
     return jax.lax.while_loop(lambda x: abs(x).max() > 1e9, lambda x: x / 2, x)
 
 
+def on_host(x):
+    return jax.pure_callback(np.float32, jax.ShapeDtypeStruct(x.shape, np.float32), x)
+
+
 def decay(u, p, t):
     return -u
 
@@ -184,6 +188,10 @@ WHOLE = {
 }
 IN_PIECES = {
     "a declared loop": lux.Chain(lux.Dense(4, 4), Declared(lux.Chain(lux.Dense(4, 4), LOOP))),
+    "a declared callback on integers": lux.Chain(lambda x: (x > 0).astype(int), Declared(lux.WrappedFunction(on_host))),
+    "take_along_axis": lux.WrappedFunction(lambda x: jnp.take_along_axis(x, x.argsort(1), 1)),
+    "a table": lux.WrappedFunction(lambda x: jnp.interp(x, np.arange(-3.0, 4), np.arange(7.0) ** 2)),
+    "the gradient of a jitted sum": lux.WrappedFunction(jax.grad(jax.jit(lambda x: jnp.sin(x).sum()))),
     "a loop under vmap": lux.WrappedFunction(jax.vmap(through_a_loop)),
     "a declared loop under vmap": lux.WrappedFunction(
         jax.vmap(lambda x: Declared(LOOP)(x[:, None], {}, {})[0][:, 0] * x.sum())
@@ -252,3 +260,11 @@ def test_the_cuts_follow_a_changed_closure():
     is_centred = True
     with pytest.warns(UserWarning, match="whole input at once"):
         assert_close(lux.predict(model, U, {}, {}, batch_size=4), U - U.mean(0))
+
+
+def test_a_callback_that_is_remade_at_each_trace_compiles_once(compilations):
+    model = lux.WrappedFunction(lambda x: jax.pure_callback(lambda x: 2 * np.asarray(x), x, x))
+    for _ in range(2):
+        compilations.clear()
+        assert_close(lux.predict(model, U, {}, {}), 2 * U)
+    assert not compilations

@@ -55,8 +55,8 @@ class Lengths:
 
         inputs_have_axis = _shapes_differ(a.invars, b.invars)
         outputs_have_axis = _shapes_differ(a.outvars, b.outvars)
-        # Only a broadcast may create the axis, because its entries are all equal. Those of an iota are not.
-        if outputs_have_axis and not inputs_have_axis and a.primitive.name not in ("broadcast_in_dim", "empty"):
+        # An operation may create the axis only with equal entries along it. An iota's own axis is checked below.
+        if outputs_have_axis and not inputs_have_axis and a.primitive.name not in ("broadcast_in_dim", "empty", "iota"):
             return False
         # No operation may remove the axis, as a sum does.
         if inputs_have_axis and a.outvars and not outputs_have_axis:
@@ -85,7 +85,7 @@ class Lengths:
             is_same_multiple = a % self.first == 0 and a // self.first * self.second == b
             return a == b or is_same_multiple
         if isinstance(a, float | str | np.dtype):
-            return a == b
+            return repr(a) == repr(b)  # a gather's `fill_value` is NaN, which does not equal itself
         return True
 
 
@@ -133,7 +133,7 @@ def _position_dependent_axes(eqn: JaxprEqn) -> Sequence[int]:
     """Return the axes of an equation's result along which an entry's value depends on its position."""
     name, params = eqn.primitive.name, eqn.params
     rank = len(shape_of(eqn.outvars[0])) if eqn.outvars else 0
-    if name == "concatenate":
+    if name in ("concatenate", "iota"):
         return [params["dimension"]]
     if name in ("cumsum", "cumprod", "cumlogsumexp"):
         return [params["axis"]]

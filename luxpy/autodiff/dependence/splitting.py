@@ -27,6 +27,7 @@ def can_split(f: Callable[..., Tree], batch: Tree, *others: Tree) -> bool:
     axes = sparing_shared((0,) * len(jax.tree.leaves(batch)), batch)
     (length,) = lengths_along(axes, leaves)
     if length == 1:
+        jax.eval_shape(f, unshare(batch), *others)  # so that `f` raises at any length if it refuses its arguments
         return True
     shapes = resized(leaves, axes, length if isinstance(length, int) else 3)  # in an export the length is symbolic
 

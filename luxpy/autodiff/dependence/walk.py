@@ -179,14 +179,14 @@ class Walk(Follower):
 
 
 def is_readable(eqn: JaxprEqn) -> bool:
-    """Return whether the analysis surely has the means to follow the floating values through an operation.
+    """Return whether the analysis surely has the means to follow the values through an operation.
 
     A `while_loop` does not count. All points share its test, and only its author knows whether that changes a result.
     """
     name = eqn.primitive.name
     has_rule = name in (*RULES, *_CALLS, *_LOOPS, "cond", "custom_jvp_call") and name != "while"
-    passes_floats = any(is_inexact(atom.aval) for atom in eqn.invars) and bool(eqn.outvars)
-    return has_rule or not passes_floats
+    # An operation without inputs, such as `iota`, or without outputs, such as a print, passes nothing on.
+    return has_rule or not (eqn.invars and eqn.outvars)
 
 
 def _mixes_by_matrix(lineages: Lineages) -> bool:
