@@ -209,5 +209,5 @@ def test_statistics_beyond_the_range_of_the_dtype_are_refused(mean, std):
 
 def test_a_deviation_that_overflowed_in_a_cast_is_refused():
     model = lux.Standardize(0, 1e5)
-    with pytest.raises(lux.DTypeError, match="float32"):
+    with pytest.raises(lux.DTypeError, match="within the range of float16"):
         lux.predict(model, np.float16([1e4]), *lux.f16(lux.setup(0, model)))
