@@ -176,12 +176,4 @@ def call_program(program: Program, leaves: list[Any]) -> Tree:
     return program(leaves)
 
 
-def result_shapes(f: Callable[..., Tree], *arguments: Tree) -> Tree:
-    """Return `jax.eval_shape(f, *arguments)`. The answer is cached, except inside `tracing_afresh`."""
-    if _tracing.get():
-        return trace(f, *arguments).code.outputs
-    return _jitted(f).eval_shape(*arguments)
-
-
-_jitted = functools.cache(jax.jit)
 run_program = jax.jit(Program.__call__)

@@ -101,7 +101,7 @@ class Gauge(NamedTuple):
             sizes: The entries' values after the step.
             errors: The entries' estimated errors in the step.
             tolerance: The allowed error, as a fraction of the size.
-            fraction: The step size divided by the length of the piece.
+            fraction: The step size divided by the length of the span.
             order: The power of the step size with which the errors grow.
             scale: The size of other numbers whose rounding errors affect these entries.
         """
@@ -132,7 +132,7 @@ class Gauge(NamedTuple):
         ratio, errors = if_any(ratio >= 1, allowing_for_noise, (ratio, errors))
         return ratio, Gauge(self.expected, sizes, jnp.maximum(self.errors, errors))
 
-    def kept(self, new: "Gauge", is_kept: jax.Array, is_resolved: jax.Array) -> "Gauge":
+    def kept(self, new: Any, is_kept: jax.Array, is_resolved: jax.Array) -> "Gauge":
         """Return the gauge `new` if its step was kept, or else this gauge.
 
         The errors of an unresolved step are left out. That step was as short as floating point allows, so another

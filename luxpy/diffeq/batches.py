@@ -12,8 +12,9 @@ from luxpy.autodiff.dependence.splitting import can_split
 from luxpy.core.errors import ShapeError
 from luxpy.core.padded import Padded
 from luxpy.core.trees import Tree
+from luxpy.diffeq.field import Field, working_dtype
 from luxpy.diffeq.method import Method
-from luxpy.diffeq.problem import Field, solve_checked, working_dtype
+from luxpy.diffeq.problem import solve_checked
 from luxpy.diffeq.times import Times
 
 

@@ -1,29 +1,206 @@
-"""The step size controller: error control, limits on the step size, and the search for an event.
+"""Error control: the tolerance of each entry of the state, and the choice of the step size.
 
 A step's *ratio* is its estimated error divided by the tolerance. A step is accepted, or *kept*, if its ratio is
 below 1.
+
+Without an `atol`, each entry is measured against its own size. An entry that keeps its sign, such as a concentration,
+has its present size, down to `FLOOR` times its largest size. An entry that changes its sign has its largest size.
 """
 
 from typing import Any, NamedTuple
 
-import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from luxpy.core.trees import Tree
 from luxpy.diffeq.accuracy import Gauge, looseness, relative_tolerance
-from luxpy.diffeq.derivatives import constant
-from luxpy.diffeq.fields import state_size
 from luxpy.diffeq.method import Method
 from luxpy.diffeq.solution import Ending
-from luxpy.diffeq.steppers import is_implicit
-from luxpy.diffeq.trail import Trail
+from luxpy.diffeq.system import shortest_step
 
-# At a discontinuity, even the shortest step that floating point allows may miss the tolerance. Such a step is called
-# unresolved. This many unresolved steps in a row are kept, and more are kept while each one halves the error. Near a
-# singularity the errors grow instead, so the solve fails there.
+FLOOR = 1e-6
+# An entry that starts at zero is resolved down to this fraction of the largest entry. Without such a limit, the far
+# cells of a discretised PDE would be followed down to the smallest floating-point number.
+NEGLIGIBLE = 1e-24
+
+# At a kink, or at a discontinuity that is no switch, even the shortest step that floating point allows may miss the
+# tolerance. Such a step is called unresolved. This many in a row are kept, and more while each one halves the error.
+# The solve fails if their errors add up to more than MOST_LOST times the tolerance for an entry's largest size.
 UNRESOLVED_STEPS = 2
+MOST_LOST = 100
+
+
+class Sizes(NamedTuple):
+    """What is known about the size of each entry of the state.
+
+    Attributes:
+        expected: The size that is assumed until the entry has grown beyond it.
+        largest: The largest magnitude so far.
+        changes_sign: Whether the entry has changed its sign so far.
+        noise: The rounding error of the entry's rate, if that matters for the step size, and otherwise 0.
+        damping: The rate at which the entry forgets an error, if a step may be too long to ignore that.
+    """
+
+    expected: jax.Array
+    largest: jax.Array
+    changes_sign: jax.Array
+    noise: jax.Array
+    damping: jax.Array
+
+    @classmethod
+    def start(cls, expected: jax.Array, y: jax.Array) -> "Sizes":
+        return cls(expected, abs(y), jnp.zeros(y.shape, bool), jnp.zeros_like(y), jnp.zeros_like(y))
+
+    def after(self, y0: jax.Array, y1: jax.Array) -> "Sizes":
+        """Return the sizes after a step from `y0` to `y1`."""
+        changes_sign = self.changes_sign | ((y0 > 0) & (y1 < 0)) | ((y0 < 0) & (y1 > 0))
+        return self._replace(largest=jnp.maximum(self.largest, abs(y1)), changes_sign=changes_sign)
+
+    def noise_in(self, length: jax.Array) -> jax.Array:
+        """Return how much of the estimated error of a step may be rounding noise."""
+        return 2 * length * self.noise / (1 + length * self.damping)
+
+    def atol(self, method: Method, present: jax.Array) -> Any:
+        """Return the absolute tolerance of each entry, given its present size."""
+        if method.atol is not None:
+            return method.atol
+        size = jnp.where(self.changes_sign, self.largest, present) + FLOOR * jnp.maximum(self.expected, self.largest)
+        return method.size_tolerance * size + jnp.finfo(size.dtype).tiny
+
+    def verdict(self) -> tuple[jax.Array, jax.Array]:
+        """Return whether no entry has stayed below its floor, and the sizes to expect if the solve is repeated."""
+        measured = jnp.maximum(self.largest, NEGLIGIBLE * self.largest.max())
+        is_below_floor = (self.largest > 0) & (measured < FLOOR * self.expected)
+        return ~is_below_floor.any(), measured
+
+
+def expected_sizes(y0: jax.Array) -> jax.Array:
+    """Return the sizes to expect at first. For an entry that is zero they are a guess, which `Sizes.verdict` checks."""
+    largest = abs(y0).max()
+    return jnp.where(y0 != 0, abs(y0), jnp.where(largest > 0, largest, 1))
+
+
+def error_ratio(method: Method, atol: Any, size: int, z0: jax.Array, z1: jax.Array, error: jax.Array) -> jax.Array:
+    """Return the norm of `error / (atol + rtol * |z|)` for a step from `z0` to `z1`.
+
+    The first `size` entries are the state, and the others are sensitivities. The two groups have separate norms, so
+    that many accurate sensitivities cannot hide an error in the state.
+    """
+    relative = method.rtol * jnp.maximum(abs(z0), abs(z1))
+    scaled = abs(error[:size]) / (atol + relative[:size])
+    state_ratio = scaled.max() if method.strict else _rms(scaled)
+    if size == error.size:
+        return state_ratio
+    # This only keeps the first pass from going astray. A `Gauge` holds each sensitivity to its own size.
+    scaled = abs(error[size:]) / ((method.atol or method.size_tolerance) + relative[size:])
+    return jnp.maximum(state_ratio, _rms(scaled) / (looseness(method, z0.dtype) if method.has_kinks else 1))
+
+
+def _rms(x: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.mean(x**2))
+
+
+def first_length(method: Method, sizes: jax.Array, rate: jax.Array, span: jax.Array, order: Any) -> jax.Array:
+    """Return the size of the first step to try: a part of the time in which the state would change by its own size."""
+    if method.atol is not None:
+        sizes = sizes + method.atol / method.tolerance
+    own_time = 1 / _rms(rate / sizes)
+    return method.tolerance ** (1 / order) * jnp.fmin(own_time, span / 10)
+
+
+def next_length(ratio: jax.Array, length: jax.Array, order: Any) -> jax.Array:
+    """Return the step size to try after a step of size `length` whose error was `ratio` times the tolerance."""
+    factor = 0.9 * ratio ** (-1 / order)
+    return length * jnp.where(ratio < 1, jnp.clip(factor, 1, 10), jnp.clip(factor, 0.2, 0.9))
+
+
+class Control(NamedTuple):
+    """The state of error control, which it carries from step to step.
+
+    Attributes:
+        wanted: The step size that error control asks for. A limit may make the actual step shorter.
+        counted: The number of steps that count towards `max_steps`.
+        unresolved: The number of steps in a row that were kept although they missed the tolerance.
+        ratio: The ratio of the last step that was kept.
+        lost: For each entry, the sum of the errors of all unresolved steps.
+        sizes: The sizes of the state's entries.
+        gauge: The sizes and errors of all entries so far, or None if they are not needed for a derivative.
+    """
+
+    wanted: jax.Array
+    counted: jax.Array
+    unresolved: jax.Array
+    ratio: jax.Array
+    lost: jax.Array
+    sizes: Sizes
+    gauge: Gauge | None
+
+    @classmethod
+    def start(cls, wanted: jax.Array, sizes: Sizes, gauge: Gauge | None) -> "Control":
+        zero = jnp.int32(0)
+        return cls(wanted, zero, zero, jnp.full_like(wanted, jnp.inf), jnp.zeros_like(sizes.largest), sizes, gauge)
+
+    def judge(
+        self, method: Method, span: tuple[Any, Any], z0: Any, z1: Any, error: Any, order: Any, whole: jax.Array
+    ) -> tuple[jax.Array, jax.Array, "Control"]:
+        """Judge the step from `z0` to `z1` over `span`, in a solve that lasts for the time `whole`.
+
+        Returns:
+            Whether the step may be kept, why the solve fails or else `Ending.END`, and the control after the step.
+        """
+        t0, t1 = span
+        length = t1 - t0
+        size = self.lost.size
+        y0, y1 = z0[:size], z1[:size]
+        sizes, gauge = self.sizes.after(y0, y1), self.gauge
+        atol = sizes.atol(method, jnp.maximum(abs(y0), abs(y1)))
+        if method.atol is None:
+            atol += sizes.noise_in(length)
+        ratio = error_ratio(method, atol, size, z0, z1, error)
+        if gauge is not None:
+            relative_ratio, gauge = gauge.judge(z1, error, relative_tolerance(method, z0.dtype), length / whole, order)
+            ratio = jnp.maximum(ratio, relative_ratio)
+        # A trial step that overflows has an infinite size, which would excuse any error.
+        ratio = jnp.where(jnp.isnan(ratio) | ~jnp.isfinite(sizes.largest.max()), jnp.inf, ratio)
+
+        # A step that cannot be shortened is either kept as unresolved or ends the solve.
+        is_shortest = length <= 1.5 * shortest_step(t0)
+        may_be_unresolved = (ratio < jnp.inf) & ((self.unresolved < UNRESOLVED_STEPS) | (ratio < self.ratio / 2))
+        is_kept = (ratio < 1) | (is_shortest & may_be_unresolved)
+        ending = jnp.where(is_shortest & ~is_kept, Ending.STEP_TOO_SHORT, Ending.END)
+
+        # Two kinds of step do not count towards `max_steps`: an accurate step that a limit has shortened, and a step
+        # after which the size grows at nearly the largest rate.
+        wanted = next_length(ratio, length, order)
+        was_limited = (ratio < 1) & (t1 < t0 + self.wanted)
+        counted = self.counted + ~(was_limited | (wanted > 9 * length))
+        is_over_budget = counted > method.max_steps
+        is_kept &= ~is_over_budget
+
+        control = Control(
+            # A step that was short only because of a limit is no reason to ask for shorter steps.
+            wanted=jnp.where(was_limited, jnp.maximum(wanted, self.wanted), wanted),
+            counted=counted,
+            unresolved=jnp.where(ratio < 1, 0, self.unresolved + is_kept),
+            ratio=jnp.where(is_kept, ratio, self.ratio),
+            lost=self.lost + jnp.where(is_kept & (ratio >= 1), abs(error[:size]), 0),
+            sizes=sizes,
+            gauge=gauge,
+        )
+        return is_kept, jnp.where(is_over_budget, Ending.MAX_STEPS, ending), control
+
+    def kept(self, new: "Control", is_kept: jax.Array) -> "Control":
+        """Return the control `new`, but with the old sizes if its step was not kept."""
+        sizes = jax.tree.map(
+            lambda new, old: new if new is old else jnp.where(is_kept, new, old), new.sizes, self.sizes
+        )
+        gauge = None if self.gauge is None else self.gauge.kept(new.gauge, is_kept, new.unresolved == 0)
+        return new._replace(sizes=sizes, gauge=gauge)
+
+    def has_lost_accuracy(self, method: Method) -> jax.Array:
+        """Tell whether the unresolved steps have made errors that matter."""
+        largest = self.sizes.largest
+        allowed = method.tolerance * jnp.maximum(largest, NEGLIGIBLE * largest.max()) + (method.atol or 0)
+        return (self.lost > MOST_LOST * allowed).any()
 
 
 class Limits(NamedTuple):
@@ -31,255 +208,25 @@ class Limits(NamedTuple):
 
     Attributes:
         longest: The largest step size, or None.
-        edges: Increasing times that divide the span into intervals, or None. A step is no longer than the interval
-            in which it starts, and it ends in the next interval at the latest.
+        edges: The start, the saved times, the end and infinity. None if no limit depends on the saved times.
+        following: For each of the edges, the index of the next larger one.
     """
 
     longest: jax.Array | None
-    edges: jax.Array | None
+    edges: jax.Array | None = None
+    following: jax.Array | None = None
 
-    def furthest(self, t: jax.Array, landings: jax.Array | None) -> jax.Array:
-        """Return the latest time at which a step from `t` may end. The step may not cross a time in `landings`."""
-        end = jnp.full_like(t, jnp.inf) if self.longest is None else t + self.longest
-        if self.edges is not None:
-            previous_edge = jnp.where(self.edges <= t, self.edges, -jnp.inf).max()
-            next_edge = _next(self.edges, t)
-            one_interval_later = t + (next_edge - previous_edge)
-            end = jnp.minimum(end, jnp.minimum(one_interval_later, _next(self.edges, next_edge)))
-        if landings is not None:
-            end = jnp.minimum(end, _next(landings, t))
-        return end
+    def furthest(self, t: jax.Array, row: jax.Array, *, by_interval: bool, lands: bool) -> jax.Array:
+        """Return the latest time at which a step from `t` may end. `row` saved times come before `t`.
 
-
-def _next(times: jax.Array, t: jax.Array) -> jax.Array:
-    """Return the first of `times` after `t`, or infinity if there is none."""
-    return jnp.where(times > t, times, jnp.inf).min()
-
-
-def shortest_step(t: jax.Array) -> jax.Array:
-    """Return the shortest step that is worth trying at `t`: two to four units in the last place of `t`."""
-    info = jnp.finfo(t.dtype)
-    return 2 * info.eps * abs(t) + info.tiny / info.eps
-
-
-def next_length(ratio: jax.Array, length: jax.Array, order: Any) -> jax.Array:
-    """Return the step size to try after a step of size `length` whose error was `ratio` times the tolerance.
-
-    The rule is Diffrax's: `length * 0.9 * ratio ** (-1 / order)`, with the factor between 0.2 and 10. With `rtol=0`
-    and `atol=1`, its controller takes `ratio` as the scaled error.
-    """
-    controller = diffrax.PIDController(rtol=0, atol=1, norm=abs)
-    zero = jnp.zeros_like(length)
-    _, state = controller.init(None, zero, length, zero, length, None, None, order)  # type: ignore[arg-type]
-    _, start, end, *_ = controller.adapt_step_size(-length, zero, zero, zero, None, ratio, order, state)
-    return jnp.asarray(end - start)
-
-
-def error_ratio(method: Method, size: int, y0: jax.Array, y1: jax.Array, error: jax.Array) -> jax.Array:
-    """Return the norm of `error / (atol + rtol * |y|)` for a step from `y0` to `y1`.
-
-    The first `size` entries are the state, and the others are sensitivities. The two groups have separate norms, so
-    that many accurate sensitivities cannot hide an error in the state.
-    """
-    scaled = abs(error) / (method.atol + method.rtol * jnp.maximum(abs(y0), abs(y1)))
-    state_ratio = scaled[:size].max() if method.strict else _rms(scaled[:size])
-    if size == scaled.size:
-        return state_ratio
-    allowance = looseness(method, y0.dtype) if method.has_kinks else 1
-    return jnp.maximum(state_ratio, _rms(scaled[size:]) / allowance)
-
-
-def _rms(x: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.mean(x**2))
-
-
-class Progress(NamedTuple):
-    """The state of the controller, which it carries from step to step.
-
-    Attributes:
-        ending: Why the solve has stopped, or `Ending.END` while it continues.
-        counted: The number of steps that count towards `max_steps`.
-        wanted: The step size that error control asks for. A limit may make the actual step shorter.
-        unresolved: The number of steps in a row that were kept although they missed the tolerance.
-        ratio: The ratio of the last step that was kept.
-        sign: The sign of the event function, or 0 if that function has been zero so far.
-        crossed: A time at which the event function had the opposite sign, or infinity. The event lies before it.
-        gauge: The sizes and errors of the entries so far, or None if only the user's tolerances apply.
-        trail: The states that are recorded for the backward pass, or None.
-        near: The state at the start of the last step, which is just before any event. None without an event function.
-    """
-
-    ending: jax.Array
-    counted: jax.Array
-    wanted: jax.Array
-    unresolved: jax.Array
-    ratio: jax.Array
-    sign: jax.Array
-    crossed: jax.Array
-    gauge: Gauge | None
-    trail: Trail | None
-    near: jax.Array | None = None
-
-
-class Controller(diffrax.AbstractStepSizeController):
-    """Chooses the steps of one piece, in a time that increases. The choice is not differentiated.
-
-    Attributes:
-        piece: The `Piece` that is solved.
-        method: The settings of the solve.
-        expected: The expected sizes for a `Gauge`, or None to apply only the user's tolerances.
-        records: Whether to record a `Trail` for the backward pass.
-    """
-
-    piece: Any
-    method: Method
-    expected: jax.Array | None
-    records: bool = eqx.field(static=True)
-
-    def wrap(self, direction: Any) -> "Controller":
-        return self
-
-    def init(self, terms: Tree, t0: Any, t1: Any, y0: Any, dt0: Any, args: Tree, func: Any, error_order: Any) -> Tree:
-        """Return the end of the first step, and the initial `Progress`."""
-        method = self.method
-        t0, y0, args = constant((t0, y0, args))
-        if method.dt is not None:
-            wanted = jnp.asarray(method.dt, t0.dtype)
-        elif dt0 is not None:
-            wanted = dt0
-        else:  # Diffrax estimates a first step size from the field
-            controller = diffrax.PIDController(method.rtol, method.atol, norm=_rms)
-            end, _ = controller.init(terms, t0, t1, y0, None, args, func, error_order)
-            wanted = jnp.where(end > t0, end - t0, 0)
-
-        gauge = None
-        if self.expected is not None:
-            gauge = Gauge.start(self.expected)._replace(sizes=abs(y0))
-        zero = jnp.int32(0)
-        infinity = jnp.full_like(t0, jnp.inf)
-        progress = Progress(
-            ending=jnp.int32(Ending.END),
-            counted=zero,
-            wanted=wanted,
-            unresolved=zero,
-            ratio=infinity,
-            sign=self.piece.sign,
-            crossed=infinity,
-            gauge=gauge,
-            trail=None,
-        )
-        if self.piece.event is not None:
-            progress = progress._replace(near=y0[: state_size(self.piece.field, y0)])
-        end = self._end_of_step(t0, progress)
-        if self.records:
-            progress = progress._replace(trail=Trail.start(t0, wanted, y0))
-        return end, progress
-
-    def adapt_step_size(
-        self, t0: Any, t1: Any, y0: Any, y1_candidate: Any, args: Tree, y_error: Any, error_order: Any, progress: Any
-    ) -> Tree:
-        """Keep or reject the step from `t0` to `t1`, and choose the next step."""
-        t0, t1, y0, y1, error, progress = constant((t0, t1, y0, y1_candidate, y_error, progress))
-        gauge_before, wanted_before = progress.gauge, progress.wanted
-        if self.method.dt is None:
-            is_kept, progress = self._control_error(t0, t1, y0, y1, error, error_order, progress)
-        else:
-            is_kept = jnp.isfinite(y1).all()
-            progress = progress._replace(ending=jnp.where(is_kept, progress.ending, Ending.NOT_FINITE))
-        if self.piece.event is not None:
-            is_kept, progress = self._search_event(t0, t1, y1, is_kept, progress)
-            progress = progress._replace(near=y0[: progress.near.size])
-        if gauge_before is not None:
-            progress = progress._replace(gauge=gauge_before.kept(progress.gauge, is_kept, progress.unresolved == 0))
-        if progress.trail is not None:
-            progress = progress._replace(trail=progress.trail.record(t0, wanted_before, y0, is_kept))
-
-        t = jnp.where(is_kept, t1, t0)
-        # Any result but `successful` stops Diffrax's loop. The true reason is in `progress.ending`.
-        is_running = progress.ending == Ending.END
-        result = diffrax.RESULTS.where(is_running, diffrax.RESULTS.successful, diffrax.RESULTS.event_occurred)
-        return is_kept, t, self._end_of_step(t, progress), False, progress, result
-
-    def _control_error(
-        self, t0: Any, t1: Any, y0: Any, y1: Any, error: Any, order: Any, progress: Progress
-    ) -> tuple[jax.Array, Progress]:
-        """Return whether the step's error allows it to be kept, and the progress with the next step size."""
-        piece, gauge = self.piece, progress.gauge
-        length = t1 - t0
-        ratio = error_ratio(self.method, state_size(piece.field, y0), y0, y1, error)
-        if gauge is not None:
-            tolerance = relative_tolerance(self.method, y0.dtype)
-            fraction = length / (piece.end - piece.start)
-            relative_ratio, gauge = gauge.judge(y1, error, tolerance, fraction, order)
-            ratio = jnp.maximum(ratio, relative_ratio)
-        ratio = jnp.where(jnp.isnan(ratio), jnp.inf, ratio)  # a trial step that overflows gives inf / inf
-
-        # A step that cannot be shortened is either kept as unresolved or ends the solve.
-        is_shortest = length <= 1.5 * shortest_step(t0)
-        may_be_unresolved = (ratio < jnp.inf) & (
-            (progress.unresolved < UNRESOLVED_STEPS) | (ratio < progress.ratio / 2)
-        )
-        is_kept = (ratio < 1) | (is_shortest & may_be_unresolved)
-        ending = jnp.where(is_shortest & ~is_kept, Ending.STEP_TOO_SHORT, progress.ending)
-
-        # Two kinds of step do not count towards `max_steps`: an accurate step that a limit has shortened, and a step
-        # after which the size grows at nearly the largest rate, as it does in the first steps after each stop.
-        was_limited = (ratio < 1) & (t1 < t0 + progress.wanted)
-        is_growing = next_length(ratio, length, order) > 9 * length
-        is_counted = ~(was_limited | is_growing)
-        counted = progress.counted + is_counted
-        ending = jnp.where(counted > piece.budget, Ending.MAX_STEPS, ending)
-        is_kept &= counted <= piece.budget
-
-        # A step that was short only because of a limit is no reason to ask for shorter steps.
-        wanted = next_length(ratio, length, order)
-        wanted = jnp.where(was_limited, jnp.maximum(wanted, progress.wanted), wanted)
-        return is_kept, progress._replace(
-            ending=ending,
-            counted=counted,
-            wanted=wanted,
-            unresolved=jnp.where(ratio < 1, 0, progress.unresolved + is_kept),
-            ratio=jnp.where(is_kept, ratio, progress.ratio),
-            gauge=gauge,
-        )
-
-    def _search_event(
-        self, t0: Any, t1: Any, y1: Any, is_kept: jax.Array, progress: Progress
-    ) -> tuple[jax.Array, Progress]:
-        """Locate an event by bisection. Return whether the step is kept, and the new progress.
-
-        A step in which the event function changes sign is rejected, and its end is stored in `crossed`. Each later
-        step goes at most halfway to `crossed`. The event is found when a step with a sign change is short enough. So
-        the event is the end of a real step, which every method of differentiation can handle.
+        With `by_interval`, a step is no longer than the interval between saved times in which it starts, and it ends in
+        the next interval at the latest. With `lands`, it crosses no saved time.
         """
-        piece = self.piece
-        value = piece.event(y1[: state_size(piece.field, y1)], t1)
-        crosses = is_kept & (progress.sign != 0) & (progress.sign * value <= 0)
-        precision = 1e-3 * self.method.tolerance * (t1 - piece.start)
-        is_found = crosses & (t1 - t0 <= jnp.maximum(precision, 1.5 * shortest_step(t0)))
-        ending = jnp.where(is_found, Ending.EVENT, progress.ending)
-        ending = jnp.where(is_kept & jnp.isnan(value), Ending.NOT_FINITE, ending)
-        is_kept &= is_found | ~crosses
-
-        # Shorter steps give a slightly different solution, which may reach `crossed` without a sign change. In that
-        # case the bracket is dropped and the search starts again.
-        has_passed = is_kept & (t1 >= progress.crossed)
-        crossed = jnp.where(has_passed, jnp.inf, progress.crossed)
-        crossed = jnp.where(crosses, t1, crossed)
-        sign = jnp.where(is_kept & (progress.sign == 0), jnp.sign(value), progress.sign)
-        return is_kept, progress._replace(ending=ending, sign=sign, crossed=crossed)
-
-    def _end_of_step(self, t: jax.Array, progress: Progress) -> jax.Array:
-        """Return the time at which the step from `t` ends. Diffrax clips it to the end of the piece."""
-        piece, dt = self.piece, self.method.dt
-        if dt is None:
-            # An implicit solver's interpolation is far less accurate than its steps, so its steps end at saved times.
-            landings = piece.ts if is_implicit(self.method) else None
-            end = jnp.minimum(t + progress.wanted, piece.limits.furthest(t, landings))
-        else:
-            # Fixed steps are counted from the start of the piece, so that rounding errors do not accumulate.
-            steps_done = jnp.round((t - piece.start) / dt)
-            end = piece.start + (steps_done + 1) * dt
-        if piece.event is not None:
-            end = jnp.minimum(end, t + (progress.crossed - t) / 2)
-        return jnp.maximum(end, t + shortest_step(t))
+        end = jnp.full_like(t, jnp.inf) if self.longest is None else t + self.longest
+        if self.edges is None or self.following is None:
+            return end
+        index = jnp.where(self.edges[row + 1] > t, row + 1, self.following[row + 1])
+        if by_interval:
+            one_interval_later = t + (self.edges[index] - self.edges[index - 1])
+            end = jnp.minimum(end, jnp.minimum(one_interval_later, self.edges[self.following[index]]))
+        return jnp.minimum(end, self.edges[index]) if lands else end

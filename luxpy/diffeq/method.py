@@ -19,7 +19,7 @@ ADJOINTS = {
     "backsolve": diffrax.BacksolveAdjoint,
     "forward": diffrax.ForwardMode,
 }
-TOLERANCE = 1e-6  # the default `rtol` and `atol`
+TOLERANCE = 1e-6  # the default `rtol`, and the default `atol` as a fraction of an entry's own size
 # Above this size of the state, "auto" has no implicit solver. XLA would reserve memory for that solver's dense
 # Jacobians even if its branch never ran.
 LARGEST_AUTO_STATE = 2048
@@ -30,11 +30,12 @@ LARGEST_AUTO_STATE = 2048
 class Method:
     """The checked settings of a solve. The fields up to `dt` are the arguments of `solve` with the same names.
 
-    With fixed steps, `rtol` and `atol` have their defaults, and only an implicit solver's root finder and the search
-    for an event use them.
+    With fixed steps, `rtol` and `atol` have their defaults, and only an implicit solver's root finder uses them.
 
     Attributes:
+        size_tolerance: The fraction of an entry's own size that takes the place of an `atol` of None.
         strict: Whether every entry of the state must meet the tolerance. Otherwise the RMS of the errors must.
+        limits_by_interval: Whether a step is at most as long as the interval between saved times in which it starts.
         has_kinks: Whether the field's Jacobian has many discontinuities. That loosens the tolerance of derivatives.
         has_traced_times: Whether any time is traced. If none is, no code is made for derivatives with respect to times.
     """
@@ -46,7 +47,9 @@ class Method:
     max_steps: int
     dtmax: float | None = None
     dt: float | None = None
+    size_tolerance: float = TOLERANCE
     strict: bool = False
+    limits_by_interval: bool = False
     has_kinks: bool = False
     has_traced_times: bool = True
 
@@ -69,7 +72,13 @@ class Method:
                 'Pass `dt` for fixed steps, wrap the solver in diffrax.HalfSolver, or pass solver="tsit5".'
             )
         self.rtol = check_number("rtol", TOLERANCE if self.rtol is None else self.rtol, "[0, 1)")
-        self.atol = check_number("atol", TOLERANCE if self.atol is None else self.atol, "(0, inf)")
+        if self.atol is not None:
+            self.atol = check_number("atol", self.atol, "(0, inf)")
+        if self.gradient is None:
+            raise ArgumentError(
+                f"expects a `sensealg` that controls the error of the derivatives, but got {describe(self.sensealg)}, "
+                'whose derivatives can be wrong by any amount. Pass "checkpoint", or "forward" for both modes.'
+            )
         self.max_steps = check_size("max_steps", self.max_steps)
         if self.dtmax is not None:
             self.dtmax = check_number("dtmax", self.dtmax, "(0, inf]")
@@ -90,7 +99,8 @@ class Method:
         for name, kind in ADJOINTS.items():
             if isinstance(self.sensealg, kind):
                 return name
-        return None
+        # Fixed steps have no error to control, and "forward" is the method that works in both modes.
+        return "forward" if self.dt is not None and isinstance(self.sensealg, diffrax.DirectAdjoint) else None
 
     @property
     def tolerance(self) -> float:
@@ -99,20 +109,21 @@ class Method:
         `atol` has the units of the state, so a large `atol` may only mean that the state is large. It therefore counts
         only up to its default.
         """
-        return max(self.rtol, min(self.atol, TOLERANCE))
+        return max(self.rtol, self.size_tolerance if self.atol is None else min(self.atol, TOLERANCE))
 
     def for_state(self, y0: jax.Array) -> "Method":
-        """Check that the state's dtype can reach the tolerances, and replace "auto" if it can only use Tsit5."""
+        """Check that the state's dtype can reach the tolerances, and adapt the defaults to that state."""
         rounding = float(jnp.finfo(y0.dtype).eps) / 2
-        if max(self.rtol, self.atol) < rounding:
+        if self.atol is not None and max(self.rtol, self.atol) < rounding:
             fix = f", or pass float64 values and {ENABLE_X64}" if y0.dtype == jnp.float32 else ""
             raise ArgumentError(
                 f"expects tolerances that {y0.dtype} can reach, but got rtol={self.rtol:g} and atol={self.atol:g}, "
                 f"which are both below its rounding error of {rounding:.0e}. Pass a larger `rtol`{fix}."
             )
+        method = self.replace(size_tolerance=self.rtol if rounding <= self.rtol < TOLERANCE else TOLERANCE)
         if self.solver == "auto" and (self.dt is not None or y0.size > LARGEST_AUTO_STATE):
-            return self.replace(solver="tsit5")
-        return self
+            return method.replace(solver="tsit5")
+        return method
 
     def replace(self, **changes: Any) -> "Method":
         """Return a copy with some settings changed. The new settings are not checked."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -18,8 +18,9 @@ from luxpy.core.sample_axes import layout_only
 from luxpy.core.trees import Path, Tree, describe, same_leaves, subtree
 from luxpy.core.value import checked
 from luxpy.diffeq.batches import fill_padding, solve_batch
+from luxpy.diffeq.field import Field, check_like_state, check_order_of_parameters, widest_dtype, working_dtype
 from luxpy.diffeq.method import TOLERANCE, Method
-from luxpy.diffeq.problem import Field, as_state, check_like_state, solve_checked, widest_dtype, working_dtype
+from luxpy.diffeq.problem import as_state, solve_checked
 from luxpy.diffeq.times import check_span, check_times, time_dtypes
 from luxpy.layers.basic import Child, as_layer
 
@@ -27,22 +28,25 @@ from luxpy.layers.basic import Child, as_layer
 class NeuralODE(Layer):
     """The solution of `du/dt = model(u) + known(u, t)`, with the input as the initial state (Chen et al., 2018).
 
+    With `features`, the equation is `du/dt = model(features(u, t, args)) + known(u, t)`.
     All samples start at `tspan[0]`. The vector field may couple the samples, as on a graph. If the solve fails, the
     states that it did not reach are NaN.
 
     - Input: the initial states `u0`, of shape `(batch, *features)`, or `(features,)` for one sample. The input can also
       be `(u0, times)` or `(u0, times, args)`. `times` replaces `saveat`. Its shape is `(time,)` for all samples or
       `(batch, time)` for each sample, and it may be a `Padded` or None. `args` is a pytree of arrays with the batch
-      on axis 0, which is passed to `known`.
+      on axis 0, which is passed to `features` and `known`.
     - Output: the final states, with the shape of `u0`. With `saveat` or `times`, the states at those times,
       `(batch, time, *features)`. `Padded` times give a `Padded` output with the same mask.
     - Params: the params of `model`. If `known` is a layer, there are two entries, `model` and `known`.
     - State: the state of `model`, or of both layers, in the same way. It is returned unchanged.
 
     Args:
-        model: A layer whose output has the shape of its input. It must not change its state, so Dropout and BatchNorm
-            must be in test mode.
+        model: A layer whose output has the shape of the state. It must not change its own state, so Dropout and
+            BatchNorm must be in test mode.
         tspan: The span `(start, end)`.
+        features: A function `features(u, t, args)` that makes the input of `model` from one sample's state, the time
+            and that sample's `args`, which are None if the input has none. By default `model` gets the state.
         known: The known part of the vector field: a function `known(u, t)` or a layer with the input `(u, t)`, where
             `t` is a scalar. If the input has `args`, the call is `known(u, t, args)` for one sample at a time, so
             `u` and `args` have no batch axis.
@@ -50,7 +54,7 @@ class NeuralODE(Layer):
             state is returned.
         solver: `"tsit5"` (explicit), `"kvaerno5"` (implicit, for stiff problems), `"auto"`, or a Diffrax solver.
         rtol: The relative tolerance of a step. Every entry of every sample must meet it. The default is 1e-6.
-        atol: The absolute tolerance of a step. The default is 1e-6.
+        atol: The absolute tolerance of a step. By default each entry is measured against its own size, as in `solve`.
         sensealg: The method of differentiation, as in `solve`: `"checkpoint"`, `"backsolve"`, `"forward"`, or a
             Diffrax adjoint.
         max_steps: The solve fails after this many steps, which are counted as in `solve`.
@@ -80,6 +84,7 @@ class NeuralODE(Layer):
     tstops: Any = None
     dtmax: float | None = None
     dt: float | None = None
+    features: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,6 +94,13 @@ class NeuralODE(Layer):
                 f"expects a function or a layer for `known`, but got {describe(self.known)}. "
                 "Pass a function `known(u, t)`, or an instance of a layer."
             )
+        if self.features is not None and (not callable(self.features) or isinstance(self.features, type | Layer)):
+            raise ArgumentError(
+                f"expects a function for `features`, but got {describe(self.features)}. "
+                "Pass a function `features(u, t, args)`, and put any layer into `model`."
+            )
+        check_order_of_parameters("features", self.features, "u", "t", "args")
+        check_order_of_parameters("known", self.known, "u", "t", "args")
         self.tspan, self.saveat, self.tstops = static_times(self.tspan, self.saveat, self.tstops)
 
         # The checked settings are stored, so that different spellings of the same settings give equal layers.
@@ -150,10 +162,10 @@ class NeuralODE(Layer):
         if args is None:
             return u0, times, None
 
-        if self.known is None:
+        if self.known is None and self.features is None:
             raise ArgumentError(
-                "expects a function `known(u, t, args)` to pass `args` to, but `known` is None. "
-                "Pass `known` to the constructor, or leave `args` out of the input."
+                "expects a function `known(u, t, args)` or `features(u, t, args)` to pass `args` to, but has neither. "
+                "Pass one to the constructor, or leave `args` out of the input."
             )
         args = jax.tree.map(as_array, as_input(args))
         for leaf in jax.tree.leaves(args):
@@ -169,12 +181,8 @@ class NeuralODE(Layer):
         return Method(*settings, strict=True)
 
     def _lux_arguments(self) -> list[tuple[str | None, Any]]:
-        """Leave the default tolerances, which `__post_init__` has filled in, out of the repr."""
-        return [
-            (name, value)
-            for name, value in super()._lux_arguments()
-            if not (name in ("rtol", "atol") and value == TOLERANCE)
-        ]
+        """Leave the default tolerance, which `__post_init__` has filled in, out of the repr."""
+        return [(name, value) for name, value in super()._lux_arguments() if (name, value) != ("rtol", TOLERANCE)]
 
     def _lux_place(self, address: Path) -> Path:
         return address if isinstance(self.known, Layer) else ()
@@ -195,7 +203,13 @@ def _rate(u: jax.Array, params: Tree, t: jax.Array, *, ode: NeuralODE, state: Tr
     def known(u: jax.Array, *args: Tree) -> jax.Array:
         return check_like_state(_call(ode, "known", (u, t, *args), params, state), u, "`known`")
 
-    rate = check_like_state(_call(ode, "model", u, params, state), u, "`model`")
+    def features(u: jax.Array, args: Tree) -> Tree:
+        return as_input(cast(Callable[..., Any], ode.features)(u, t, args))
+
+    x = u
+    if ode.features is not None:
+        x = features(u, args) if u.ndim < 2 else jax.vmap(features)(u, args)
+    rate = check_like_state(_call(ode, "model", x, params, state), u, "`model`")
     if ode.known is None:
         return rate
     if args is None:

@@ -14,8 +14,8 @@ from luxpy.core.checks.values import poison
 from luxpy.core.errors import ArgumentError, ShapeError, naming
 from luxpy.core.inputs import as_host_array
 from luxpy.core.trees import Tree
-from luxpy.diffeq.problem import solve
-from luxpy.diffeq.times import check_times
+from luxpy.diffeq.problem import check_index, solve
+from luxpy.diffeq.times import check_times, from_origin
 from luxpy.kernels.ranges import abs_squared
 
 
@@ -42,18 +42,20 @@ def multiple_shooting(
 
     Args:
         f: The vector field `f(u, p, t)`, as in `solve`.
-        data: The observed states, of shape `(time, ...)`.
+        data: The observed states, of shape `(time, ...)`. An entry that is NaN was not measured, and is left out of the
+            loss. With `save_idxs`, the data holds only those entries of each state.
         times: The times of the observations, in order, of shape `(time,)`.
         p: The parameters of `f`.
         segment_length: The number of intervals between observations that one segment covers.
         starts: The initial states of the segments, of shape `(segments, ...)`. The default is
-            `data[:-1:segment_length]`. If the data is noisy, train a copy of that array together with `p`.
+            `data[:-1:segment_length]`. If the data is noisy, train a copy of that array together with `p`. If the
+            data lacks some entries of these states, `starts` must be given, and should be trained too.
         continuity: The weight of the gaps in the loss.
         **options: Keyword arguments for `solve`, such as `args`, `solver`, `rtol`, `atol`, `sensealg` and `max_steps`.
-            Each segment gets the `tstops` within its span. `saveat`, `save_idxs` and `jump` are not allowed.
+            Each segment gets the `tstops` within its span. `saveat` and `jump` are not allowed.
 
     Returns:
-        The scalar loss, and the prediction with the shape of `data`. The first point of the prediction is `starts[0]`.
+        The scalar loss, and the prediction with the shape of `data`. Its first point comes from `starts[0]`.
             Every other point comes from the segment that arrives at that time. If a segment fails, the loss is NaN.
 
     Examples:
@@ -67,7 +69,7 @@ def multiple_shooting(
         >>> round(float(loss), 8), prediction.shape
         (0.0, (11,))
     """
-    data = as_array(data)
+    data = jnp.asarray(as_host_array(data, allows_missing=True))
     times = as_host_array(times)
     length = check_size("segment_length", segment_length)
     if times.ndim != 1 or len(times) < 2 or data.shape[:1] != times.shape:
@@ -75,9 +77,8 @@ def multiple_shooting(
             f"expects data of shape (time, ...) and at least two times of shape (time,), but got the shapes "
             f"{data.shape} and {times.shape}. For a batch of trajectories, use jax.vmap."
         )
-    for name in ("save_idxs", "saveat"):
-        if name in options:
-            raise ArgumentError(f"expects to save the whole state at `times`, but got `{name}`. Leave out `{name}`.")
+    if "saveat" in options:
+        raise ArgumentError("expects to save the state at `times`, but got `saveat`. Leave out `saveat`.")
     if options.get("jump") is not None:
         raise ArgumentError(
             "expects a continuous trajectory, but got `jump`. Call multiple_shooting once for each interval between "
@@ -86,16 +87,21 @@ def multiple_shooting(
     stops = options.pop("tstops", None)
     if is_concrete(continuity):
         continuity = check_number("continuity", continuity, "[0, inf)")
-    are_ordered = check_times((times[0], times[-1]), times, jnp.result_type(float), stops).valid
+    checked = check_times((times[0], times[-1]), times, jnp.result_type(float), stops)
+    from_origin(
+        checked, jnp.result_type(float), reads_time=True, jump_reads_time=False
+    )  # the segments' times are traced
 
     last = len(times) - 1
     first_points = np.arange(0, last, length)
-    starts = data[first_points] if starts is None else as_array(starts)
-    expected_shape = (len(first_points), *data.shape[1:])
-    if starts.shape != expected_shape:
+    measured = options.pop("save_idxs", None)
+    starts = _checked_starts(starts, data, first_points, measured)
+    positions = None if measured is None else check_index(measured, starts[0])
+    expected_shape = starts.shape[1:] if positions is None else positions.shape
+    if data.shape[1:] != expected_shape:
         raise ShapeError(
-            f"expects `starts` of shape {expected_shape}, with one state for each segment, but got {starts.shape}. "
-            f"Pass an array like data[:-1:{length}]."
+            f"expects `starts` of shape {(len(starts), *data.shape[1:])}, or `save_idxs` that select shape "
+            f"{data.shape[1:]} from each of them, but got {starts.shape}. Pass an array like data[:-1:{length}]."
         )
     # Row k holds the indices of the times of segment k. A short last segment is padded by repeating its last index.
     offsets = np.arange(min(length, last) + 1)
@@ -107,11 +113,33 @@ def multiple_shooting(
         return solve(f, u0, (ts[0], ts[-1]), p, saveat=ts[1:], tstops=own_stops, **options).u
 
     paths = jax.vmap(segment)(starts, times[points])
-    paths = poison(paths, jnp.asarray(are_ordered))
+    paths = poison(paths, jnp.asarray(checked.valid))
     prediction = jnp.concatenate([starts[:1], paths.reshape(-1, *data.shape[1:])[:last]])
-    data_loss = _mean_square(prediction - data)
+    if positions is not None:
+        prediction = prediction.reshape(len(prediction), -1)[:, positions]
+    is_measured = ~jnp.isnan(data)
+    errors = (prediction - jnp.where(is_measured, data, 0)) * is_measured  # the NaN of a failed segment remains
+    data_loss = abs_squared(errors).sum() / is_measured.sum().astype(errors.real.dtype)
     gaps = paths[:-1, -1] - starts[1:]
     return data_loss + continuity * _mean_square(gaps), prediction
+
+
+def _checked_starts(starts: Any, data: jax.Array, first_points: np.ndarray, measured: Any) -> jax.Array:
+    """Return the initial state of each segment: the given ones, or else the data at the segments' first points."""
+    if starts is None:
+        starts = data[first_points]
+        if measured is not None or (is_concrete(starts) and jnp.isnan(starts).any()):
+            raise ArgumentError(
+                "expects `starts`, because the data does not hold the whole state at the start of each segment. Pass a "
+                f"guess of shape ({len(first_points)}, ...), and train it together with `p`."
+            )
+    starts = as_array(starts)
+    if starts.shape[:1] != first_points.shape:
+        raise ShapeError(
+            f"expects `starts` of shape {(len(first_points), *starts.shape[1:])}, with one state for each segment, but "
+            f"got {starts.shape}. A segment starts at every `segment_length`-th time, except the last time."
+        )
+    return starts
 
 
 def _mean_square(errors: jax.Array) -> jax.Array:

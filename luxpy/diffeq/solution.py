@@ -20,6 +20,7 @@ class Ending:
     NOT_FINITE: Final = 4
     SOLVER: Final = 5
     BAD_TIMES: Final = 6
+    CHATTERING: Final = 7
 
 
 REASONS = {
@@ -31,7 +32,7 @@ REASONS = {
     ),
     Ending.STEP_TOO_SHORT: (
         "The step size fell to the rounding error of the time. The solution may blow up there, or the vector field may "
-        "be NaN. If the vector field is discontinuous at a known time, pass that time in `tstops`."
+        "be NaN, or change too fast for the dtype of the time. Try float64, or let the fast change start at the time 0."
     ),
     Ending.NOT_FINITE: (
         "The state or the value of `event` is not finite. Check `u0`, `p` and `jump`. With fixed steps, try a smaller "
@@ -39,6 +40,10 @@ REASONS = {
     ),
     Ending.SOLVER: "The solver could not complete a step. With an implicit solver, pass a smaller `dt`.",
     Ending.BAD_TIMES: "The times in `tspan`, `saveat` or `tstops` are not finite, out of order or outside the span.",
+    Ending.CHATTERING: (
+        "A switch in the vector field chatters: the solution crosses it back and forth without end, as with a "
+        "thermostat or dry friction. Pass `dt` for fixed steps, or smooth the switch, for example with tanh."
+    ),
 }
 
 

@@ -15,8 +15,9 @@ from luxpy.core.errors import ArgumentError, ShapeError
 from luxpy.core.layer import Layer
 from luxpy.core.trees import Tree
 from luxpy.core.value import checked
+from luxpy.diffeq.field import check_like_state, working_dtype
 from luxpy.diffeq.neural import call_as_field, static_times
-from luxpy.diffeq.problem import as_state, check_like_state, working_dtype
+from luxpy.diffeq.problem import as_state
 from luxpy.layers.basic import Child, as_layer
 
 # Diffrax derives a step's random key from the step's times in float32, so different steps need different times.

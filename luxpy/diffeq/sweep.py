@@ -13,11 +13,12 @@ adjoint back through `E` gives the difference between the derivatives of those t
 A step in which these errors are too large is cut into shorter steps. If no step is cut, the result is the exact
 gradient of the forward pass's steps.
 
-Each step needs its initial state `y0`. With "checkpoint", that state comes from the `Trail` of the forward pass. With
+Each step needs its initial state `y0`. With "checkpoint", that state comes from the `Log` of the forward pass. With
 "backsolve", the state is *retraced*: it is integrated backwards in time together with the adjoint.
 """
 
-from typing import Any, NamedTuple, cast
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +26,17 @@ from jax.flatten_util import ravel_pytree
 
 from luxpy.core.trees import Tree
 from luxpy.diffeq.accuracy import SLACK, Gauge, above_rounding, relative_tolerance, until_accurate
-from luxpy.diffeq.control import Controller, error_ratio, next_length, shortest_step
+from luxpy.diffeq.checkpoints import LEVELS, RECENT, Log, Record, latest_before
+from luxpy.diffeq.control import error_ratio, next_length
 from luxpy.diffeq.derivatives import Varied, as_real, if_any
-from luxpy.diffeq.fields import Reversed, reads_time, with_forward_mode
 from luxpy.diffeq.method import Method
-from luxpy.diffeq.piece import Piece, Run, States
 from luxpy.diffeq.solution import Ending
-from luxpy.diffeq.steppers import TERM, is_implicit, one_step, step_and_pullback, stepper
-from luxpy.diffeq.trail import RECENT, Trail
+from luxpy.diffeq.steppers import Step, is_implicit, step_and_pullback, stepper
+from luxpy.diffeq.stepping import Problem, Run, States, replay
+from luxpy.diffeq.stiff_errors import carried_on
+from luxpy.diffeq.system import Rate, Reversed, shortest_step, with_moving_stops
+from luxpy.diffeq.traced import with_forward_mode
+from luxpy.diffeq.transitions import Crossing, pull_back_crossing, pull_back_stop
 
 # A retraced state may differ from the saved state by DRIFT times the relative tolerance, but at most by the fraction
 # MAX_DRIFT of its size. A larger difference makes the gradient NaN.
@@ -46,12 +50,14 @@ class _Point(NamedTuple):
 
     Attributes:
         t: The time that the pass has gone back to.
-        y: The state at `t`. It is updated only if the state is retraced.
+        y: The state at `t`. Within a recorded step, it is still the state at that step's end.
+        mode: The mode at `t`.
+        passed: The number of stops that the pass still has to go back through.
         adjoint: The derivative of the loss with respect to the state at `t`.
         gradient: The part of the parameters' gradient that comes from the times after `t`.
-        step: The index in the trail of the forward step that ends at `t` or contains `t`.
+        step: The index in the log of the forward step that ends at `t` or contains `t`.
         step_end: The time at which that forward step ends.
-        row: The number of saved times up to `t`. Their cotangents have not been added yet.
+        row: The number of saved times before `t`. Their cotangents have not been added yet.
         length: The largest step size to try next.
         share: The fraction of the tolerance that the steps aim at. It is smaller in a repeated pass.
         extra: The number of steps that count towards `max_steps`, which are those that the forward pass did not need.
@@ -61,6 +67,8 @@ class _Point(NamedTuple):
 
     t: jax.Array
     y: jax.Array
+    mode: jax.Array
+    passed: jax.Array
     adjoint: jax.Array
     gradient: jax.Array
     step: jax.Array
@@ -74,30 +82,29 @@ class _Point(NamedTuple):
 
 
 class Sweep:
-    """The backward pass over one piece.
+    """The backward pass over a solve.
 
     Args:
-        piece: The piece that was solved.
-        mask: For each leaf of the piece's field, whether it is a parameter that is differentiated.
-        run: The result of the forward pass. If it has no trail, the states are retraced.
+        problem: The problem that was solved.
+        mask: For each leaf of the problem's system, whether it is a parameter that is differentiated.
+        run: The result of the forward pass. If it has no log, the states are retraced.
         cotangent: The derivatives of the loss with respect to `run.states`, scaled so that the largest is 1.
         method: The settings. With "auto" the pass uses the explicit solver, and it runs out of steps sooner.
     """
 
-    def __init__(self, piece: Piece, mask: tuple[bool, ...], run: Run, cotangent: States, method: Method) -> None:
-        if is_implicit(method):
-            piece = piece._replace(field=with_forward_mode(piece.field))
-        self.piece = piece._replace(end=run.report.t, event=None, budget=jnp.int32(method.max_steps))
+    def __init__(self, problem: Problem, mask: tuple[bool, ...], run: Run, cotangent: States, method: Method) -> None:
+        system = with_moving_stops(with_forward_mode(problem.system) if is_implicit(method) else problem.system, mask)
+        self.problem = problem._replace(system=system, end=run.report.t, event=None)
         self.run = run
         self.cotangent = cotangent
         self.method = method
-        self.varied = Varied(piece.field, mask)
-        self.solver = stepper(method, piece.field, differentiated=True)
-        self.order = self.solver.error_order(TERM)
+        self.varied = Varied(system, mask)
+        self.solver = stepper(method, system, differentiated=True)
+        self.order = self.solver.order
 
         # The adjoint has one tolerance. The gradient has a tolerance for each entry, because a float32 parameter in a
         # float64 solve has a gradient with only the digits of float32.
-        dtype = piece.y0.dtype
+        dtype = problem.y0.dtype
         self.tolerance = relative_tolerance(method, dtype)
         leaves = jax.tree.leaves(as_real(self.varied.leaves))
         by_leaf = [jnp.full(leaf.size, relative_tolerance(method, leaf.dtype), dtype) for leaf in leaves]
@@ -115,11 +122,14 @@ class Sweep:
             gradient_gauge = gradient_gauge._replace(sizes=self._above_rounding(gradient_gauge.sizes))
             adjoint_is_accurate, adjoint_sizes = adjoint_gauge.verdict(self.tolerance)
             gradient_is_accurate, gradient_sizes = gradient_gauge.verdict(self.gradient_tolerances)
-            verdict = adjoint_is_accurate & gradient_is_accurate, (adjoint_sizes, gradient_sizes)
+            verdict = (
+                (adjoint_is_accurate & gradient_is_accurate) | (self.method.dt is not None),
+                (adjoint_sizes, gradient_sizes),
+            )
             return (point.gradient, point.adjoint), point.is_alive, verdict
 
         # The first pass expects an adjoint of the size of the cotangent, and knows nothing of the gradient's size.
-        expected = jnp.ones_like(self.piece.y0), jnp.full_like(self.gradient_tolerances, jnp.inf)
+        expected = jnp.ones_like(self.problem.y0), jnp.full_like(self.gradient_tolerances, jnp.inf)
         (gradient, adjoint), is_accurate = until_accurate(attempt, expected)
         return gradient[: self.varied.point.size], adjoint, is_accurate
 
@@ -135,50 +145,51 @@ class Sweep:
 
     def _padded(self, vector: jax.Array, filler: float = 0) -> jax.Array:
         """Cast a gradient to the state's dtype. An empty gradient gets one entry, so that its maximum is defined."""
-        dtype = self.piece.y0.dtype
+        dtype = self.problem.y0.dtype
         return vector.astype(dtype) if vector.size else jnp.full(1, filler, dtype)
 
     def _pass(self, expected: Tree, is_repeat: jax.Array, is_wanted: jax.Array) -> _Point:
-        """Go back once from the end of the piece to its start, with the given expected sizes."""
+        """Go back once from the end of the problem to its start, with the given expected sizes."""
         point = self._final_point(expected, is_repeat, is_wanted)
-        if self.run.trail is None:
+        if self.run.log is None:
             return jax.lax.while_loop(self._goes_on, self._retrace, point)
 
-        def through_recent_steps(carry: tuple[_Point, Trail]) -> tuple[_Point, Trail]:
-            # Go back through the steps that the trail holds. If the start is not reached, refill the trail.
-            point, trail = carry
-            oldest = jnp.maximum(trail.steps - RECENT, 0)
+        def through_recent_records(carry: Tree) -> Tree:
+            # Go back through the records that the log holds. If the start is not reached, refill the log.
+            point, log, levels = carry
+            oldest = jnp.maximum(log.length - RECENT, 0)
             point = jax.lax.while_loop(
-                lambda point: point.is_alive & (point.step >= oldest), lambda point: self._revisit(point, trail), point
+                lambda point: point.is_alive & (point.step >= oldest), lambda point: self._revisit(point, log), point
             )
-            return if_any(self._goes_on(point), lambda: self._replay(point, trail), (point, trail))
+            return if_any(self._goes_on(point), lambda: self._replay(point, levels), (point, log, levels))
 
-        point, _ = jax.lax.while_loop(
-            lambda carry: self._goes_on(carry[0]), through_recent_steps, (point, self.run.trail)
-        )
-        return point
+        levels = jnp.stack([self.run.log.checkpoints] * LEVELS)
+        carry = point, self.run.log, levels
+        return jax.lax.while_loop(lambda carry: self._goes_on(carry[0]), through_recent_records, carry)[0]
 
     def _final_point(self, expected: Tree, is_repeat: jax.Array, is_wanted: jax.Array) -> _Point:
-        """Return the point at the end of the piece, where a backward pass begins."""
-        piece, run = self.piece, self.run
+        """Return the point at the end of the problem, where a backward pass begins."""
+        problem, run = self.problem, self.run
         adjoint_sizes, gradient_sizes = expected
-        row = jnp.int32(0) if piece.ts is None else jnp.sum(piece.ts <= piece.end, dtype=jnp.int32)
+        row = jnp.int32(0) if problem.ts is None else jnp.sum(problem.ts < problem.end, dtype=jnp.int32)
 
         # If a step covers many periods of an input, its error estimate is sometimes small by chance. So where the
         # forward steps may be that long, the backward steps start short and then grow.
-        starts_short = is_repeat | reads_time(piece.field.f)
-        length = jnp.where(starts_short, 1e-3 * (piece.end - piece.start), jnp.inf)
+        starts_short = (is_repeat | problem.system.f.reads_time) & (self.method.dt is None)
+        length = jnp.where(starts_short, 1e-3 * (problem.end - problem.start), jnp.inf)
         share = jnp.where(is_repeat & (not self.method.has_kinks), 0.1, 1).astype(length.dtype)
 
         adjoint_gauge = Gauge.start(adjoint_sizes)._replace(sizes=abs(self.cotangent.last))
         gradient_gauge = Gauge.start(gradient_sizes)
         return _Point(
-            t=piece.end,
+            t=problem.end,
             y=run.states.last,
+            mode=run.mode,
+            passed=run.report.passed,
             adjoint=self.cotangent.last,
             gradient=jnp.zeros_like(gradient_sizes),
-            step=jnp.int32(0) if run.trail is None else run.trail.steps - 1,
-            step_end=piece.end,
+            step=jnp.int32(0) if run.log is None else run.log.length - 1,
+            step_end=problem.end,
             row=row,
             length=length,
             share=share,
@@ -188,92 +199,128 @@ class Sweep:
         )
 
     def _goes_on(self, point: _Point) -> jax.Array:
-        return point.is_alive & (point.t > self.piece.start)
+        return point.is_alive & ((point.t > self.problem.start) | (point.passed > 0))
 
-    def _replay(self, point: _Point, trail: Trail) -> tuple[_Point, Trail]:
+    def _field(self, point: _Point, parameters: jax.Array | None = None) -> Rate:
+        """Return the field just before a point, for the given parameters or else those of the problem."""
+        system = self.problem.system if parameters is None else self.varied.at(parameters)
+        return Rate(system, point.mode, self.problem.system.window(point.passed))
+
+    def _replay(self, point: _Point, levels: jax.Array) -> tuple[_Point, Log, jax.Array]:
         """Solve forwards again from the last checkpoint before the point, to record the steps that lead up to it."""
-        field = self.piece.field
-        gauge = cast(Gauge, self.run.gauge)
-        start, wanted, y0 = trail.checkpoint_before(point.t)
-        controller = Controller(self.piece, self.method, gauge.expected, records=True)
+        row, level = latest_before(levels, point.t, point.passed)
+        first = Record.from_row(row, point.mode.size)
+        is_wanted = self._goes_on(point)
+        until = self.problem._replace(end=jnp.where(is_wanted, point.t, first.t))
+        log, ending = replay(until, self.method, self.run, first, jnp.where(is_wanted, point.passed, 0))
+        point = point._replace(step=log.length - 1, is_alive=point.is_alive & (ending == Ending.END))
+        return point, log, levels.at[jnp.minimum(level + 1, LEVELS - 1)].set(log.checkpoints)
 
-        def goes_on(carry: Tree) -> jax.Array:
-            t0, _, _, progress = carry
-            return point.is_alive & (t0 < point.t) & (progress.ending == Ending.END)
-
-        def step(carry: Tree) -> Tree:
-            t0, t1, y0, progress = carry
-            t1 = jnp.minimum(t1, point.t)
-            y1, error, _ = one_step(self.solver, field, y0, t0, t1)
-            is_kept, t0, t1, _, progress, _ = controller.adapt_step_size(
-                t0, t1, y0, y1, field, error, self.order, progress
-            )
-            return t0, t1, jnp.where(is_kept, y1, y0), progress
-
-        end, progress = controller.init(TERM, start, point.t, y0, wanted, field, None, self.order)
-        *_, progress = jax.lax.while_loop(goes_on, step, (start, end, y0, progress))
-
-        # A replay from the start of the piece covers all the remaining time, so its denser checkpoints replace the old.
-        new_trail = progress.trail
-        checkpoints = jnp.where(start == self.piece.start, new_trail.checkpoints, trail.checkpoints)
-        point = point._replace(step=new_trail.steps - 1, is_alive=point.is_alive & (progress.ending == Ending.END))
-        return point, new_trail._replace(checkpoints=checkpoints)
-
-    def _revisit(self, point: _Point, trail: Trail) -> _Point:
-        """Try one backward step, which covers either a whole forward step or a part of one.
+    def _revisit(self, point: _Point, log: Log) -> _Point:
+        """Go back through a stop or a change of the mode, or try a step that covers all or part of a recorded step.
 
         The parts of a forward step have no inner loop. Under `vmap`, every member would have to wait in such a loop
         whenever one member cut a step.
         """
-        start, _, y0 = trail.step(point.step)
-        point = self._part(start, y0, point.step_end - start, point)
-        has_arrived = point.t <= start
-        return point._replace(step=point.step - has_arrived, step_end=jnp.where(has_arrived, start, point.step_end))
+        record = Record.from_row(log.row(point.step), point.mode.size)
+        system = self.problem.system
+        if system.stops is None and not system.mode_size:
+            point = self._part(record.t, record.y, point.step_end - record.t, point)
+        else:
+            point = self._through_transition(point, record)
+            has_length = record.t < point.t
+            stepped = if_any(
+                has_length, lambda: self._part(record.t, record.y, point.step_end - record.t, point), point
+            )
+            point = jax.tree.map(lambda new, old: jnp.where(has_length, new, old), stepped, point)
+        has_arrived = point.t <= record.t
+        return point._replace(
+            y=jnp.where(has_arrived, record.y, point.y),
+            step=point.step - has_arrived,
+            step_end=jnp.where(has_arrived, record.t, point.step_end),
+        )
+
+    def _through_transition(self, point: _Point, record: Record) -> _Point:
+        """Pull the adjoint back through the stop or the change of the mode between a record and the point, if any.
+
+        A change of the mode usually has a record of its own. But a replay can cross a switch a little earlier or later
+        than the first solve did, so any difference of the modes counts as one.
+        """
+        is_stop = record.passed < point.passed
+        is_crossing = ~is_stop & (record.mode != point.mode).any()
+        unchanged = jnp.zeros_like(self.varied.point), point.adjoint
+        result = unchanged
+        if self.problem.system.stops is not None:
+            modes = record.mode, point.mode
+            at_stop = functools.partial(pull_back_stop, self.varied, point.adjoint, record.y, record.passed, modes)
+            result = jax.tree.map(functools.partial(jnp.where, is_stop), if_any(is_stop, at_stop, unchanged), result)
+        if point.mode.size:
+            near = jnp.where(record.t == point.t, record.y, point.y)
+            crossing = Crossing(point.t, near, point.y, record.mode, point.mode)
+            at_switch = functools.partial(pull_back_crossing, self.varied, point.adjoint, crossing)
+            crossed = if_any(is_crossing, at_switch, unchanged)
+            result = jax.tree.map(functools.partial(jnp.where, is_crossing), crossed, result)
+        term, adjoint = result
+        return point._replace(
+            adjoint=adjoint,
+            gradient=point.gradient + self._padded(term),
+            mode=record.mode,
+            passed=record.passed,
+            extra=jnp.where(is_stop | is_crossing, 0, point.extra),
+        )
 
     def _part(self, start: jax.Array, y0: jax.Array, horizon: jax.Array, point: _Point) -> _Point:
         """Try one backward step within the forward step that has the length `horizon` and starts at `(start, y0)`."""
+        if self.method.dt is not None:
+            row, (adjoint,), (term,), _ = self._pulled_back(point, start, y0)
+            return point._replace(t=start, adjoint=adjoint, gradient=point.gradient + self._padded(term), row=row)
+
         t = self._start_of_step(point, start)
         is_whole = (t == start) & (point.t - start == horizon)
 
         def state_within_step() -> jax.Array:
-            y, error, _ = one_step(self.solver, self.piece.field, y0, start, t)
-            return jnp.where(t == start, y0, jnp.where(jnp.isfinite(error), y, jnp.nan))
+            step = self.solver.alone(self._field(point), y0, start, t, self.run.atol)
+            return jnp.where(t == start, y0, jnp.where(jnp.isfinite(step.error), y0 + step.change, jnp.nan))
 
         y = if_any(t > start, state_within_step, y0)
         new = self._step(point, t, y, is_free=is_whole, ratio=0, horizon=horizon)
         # The step size is stretched at the boundary of a forward step. So the preceding forward step is tried whole,
         # unless the parts of this step show that it would be rejected.
         stretch = jnp.where(is_whole, 4, 1.3)
-        return new._replace(length=jnp.where(new.t == start, stretch, 1) * new.length)
+        length = jnp.where(new.t == start, stretch, 1) * new.length
+        # A forward step that a stop or a switch has shortened is no reason for shorter steps before it.
+        return new._replace(length=jnp.where(is_whole & (new.t == start), jnp.maximum(length, point.length), length))
 
     def _retrace(self, point: _Point) -> _Point:
         """Try one backward step of "backsolve", which integrates the state backwards too.
 
         At a saved time and at the start, the retraced state is compared with the saved state and then replaced by it.
         """
-        piece, method = self.piece, self.method
+        problem, method = self.problem, self.method
 
         # The step may not cross `target`, which is the latest time before the point at which the state is known.
-        target, saved = piece.start, piece.y0
-        if piece.ts is not None:
+        target, saved = problem.start, problem.y0
+        if problem.ts is not None:
             rows: Any = self.run.states.rows
-            row = jnp.sum(piece.ts < point.t) - 1
-            is_in_piece = (row >= 0) & (piece.ts[row] > target)
-            target = jnp.where(is_in_piece, piece.ts[row], target)
-            saved = jnp.where(is_in_piece, rows[row], saved)
-        longest = jnp.inf if piece.limits.longest is None else piece.limits.longest
+            row = point.row - 1
+            is_after_start = (row >= 0) & (problem.ts[row] > target)
+            target = jnp.where(is_after_start, problem.ts[row], target)
+            saved = jnp.where(is_after_start, rows[row], saved)
+        longest = jnp.inf if problem.limits.longest is None else problem.limits.longest
         is_limited = point.length > longest
         point = point._replace(length=jnp.minimum(point.length, longest))
         t = self._start_of_step(point, target)
 
         # The retraced state must meet the user's tolerances, and also be accurate relative to each entry's size. No
         # entry is asked to be more accurate than the rounding error of the largest entry.
-        y, error, _ = one_step(self.solver, Reversed(piece.field), point.y, -point.t, -t)
-        gauge = cast(Gauge, self.run.gauge)
-        scale = jnp.maximum(gauge.sizes, jnp.finfo(y.dtype).eps / self.tolerance * gauge.sizes.max())
+        change, error, _ = self.solver.alone(Reversed(self._field(point)), point.y, -point.t, -t, self.run.atol)
+        y = point.y + change
+        largest = self.run.control.sizes.largest
+        scale = jnp.maximum(largest, jnp.finfo(y.dtype).eps / self.tolerance * largest.max())
         tiny = jnp.finfo(y.dtype).tiny
         relative_ratio = jnp.max(abs(error) / (self.tolerance * scale + tiny))
-        ratio = jnp.maximum(error_ratio(method, y.size, point.y, y, error), relative_ratio)
+        atol = method.atol or method.size_tolerance * scale + tiny
+        ratio = jnp.maximum(error_ratio(method, atol, y.size, point.y, y, error), relative_ratio)
         new = self._step(point, t, y, is_free=is_limited | (t == target), ratio=ratio, horizon=point.t - t)
 
         has_arrived = new.t == target
@@ -306,29 +353,23 @@ class Sweep:
         Returns:
             The point at `t` if the step is kept, or else the old point with a smaller step size.
         """
-        (_, error, dense), pull_back = step_and_pullback(self.solver, self.varied, y, t, point.t)
-        row, dense_cotangent, weighted_rows = self._saved_within(t, point, dense)
-
-        # The step's outputs are (y1, error, dense). Two cotangents of them are pulled back together: the first gives
-        # the adjoint and this step's term of the gradient, and the second gives the errors of both.
-        zero_state, zero_dense = jax.tree.map(jnp.zeros_like, (y, dense_cotangent))
-        for_values = point.adjoint, zero_state, dense_cotangent
-        for_errors = zero_state, point.adjoint + weighted_rows, zero_dense
-        cotangents = jax.tree.map(lambda *pair: jnp.stack(pair), for_values, for_errors)
-        by_parameters, (new_adjoint, adjoint_error) = pull_back(cotangents)
+        row, (new_adjoint, adjoint_error), by_parameters, error = self._pulled_back(point, t, y)
         term, term_error = map(self._padded, by_parameters)
 
-        # The field may have no derivative at the initial state, such as the norm of a velocity that is zero. The
+        # The field may have no derivative at the initial state, such as the angle of a velocity that is zero. The
         # gradient with respect to `y0` is then NaN. Error control ignores it, so the parameters keep their gradient.
-        is_undefined = (t == self.piece.start) & ~jnp.isfinite(new_adjoint)
+        is_undefined = (t == self.problem.start) & ~jnp.isfinite(new_adjoint)
         adjoint = jnp.where(is_undefined, 0, new_adjoint)
         adjoint_error = jnp.where(is_undefined, 0, adjoint_error)
         if is_implicit(self.method):
-            adjoint_error, term_error = self._carried_on(adjoint_error, term_error, y, t, horizon)
+            field_at = functools.partial(self._field, point)
+            duration = jnp.minimum(horizon, t - self.problem.start)
+            adjoint_error, correction = carried_on(field_at, self.varied.point, adjoint_error, y, t, duration)
+            term_error += self._padded(correction)
 
         adjoint_gauge, gradient_gauge = point.gauges
         length = point.t - t
-        fraction = length / (self.piece.end - self.piece.start)
+        fraction = length / (self.problem.end - self.problem.start)
         gradient = point.gradient + term
         loss_scale = abs(adjoint) @ abs(y)  # times eps, this is how much rounding the state changes the loss
         adjoint_ratio, new_adjoint_gauge = adjoint_gauge.judge(
@@ -356,16 +397,12 @@ class Sweep:
         # A step that was accepted with a ratio above 1 must not make the next step shorter.
         capped_ratio = jnp.where(is_accurate, jnp.minimum(ratio, 0.99), ratio)
         wanted_length = next_length(capped_ratio, length, self.order)
-        return _Point(
+        return point._replace(
             t=jnp.where(is_kept, t, point.t),
-            y=point.y,
-            step=point.step,
-            step_end=point.step_end,
             adjoint=jnp.where(is_kept, new_adjoint, point.adjoint),
             gradient=jnp.where(is_kept, gradient, point.gradient),
             row=jnp.where(is_kept, row, point.row),
             length=jnp.minimum(wanted_length, MAX_GROWTH * point.length),
-            share=point.share,
             extra=extra,
             is_alive=(is_kept | ~is_shortest) & (extra <= self.method.max_steps),
             gauges=(
@@ -374,82 +411,46 @@ class Sweep:
             ),
         )
 
-    def _carried_on(
-        self, adjoint_error: jax.Array, term_error: jax.Array, y: jax.Array, t: jax.Array, horizon: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """Return what is left of a step's errors after the exact adjoint equation has propagated them over `horizon`.
+    def _pulled_back(self, point: _Point, t: jax.Array, y: jax.Array) -> tuple[jax.Array, Any, Any, jax.Array]:
+        """Pull the adjoint and the saved rows' cotangents back through the step from `(t, y)` to the point.
 
-        An implicit step that is much longer than the time scale of a stiff mode has a large error in that mode. But
-        the mode damps this error at once, and in doing so cancels its part of the gradient's error. So neither error
-        is a reason for a shorter step. With the constant Jacobian `J = df/dy` and the adjoint's error `e`,
-
-            v = integral of expm(s J^T) e over s from 0 to horizon,
-            the adjoint's error becomes    e + J^T v,
-            the gradient's error gains     (df/dp)^T v.
+        Returns:
+            The number of saved times before `t`, the new adjoint, this step's term of the gradient, and the estimated
+            error of the step. With adaptive steps, the adjoint and the term are each stacked with their own error.
         """
-        transposed_jacobian = jax.jacfwd(self.piece.field)(y, t).T
-        duration = jnp.minimum(horizon, t - self.piece.start)
-        integral = _integral_of_exponential(transposed_jacobian, adjoint_error, duration)
-        _, pull_back = jax.vjp(lambda parameters: self.varied.at(parameters)(y, t), self.varied.point)
-        (correction,) = pull_back(integral)
-        propagated = adjoint_error + transposed_jacobian @ integral
+        field_at = functools.partial(self._field, point)
+        step, pull_back = step_and_pullback(self.solver, field_at, self.varied.point, y, t, point.t, self.run.atol)
+        row, by_rows, plain_rows, weighted_rows = self._saved_within(t, point, step)
+        cotangents = [by_rows._replace(change=by_rows.change + point.adjoint)]
+        if self.method.dt is None:
+            cotangents.append(jax.tree.map(jnp.zeros_like, step)._replace(error=point.adjoint + weighted_rows))
+        by_parameters, by_state = pull_back(jax.tree.map(lambda *parts: jnp.stack(parts), *cotangents))
+        # The step gives only the change of the state, to which the state itself is added.
+        return row, [by_state[0] + point.adjoint + plain_rows, *by_state[1:]], by_parameters, step.error
 
-        # An error that grows is left as it is, because the adjoint grows with it.
-        is_damped = abs(propagated).max() < abs(adjoint_error).max()
-        adjoint_error = jnp.where(is_damped, propagated, adjoint_error)
-        return adjoint_error, term_error + jnp.where(is_damped, self._padded(correction), 0)
+    def _saved_within(self, t: jax.Array, point: _Point, step: Step) -> tuple[jax.Array, Step, jax.Array, jax.Array]:
+        """Pull the cotangents of the rows that are saved in `[t, point.t)` back through the solver's interpolation.
 
-    def _saved_within(self, t: jax.Array, point: _Point, dense: Tree) -> tuple[jax.Array, Tree, jax.Array]:
-        """Pull the cotangents of the rows that are saved in `(t, point.t]` back through the solver's interpolation.
-
-        Return the number of saved times up to `t`, the cotangent of the dense output, and a weighted sum of the rows'
-        cotangents. That sum makes the rows count in the step's error estimate.
+        Return the number of saved times before `t`, the cotangent of the step, the sum of the rows' cotangents, and a
+        weighted sum of them. That last sum makes the rows count in the step's error estimate.
         """
-        ts, rows = self.piece.ts, self.cotangent.rows
-        initial = point.row, jax.tree.map(jnp.zeros_like, dense), jnp.zeros_like(point.adjoint)
+        ts, rows = self.problem.ts, self.cotangent.rows
+        zero = jnp.zeros_like(point.adjoint)
+        initial = point.row, jax.tree.map(jnp.zeros_like, step), zero, zero
         if ts is None or rows is None:
             return initial
 
         def has_row_in_step(carry: Tree) -> jax.Array:
-            row, _, _ = carry
-            return (row > 0) & (ts[row - 1] > t)
+            row = carry[0]
+            return (row > 0) & (ts[row - 1] >= t)
 
         def add_row(carry: Tree) -> Tree:
-            row, dense_cotangent, weighted_rows = carry
+            row, by_rows, plain_rows, weighted_rows = carry
             time, cotangent = ts[row - 1], rows[row - 1]
-
-            def interpolate(dense: Tree) -> jax.Array:
-                return self.solver.interpolation_cls(t0=t, t1=point.t, **dense).evaluate(time)
-
-            _, pull_back = jax.vjp(interpolate, dense)
-            (from_row,) = pull_back(cotangent)
+            _, pull_back = jax.vjp(lambda step: self.solver.change_at(step, t, point.t, time), step)
+            by_rows = jax.tree.map(jnp.add, by_rows, pull_back(cotangent)[0])
             # A square root is no polynomial, so the weighted rows do not cancel if the loss is a finite difference.
             weight = jnp.sqrt((time - t) / (point.t - t))
-            return row - 1, jax.tree.map(jnp.add, dense_cotangent, from_row), weighted_rows + weight * cotangent
+            return row - 1, by_rows, plain_rows + cotangent, weighted_rows + weight * cotangent
 
         return jax.lax.while_loop(has_row_in_step, add_row, initial)
-
-
-def _integral_of_exponential(matrix: jax.Array, vector: jax.Array, length: jax.Array) -> jax.Array:
-    """Return the integral of `expm(s * matrix) @ vector` over `s` from 0 to `length`, by scaling and squaring.
-
-    Let `G(h) = expm(h * matrix) - I`, and let `V(h)` be the integral up to `h`. They are computed for a short `h`, and
-    then doubled:
-
-        G(2h) = 2 G + G G,      V(2h) = 2 V + G V.
-
-    Storing `G` rather than the exponential keeps the digits of the slow modes, whose exponential is close to 1.
-    """
-    length_times_norm = length * abs(matrix).sum(axis=0).max()
-    doublings = jnp.clip(jnp.ceil(jnp.log2(length_times_norm)) + 4, 0, 100)
-    short = length / 2**doublings
-    identity = jnp.eye(len(vector), dtype=vector.dtype)
-    # The short step uses the trapezoidal rule, which neither damps an oscillation nor makes it grow.
-    factor = short * jnp.linalg.inv(identity - short / 2 * matrix)
-
-    def double(_: Any, carry: Tree) -> Tree:
-        growth, integral = carry
-        return 2 * growth + growth @ growth, 2 * integral + growth @ integral
-
-    _, integral = jax.lax.fori_loop(0, doublings.astype(jnp.int32), double, (factor @ matrix, factor @ vector))
-    return integral

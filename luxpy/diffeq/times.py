@@ -9,12 +9,17 @@ import numpy as np
 
 from luxpy.backend.leaves import is_concrete
 from luxpy.core.checks.settings import check_number
-from luxpy.core.checks.values import check_values
+from luxpy.core.checks.values import check_values, postpone_check
 from luxpy.core.dtypes import ENABLE_X64
 from luxpy.core.errors import ArgumentError, DTypeError, ShapeError, StructureError
 from luxpy.core.inputs import as_host_array
 from luxpy.core.padded import Padded
 from luxpy.core.trees import describe
+
+# A dtype resolves a span that is this many times as long as the rounding error of its times, and the interval between
+# two stops that is this many times as long.
+SPAN_RESOLUTION = 4000
+STOP_RESOLUTION = 100
 
 
 class Times(NamedTuple):
@@ -26,6 +31,8 @@ class Times(NamedTuple):
         ts: The saved times, or None to save only the end.
         valid: Whether the traced times are finite, in order and within the span. Bad concrete times raise instead.
         stops: The times that no step crosses, or None.
+        given_stops: The stops as they were given: not clipped to the span, and not counted from `origin`.
+        origin: None, or the time from which all the others are counted.
     """
 
     t0: Any
@@ -33,6 +40,8 @@ class Times(NamedTuple):
     ts: Any
     valid: Any
     stops: Any = None
+    given_stops: Any = None
+    origin: Any = None
 
 
 def check_span(tspan: Any) -> tuple[Any, Any]:
@@ -61,23 +70,24 @@ def check_times(tspan: Any, saveat: Any, dtype: Any = np.float64, tstops: Any = 
     t0, t1 = (_real("tspan", t) for t in check_span(tspan))
     ts = _real("saveat", saveat)
     stops = _real("tstops", tstops)
-    rounding = max(float(jnp.finfo(kind).eps) for kind in [dtype, *time_dtypes(tspan, saveat, tstops)])
+    given_dtypes = time_dtypes(tspan, saveat, tstops)
+    if not all(map(is_concrete, jax.tree.leaves((t0, t1, ts, stops)))):
+        given_dtypes.append(dtype)
     t0, t1 = (np.asarray(t, float) if is_concrete(t) else t.astype(dtype) for t in (t0, t1))
+    slack = _rounding_error(t0, t1, dtype, given_dtypes)
 
     # `check_values` raises for a bad concrete time, and returns a mask only for a traced time.
     masks = [check_values(t, _is_finite, "a finite `tspan`", "Pass two finite numbers.") for t in (t0, t1)]
     valid = math.prod(mask for mask in masks if mask is not None) == 1
-    if is_concrete(t0) and is_concrete(t1):
-        _check_resolution(float(t0), float(t1), dtype)
 
     if ts is not None and ts.size == 0:
         raise ShapeError(
             "expects at least one time in `saveat`, but got none. Leave out `saveat` to save only the final state."
         )
     if ts is not None and ts.ndim == 0:
-        ts = _grid(t0, t1, ts, rounding)
+        ts = _grid(t0, t1, ts, slack)
     elif ts is not None:
-        ts, in_order = _within_span("saveat", ts, t0, t1, dtype, rounding)
+        ts, in_order = _within_span("saveat", ts, t0, t1, dtype, slack)
         valid = valid & in_order
 
     if stops is None or stops.size == 0:
@@ -87,8 +97,48 @@ def check_times(tspan: Any, saveat: Any, dtype: Any = np.float64, tstops: Any = 
             f"expects `tstops` to have one axis, but got shape {stops.shape}. "
             "For different stops in each sample, map `solve` over the samples with jax.vmap."
         )
-    stops, in_order = _within_span("tstops", stops.reshape(-1), t0, t1, dtype, rounding)
-    return Times(t0, t1, ts, valid & in_order, stops)
+    clipped, in_order = _within_span("tstops", stops.reshape(-1), t0, t1, dtype, slack)
+    return Times(t0, t1, ts, valid & in_order, clipped, stops.reshape(-1))
+
+
+def _rounding_error(t0: Any, t1: Any, dtype: Any, given_dtypes: list[Any]) -> Any:
+    """Return by how much rounding may have moved a time. The last entry of arange(0, 0.4, 0.1) is above 0.3."""
+    xp: Any = np if is_concrete(t0) and is_concrete(t1) else jnp
+    with np.errstate(invalid="ignore"):  # an infinite span is reported by the caller
+        largest, span = xp.maximum(abs(t0), abs(t1)), abs(t1 - t0)
+        as_given = largest * max(float(jnp.finfo(kind).eps) for kind in [np.float64, *given_dtypes])
+        return 2 * xp.maximum(as_given, float(jnp.finfo(dtype).eps) * xp.minimum(largest, 2 * span))
+
+
+def from_origin(times: Times, dtype: Any, *, reads_time: bool, jump_reads_time: bool) -> Times:
+    """Count known times that are far from zero from the start of the span, so that `dtype` keeps their resolution.
+
+    Raise if `dtype` cannot resolve times that are traced, or that the user's functions receive.
+    """
+    if not (is_concrete(times.t0) and is_concrete(times.t1)):
+        return times
+    t0, t1 = float(times.t0), float(times.t1)
+    if abs(t0) <= abs(t1 - t0):
+        return times
+
+    are_known = all(map(is_concrete, jax.tree.leaves(times)))
+    rounding = float(jnp.finfo(dtype).eps) * max(abs(t0), abs(t1))
+    fix = f"Shift the times so that the span starts at 0, or pass float64 values and {ENABLE_X64}."
+    if (reads_time or not are_known) and 0 < abs(t1 - t0) < SPAN_RESOLUTION * rounding:
+        raise ArgumentError(
+            f"expects a span whose times {jnp.dtype(dtype)} can tell apart, but got ({t0}, {t1}). {fix}"
+        )
+    if not are_known:
+        return times
+    if times.stops is not None and (reads_time or jump_reads_time):
+        gaps = np.diff(np.unique(times.stops))
+        if (gaps < STOP_RESOLUTION * rounding).any() and abs(t0) > STOP_RESOLUTION * abs(t1 - t0):
+            raise ArgumentError(
+                f"expects `tstops` that {jnp.dtype(dtype)} can tell apart, because `f` or `jump` reads the time, but "
+                f"two stops near {t0} are only {gaps.min():g} apart. {fix}"
+            )
+    start, end, ts, stops = jax.tree.map(lambda t: t - t0, (times.t0, times.t1, times.ts, times.stops))
+    return times._replace(t0=start, t1=end, ts=ts, stops=stops, origin=times.t0)
 
 
 def _is_finite(t: Any) -> Any:
@@ -107,7 +157,7 @@ def check_step(name: str, step: float | None, times: Times, dtype: Any) -> None:
         )
 
 
-def _within_span(name: str, ts: Any, t0: Any, t1: Any, dtype: Any, rounding: float) -> tuple[Any, Any]:
+def _within_span(name: str, ts: Any, t0: Any, t1: Any, dtype: Any, slack: Any) -> tuple[Any, Any]:
     """Check that times lie within the span and follow its direction.
 
     Return the times clipped to the span, and whether they passed. Concrete times that do not pass raise.
@@ -116,14 +166,14 @@ def _within_span(name: str, ts: Any, t0: Any, t1: Any, dtype: Any, rounding: flo
     xp: Any = np if are_concrete else jnp
     ts = xp.asarray(ts, float if are_concrete else dtype)
     low, high = xp.minimum(t0, t1), xp.maximum(t0, t1)
-    # Rounding may put a time just outside the span: the last entry of arange(0, 0.4, 0.1) is above 0.3.
-    slack = 2 * rounding * xp.maximum(abs(t0), abs(t1))
     previous = xp.concatenate([ts[..., :1], ts[..., :-1]], axis=-1)
     inside = (low - slack <= ts) & (ts <= high + slack)
     ordered = (ts - previous) * xp.sign(t1 - t0) >= 0
     if are_concrete:
         check_values(ts, lambda _: inside, f"`{name}` to lie within `tspan`", "Widen the span, or remove that time.")
         check_values(ts, lambda _: ordered, f"`{name}` to be ordered in the direction of `tspan`", "Sort the times.")
+    else:
+        postpone_check(name)
     clipped = xp.where(ts < low, low, xp.where(ts > high, high, ts))
     return clipped, (inside & ordered).all(axis=-1)
 
@@ -143,16 +193,7 @@ def _real(name: str, times: Any) -> Any:
     return array
 
 
-def _check_resolution(t0: float, t1: float, dtype: Any) -> None:
-    """Check that the span is empty, or at least 1000 times as long as the rounding error of its times."""
-    if 0 < abs(t1 - t0) < 1000 * float(jnp.finfo(dtype).eps) * max(abs(t0), abs(t1)):
-        raise ArgumentError(
-            f"expects a span whose times {jnp.dtype(dtype)} can tell apart, but got ({t0}, {t1}). "
-            f"Shift the times so that the span starts at 0, or pass float64 values and {ENABLE_X64}."
-        )
-
-
-def _grid(t0: Any, t1: Any, step: Any, rounding: float) -> np.ndarray:
+def _grid(t0: Any, t1: Any, step: Any, slack: Any) -> np.ndarray:
     """Return the times `t0, t0 ± step, t0 ± 2 step, ...` that come before `t1`, followed by `t1`."""
     if not all(map(is_concrete, (t0, t1, step))):
         raise ArgumentError(
@@ -160,9 +201,8 @@ def _grid(t0: Any, t1: Any, step: Any, rounding: float) -> np.ndarray:
             "result, but got a traced value. Pass an array of times as `saveat`, such as jnp.linspace(t0, t1, 11)."
         )
     if jnp.issubdtype(step.dtype, jnp.floating):
-        rounding = max(rounding, float(jnp.finfo(step.dtype).eps))
+        slack = max(slack, 2 * float(jnp.finfo(step.dtype).eps) * abs(t1 - t0))
     step = check_number("saveat", step, "(0, inf)")
     # A grid point within rounding error of the end is left out, so that the end does not appear twice.
-    slack = 2 * rounding * max(abs(t0), abs(t1))
     count = math.ceil((abs(t1 - t0) - slack) / step)
     return np.append(t0 + np.sign(t1 - t0) * step * np.arange(count), t1)

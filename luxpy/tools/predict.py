@@ -13,9 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.backend.forms import Form, flatten
+from luxpy.backend.jaxprs import is_inexact
+from luxpy.backend.leaves import is_concrete
 from luxpy.backend.programs import Program, call_program, jit_for_users_code, trace
 from luxpy.core.caches import cached_by_layer
 from luxpy.core.checks.settings import check_size
+from luxpy.core.checks.values import postponed_checks
 from luxpy.core.constancy import can_change
 from luxpy.core.errors import naming, warn
 from luxpy.core.layer import Layer, check_layer_given
@@ -36,20 +39,33 @@ def _in_test_mode(model: Layer, x: Any, params: Tree, state: Tree) -> Any:
     return model(x, params, testmode(state) if state else state)[0]
 
 
-_compiled = jit_for_users_code(_in_test_mode)
+def _with_doubt(model: Layer, x: Any, params: Tree, state: Tree) -> tuple[Any, Any]:
+    """Return the output, and whether it has a NaN that a check of concrete values might explain, or else None."""
+    with postponed_checks() as postponed:
+        y = _in_test_mode(model, x, params, state)
+    if not postponed:
+        return y, None
+    return y, jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(y) if is_inexact(leaf)]).any()
+
+
+_compiled = jit_for_users_code(_with_doubt)
 
 
 def _output_function(model: Layer, params: Tree, state: Tree) -> Callable[[Tree], Tree]:
     """Return the compiled function from the input to the output. A user's code is traced anew, once for each form."""
-    if not _can_change(model):
-        return lambda x: _compiled(model, x, params, state)
     programs: dict[Form, Program] = {}
 
-    def output(x: Tree) -> Tree:
+    def traced_anew(x: Tree) -> Tree:
         leaves, form = flatten((x, params, state))
         if form not in programs:
-            programs[form] = trace(functools.partial(_in_test_mode, model), x, params, state)
+            programs[form] = trace(functools.partial(_with_doubt, model), x, params, state)
         return call_program(programs[form], leaves)
+
+    def output(x: Tree) -> Tree:
+        y, is_doubtful = traced_anew(x) if _can_change(model) else _compiled(model, x, params, state)
+        if is_doubtful is not None and is_concrete(is_doubtful) and is_doubtful:
+            _in_test_mode(model, x, params, state)  # an eager call raises if a value is out of range
+        return y
 
     return output
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 
+import luxpy as lux
 from luxpy.diffeq import solve
 from tests.helpers import assert_close
 
@@ -148,12 +149,10 @@ def test_a_field_with_a_custom_vjp(solver, sensealg):
     assert_close(jax.jit(jax.grad(end))(0.0), 3.0, 1e-3)
 
 
-def test_an_adjoint_without_error_control_warns_when_it_is_differentiated():
-    def end(p):
-        return solve(lambda u, p, t: -p * u, 1.0, (0, 1), p, solver="tsit5", sensealg=diffrax.DirectAdjoint()).u[0]
-
-    with pytest.warns(UserWarning, match="does not control the error of a derivative"):
-        jax.eval_shape(jax.jacfwd(end), 1.0)
+@pytest.mark.parametrize("sensealg", [diffrax.DirectAdjoint(), diffrax.ImplicitAdjoint()])
+def test_an_adjoint_without_error_control_is_refused(sensealg):
+    with pytest.raises(lux.ArgumentError, match="a `sensealg` that controls the error"):
+        solve(lambda u, p, t: -p * u, 1.0, (0, 1), 1.0, sensealg=sensealg)
 
 
 def test_a_saturated_unit_does_not_use_up_the_steps():

@@ -244,9 +244,19 @@ def test_a_solution_of_axes_describes_a_mapped_solve():
     assert (solution.t.shape, solution.steps.shape, solution.reason.tolist()) == ((1,), (2,), ["end", "end"])
 
 
-def test_a_field_in_the_order_of_scipy_warns():
-    with pytest.warns(UserWarning, match="SciPy's order"), pytest.raises(TypeError):
-        solve(lambda t, u, p: -p["rate"] * u, 1.0, (0, 1), {"rate": 1.0})
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"f": lambda t, u, p: -p * u},
+        {"f": lambda u, t, p: -p * u},
+        {"f": functools.partial(lambda gain, time, u, p: -gain * u, 2.0)},
+        {"event": lambda t, u, p: u - 0.5},
+        {"jump": lambda u, t, p: u + 1, "tstops": [0.5]},
+    ],
+)
+def test_a_function_in_the_order_of_scipy_is_refused(given):
+    with pytest.raises(lux.ArgumentError, match=r"parameter `(t|time)` would receive `[up]`.*SciPy"):
+        solve(**{"f": decay} | given, u0=1.0, tspan=(0, 1), p=1.0)
 
 
 @pytest.mark.parametrize("name", ["saveat", "tstops"])

@@ -61,11 +61,8 @@ def test_save_idxs_is_a_numpy_index(index):
     assert_close(solve_decay(saveat=times, save_idxs=index).u, np.asarray(solve_decay(saveat=times).u)[:, index])
 
 
-def test_a_repeated_solve_is_not_traced_again():
-    traces = []
-
+def test_a_repeated_solve_is_not_compiled_again(compilations):
     def oscillator(u, p, t, *, name, shift):
-        traces.append(name)
         return [u[1], -p["stiffness"] * (u[0] - shift)]
 
     def end(stiffness, stop, shift):
@@ -73,9 +70,9 @@ def test_a_repeated_solve_is_not_traced_again():
         return solve(oscillator, [1, 0], (0, stop), {"stiffness": stiffness}, args=args, solver=diffrax.Bosh3())
 
     end(1.0, 1, 0.5)
-    traces.clear()
+    compilations.clear()
     solution = end(4.0, 2.0, 0.0)
-    assert not traces
+    assert not compilations
     assert_close((solution.t, solution.u), (np.array([2.0]), np.array([[np.cos(4), -2 * np.sin(4)]])), 1e-4)
 
 
@@ -144,7 +141,7 @@ def test_auto_keeps_no_jacobian_of_a_large_state():
         ({"tspan": 1.0}, r"\(start, end\)"),
         ({"tspan": np.linspace(0, 1, 5)}, "go in `saveat`"),
         ({"tspan": (0, np.inf)}, "finite `tspan`"),
-        ({"tspan": (1.7e9, 1.7e9 + 60)}, "float32 can tell apart"),
+        ({"tspan": (1.7e9, 1.7e9 + 60), "f": relax}, "float32 can tell apart"),
         ({"u0": []}, "some numbers"),
         ({"f": 3}, "a function"),
         ({"f": lambda u, p, t: u.sum()}, r"state's shape, \(2,\), but got \(\)"),

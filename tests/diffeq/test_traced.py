@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from luxpy.diffeq import solve
-from luxpy.diffeq.kinks import has_many_kinks
+from luxpy.diffeq.smoothness import has_many_kinks
 from luxpy.diffeq.traced import TracedField
 from tests.helpers import assert_close
 
@@ -34,7 +34,7 @@ def test_a_custom_rule_that_closes_over_an_array_is_compared_by_that_array():
     def code(scale):
         slope, f = np.full(2, scale), jax.custom_jvp(lambda y: y)
         f.defjvp(lambda primals, tangents: (primals[0], slope * tangents[0]))
-        return TracedField.of(lambda y, t: f(y), jnp.ones(2), jnp.zeros(())).code
+        return TracedField.of(lambda y, t: f(y), jnp.ones(2), jnp.zeros(())).with_rules_compared().code
 
     assert code(2.0) == code(2.0)
     assert code(2.0) != code(3.0)

@@ -1,6 +1,8 @@
 """Checks of the values in an array. An invalid value raises if it is concrete, and gives NaN if it is traced."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -35,6 +37,27 @@ def check_values(values: Any, is_valid: Callable[[Any], Any], expected: str, fix
         where = f" at {list(index)}" if index else ""
         raise RangeError(f"expects {expected}, but got {values[index]}{where}. {fix}")
     return None
+
+
+_postponed: ContextVar[list[str] | None] = ContextVar("postponed", default=None)
+
+
+@contextlib.contextmanager
+def postponed_checks() -> Iterator[list[str]]:
+    """Yield a list that gains the name of each check that `postpone_check` reports in this block."""
+    names: list[str] = []
+    token = _postponed.set(names)
+    try:
+        yield names
+    finally:
+        _postponed.reset(token)
+
+
+def postpone_check(name: str) -> None:
+    """Report that traced values could not be checked, and that `predict` should find the cause if it gives NaN."""
+    names = _postponed.get()
+    if names is not None:
+        names.append(name)
 
 
 def poison(array: jax.Array, valid: Any) -> jax.Array:
