@@ -21,6 +21,8 @@ FLOOR = 1e-6
 # An entry that starts at zero is resolved down to this fraction of the largest entry. Without such a limit, the far
 # cells of a discretised PDE would be followed down to the smallest floating-point number.
 NEGLIGIBLE = 1e-24
+# Rounding noise excuses an error of at most this fraction of a real entry. Near a pole it would excuse anything.
+MOST_NOISE = 1e-4
 
 # At a kink, or at a discontinuity that is no switch, even the shortest step that floating point allows may miss the
 # tolerance. Such a step is called unresolved. This many in a row are kept, and more while each one halves the error.
@@ -36,6 +38,7 @@ class Sizes(NamedTuple):
         expected: The size that is assumed until the entry has grown beyond it.
         largest: The largest magnitude so far.
         changes_sign: Whether the entry has changed its sign so far.
+        is_real: Whether the entry has ever been far larger than what rounding noise could have added up to.
         noise: The rounding error of the entry's rate, if that matters for the step size, and otherwise 0.
         damping: The rate at which the entry forgets an error, if a step may be too long to ignore that.
     """
@@ -43,12 +46,14 @@ class Sizes(NamedTuple):
     expected: jax.Array
     largest: jax.Array
     changes_sign: jax.Array
+    is_real: jax.Array
     noise: jax.Array
     damping: jax.Array
 
     @classmethod
     def start(cls, expected: jax.Array, y: jax.Array) -> "Sizes":
-        return cls(expected, abs(y), jnp.zeros(y.shape, bool), jnp.zeros_like(y), jnp.zeros_like(y))
+        no, zero = jnp.zeros(y.shape, bool), jnp.zeros_like(y)
+        return cls(expected, abs(y), no, no, zero, zero)
 
     def after(self, y0: jax.Array, y1: jax.Array) -> "Sizes":
         """Return the sizes after a step from `y0` to `y1`."""
@@ -57,13 +62,16 @@ class Sizes(NamedTuple):
 
     def noise_in(self, length: jax.Array) -> jax.Array:
         """Return how much of the estimated error of a step may be rounding noise."""
-        return 2 * length * self.noise / (1 + length * self.damping)
+        noise = 2 * length * self.noise / (1 + length * self.damping)
+        return jnp.where(self.is_real, jnp.minimum(noise, MOST_NOISE * self.largest), noise)
 
     def atol(self, method: Method, present: jax.Array) -> Any:
         """Return the absolute tolerance of each entry, given its present size."""
         if method.atol is not None:
             return method.atol
-        size = jnp.where(self.changes_sign, self.largest, present) + FLOOR * jnp.maximum(self.expected, self.largest)
+        size = jnp.where(self.changes_sign, self.largest, present / 2) + FLOOR * jnp.maximum(
+            self.expected, self.largest
+        )
         return method.size_tolerance * size + jnp.finfo(size.dtype).tiny
 
     def verdict(self) -> tuple[jax.Array, jax.Array]:

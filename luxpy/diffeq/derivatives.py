@@ -34,6 +34,20 @@ def if_any(condition: jax.Array | bool, f: Callable[[], Tree], otherwise: Tree) 
     return jax.lax.cond(unvmap_any(condition), f, lambda: otherwise)
 
 
+@jax.custom_batching.custom_vmap
+def in_loop(condition: jax.Array) -> jax.Array:
+    """Return the condition of a loop that runs while it is true for any member, as the loop's body sees it.
+
+    Without `vmap` that is a constant, so the compiler removes whatever is there to protect the other members.
+    """
+    return jnp.ones_like(condition)
+
+
+@in_loop.def_vmap
+def _in_batched_loop(size: int, is_batched: list[bool], condition: jax.Array) -> tuple[jax.Array, bool]:
+    return condition, is_batched[0]
+
+
 def mask_of(tree: Tree, tangents: Tree) -> tuple[bool, ...]:
     """Tell for each leaf of a pytree whether it has a tangent. Equinox passes None for a leaf without a tangent."""
     return tuple(tangent is not None for tangent in structure_of(tree).flatten_up_to(tangents))

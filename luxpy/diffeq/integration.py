@@ -72,6 +72,8 @@ def integrate(functions: Functions, y0: jax.Array, times: Times, method: Method)
         ys = jnp.where(times.valid, _rows(system, states, report, ts, times_move), jnp.nan)
         t = times.ts
     ys = spoil_derivatives(jnp.where(jnp.isfinite(ys), ys, jnp.nan), inputs, success)
+    if ts is not None and functions.event is not None:  # the cotangent of a row after the event may be NaN
+        ys = jnp.where(((ending == Ending.EVENT) & (ts > report.t))[:, None], jnp.nan, ys)
     return Solution(t, ys, success, report.steps, ending)
 
 

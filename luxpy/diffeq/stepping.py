@@ -18,7 +18,7 @@ from luxpy.diffeq.accuracy import Gauge
 from luxpy.diffeq.checkpoints import Log, Record
 from luxpy.diffeq.control import Control, Limits, Sizes, first_length
 from luxpy.diffeq.crossings import Watch
-from luxpy.diffeq.derivatives import constant, if_any
+from luxpy.diffeq.derivatives import constant, if_any, in_loop
 from luxpy.diffeq.method import Method
 from luxpy.diffeq.solution import Ending
 from luxpy.diffeq.steppers import NEWTON, Step, is_at_stability_limit, is_implicit, stepper
@@ -33,6 +33,7 @@ AFFORDABLE_STEPS = 1000
 FREE_STEPS = 32  # this many steps before each stop or switch do not count towards `max_steps`
 # The rounding noise of the field is estimated again after this many steps. A rejected step counts as four.
 STEPS_PER_ESTIMATE = 16
+STEPS_WITHOUT_NOISE = 256  # it is not estimated while the span takes fewer steps than this
 
 
 class Problem(NamedTuple):
@@ -239,8 +240,14 @@ class _Loop:
 
     def _can_step(self, at: _Position) -> jax.Array:
         is_smooth = ~at.watch.is_pending & ~self._is_at_stop(at)
-        needs_estimate = self.estimates_noise and at.age >= STEPS_PER_ESTIMATE
-        return (at.ending == Ending.END) & (at.t < self.problem.end) & is_smooth & jnp.logical_not(needs_estimate)
+        return (at.ending == Ending.END) & (at.t < self.problem.end) & is_smooth & ~self._needs_estimate(at)
+
+    def _needs_estimate(self, at: _Position) -> jax.Array:
+        """Tell whether to estimate the rounding noise: if it may be what keeps the steps short, or was so before."""
+        if not self.estimates_noise:
+            return jnp.bool_(False)
+        is_slow = at.control.wanted * STEPS_WITHOUT_NOISE < self.problem.end - self.problem.start
+        return (at.age >= STEPS_PER_ESTIMATE) & (is_slow | at.control.sizes.noise.any())
 
     def _stretch(self, carry: _Carry) -> _Carry:
         """Pass a change of the mode and a stop, if they are due, and then make steps while the field is smooth."""
@@ -257,7 +264,7 @@ class _Loop:
         if self.base.stops is not None:
             at, log = through(self._stop, self._is_at_stop(at), at.y)
         if self.estimates_noise:
-            is_due = at.age >= STEPS_PER_ESTIMATE
+            is_due = self._needs_estimate(at)
             sizes = if_any(is_due, lambda: _where(is_due, self._with_noise(at), at.control.sizes), at.control.sizes)
             at = at._replace(age=jnp.where(is_due, 0, at.age), control=at.control._replace(sizes=sizes))
 
@@ -314,7 +321,9 @@ class _Loop:
     def _with_noise(self, at: _Position) -> Sizes:
         """Return the sizes, with the rounding noise of each entry whose error estimate that noise may dominate."""
         y, sizes = self._state(at.y), at.control.sizes
-        sizes = sizes._replace(noise=self.base.f.rounding_errors(y, self.base.users_time(at.t)))
+        noise = self.base.f.rounding_errors(y, self.base.users_time(at.t))
+        is_real = (noise > 0) & (abs(y) > 100 * noise * (at.t - self.problem.start))
+        sizes = sizes._replace(noise=noise, is_real=sizes.is_real | is_real)
         if is_implicit(self.method):
             jacobian = jax.jacfwd(self.base.rate)(y, at.t, at.watch.mode)
             sizes = sizes._replace(damping=jnp.nan_to_num(abs(jacobian.diagonal())))
@@ -346,7 +355,7 @@ class _Loop:
     def _attempt(self, carry: _Carry) -> _Carry:
         """Try one step, and keep all of it, or the part before a switch or an event, or nothing."""
         at, rows, log = carry
-        is_active = self._can_step(at)
+        is_active = in_loop(self._can_step(at))
         t0, t1 = at.t, self._end_of_step(at)
         atol = self.atol_for_newton(at.control.sizes, self._state(at.y), t1 - t0)
         step, memory = self.solver.step(self._field(at.watch.mode, at.passed), at.y, t0, t1, atol, at.memory)
@@ -412,9 +421,10 @@ class _Loop:
 
         def save(carry: Tree) -> Tree:
             row, rows = carry
+            is_active = in_loop(is_due(row))
             if rows is not None:
-                index = jnp.where(is_due(row), row, len(ts)).astype(jnp.uint32)
+                index = jnp.where(is_active, row, len(ts)).astype(jnp.uint32)
                 rows = jax.lax.dynamic_update_index_in_dim(rows, at.y + change_at(ts[row]), index, 0)
-            return row + is_due(row), rows
+            return row + is_active, rows
 
         return jax.lax.while_loop(lambda carry: unvmap_any(is_due(carry[0])), save, (at.row, rows))

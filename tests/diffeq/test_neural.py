@@ -171,3 +171,35 @@ def test_a_field_that_reads_a_rows_position_for_a_while_is_solved_as_one_system(
     model = NeuralODE(LINEAR, (0, 1), known=known, solver="kvaerno5", tstops=[0.25])
     y, _ = model(np.ones((3, 2)), {"weight": np.zeros((2, 2), np.float32)}, {})
     assert_close(y, np.array([[1.25, 1.25], [1, 1], [1, 1]]), 1e-4)
+
+
+@pytest.mark.parametrize("solver", ["tsit5", "kvaerno5"])
+def test_features_show_the_model_the_time_and_each_samples_input(solver):
+    grid, inputs = np.linspace(0, 2, 21), normal(3, 21)
+
+    def features(u, t, signal):
+        return jnp.stack([u[0], t, jnp.interp(t, grid, signal)])
+
+    model = NeuralODE(lux.Dense(3, 1, use_bias=False), (0, 2), features=features, solver=solver)
+    params = {"weight": np.float32([[0], [1], [2]])}
+    want = 2 + 2 * np.trapezoid(inputs, grid)[:, None]
+    assert_close(lux.predict(model, (np.zeros((3, 1)), None, inputs), params, {}), want, 1e-4)
+    if solver == "tsit5":
+        assert_close(lux.predict(model, (np.zeros(1), None, inputs[0]), params, {}), want[0], 1e-4)
+
+
+def test_features_get_none_without_args():
+    model = NeuralODE(lambda x: x, (0, 2), features=lambda u, t, args: u * 0 + t * (args is None))
+    assert_close(model(np.zeros((2, 1)), {}, {})[0], np.full((2, 1), 2.0))
+
+
+@pytest.mark.parametrize("name", ["known", "features"])
+def test_a_function_that_takes_the_time_first_is_refused(name):
+    with pytest.raises(lux.ArgumentError, match="parameter `t` would receive `u`"):
+        NeuralODE(LINEAR, (0, 1), **{name: lambda t, u, args=None: u})
+
+
+def test_predict_refuses_a_time_past_the_span():
+    model = lux.Chain(NeuralODE(lux.Dense(1, 1), (0, 1)), lux.tanh)
+    with pytest.raises(lux.RangeError, match="to lie within `tspan`, but got 2"):
+        lux.predict(model, (np.ones((3, 1)), np.array([0.5, 2.0])), *lux.setup(0, model))

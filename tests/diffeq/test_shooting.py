@@ -74,3 +74,22 @@ def test_each_segment_gets_its_own_stops():
     options["jump"] = lambda u, p, t: u + 1
     with pytest.raises(lux.ArgumentError, match="got `jump`"):
         loss(300.0)
+
+
+def test_a_state_need_not_be_measured():
+    """Only the position of an oscillator is measured, and one of its samples is missing."""
+    times = np.linspace(0, 3, 7)
+    states = np.stack([np.cos(times), -np.sin(times)], axis=1)
+    positions = np.where(np.arange(7) == 3, np.nan, states[:, 0])
+
+    def shoot(data, starts=None, **options):
+        options |= {"segment_length": 2, "starts": starts, "solver": "tsit5"}
+        return multiple_shooting(lambda u, p, t: [u[1], -p * u[0]], data, times, 1.0, **options)
+
+    loss, prediction = shoot(positions, states[:-1:2], save_idxs=0)
+    assert loss < 1e-10
+    np.testing.assert_allclose(prediction, states[:, 0], atol=1e-5)
+    with_gaps, wrong = np.stack([positions, np.full(7, np.nan)], axis=1), states[:-1:2] * [1, 0]
+    assert shoot(with_gaps, wrong)[0] == shoot(positions, wrong, save_idxs=0)[0] > 0.1
+    with pytest.raises(lux.ArgumentError, match="expects `starts`"):
+        shoot(with_gaps)
