@@ -5,6 +5,7 @@ compiled loop, as in training, and called once from Python, where handing a call
 the solve.
 
 The time to the first result is that of ten Adam steps, compiling included, each contender in a new process.
+A long record of inputs is solved at two lengths, to show how the time and the memory grow.
 """
 
 import argparse
@@ -112,11 +113,36 @@ def print_first_results(runs):
     print(f"| universal | {plain:.1f} | {tsit5:.1f} | {auto:.1f} | {tsit5 / plain:.2f} | {auto / plain:.2f} |")
 
 
+def print_records(sizes):
+    """Time the solve of a record of input samples that are all saved, and its gradient, at several lengths."""
+    print("\n| input | samples | solve, s | gradient, s | memory of the solve, MB | of the gradient, MB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for kind in "interpolated", "held between stops":
+        for size in sizes:
+            times, signal = np.arange(size, dtype=float), jnp.asarray(np.random.default_rng(0).normal(size=size))
+
+            def total(rate, signal, kind=kind, times=times):
+                def field(u, rate, t):
+                    drive = jnp.interp(t, times, signal) if kind == "interpolated" else signal[t.astype(int)]
+                    return drive - rate * u
+
+                stops = None if kind == "interpolated" else times
+                return jnp.sum(solve(field, 0.0, (0, times[-1]), rate, saveat=times, tstops=stops, solver="tsit5").u ** 2)
+
+            compiled = [jax.jit(f).lower(0.1, signal).compile() for f in (total, jax.grad(total))]
+            if not all(np.isfinite(f(0.1, signal)) for f in compiled):
+                sys.exit("The solve of a record has failed.")
+            seconds = race(*(functools.partial(f, 0.1, signal) for f in compiled), rounds=3)
+            megabytes = [f.memory_analysis().temp_size_in_bytes / 1e6 for f in compiled]
+            print(f"| {kind} | {size:,} | {' | '.join(f'{x:.2f}' for x in (*seconds, *megabytes))} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
+    parser.add_argument("--problems", nargs="*", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--first-results", type=int, default=3, metavar="RUNS", help="0 leaves them out")
+    parser.add_argument("--records", type=int, nargs="*", default=[5_000, 50_000], metavar="SAMPLES")
     parser.add_argument("--first-result-of", help=argparse.SUPPRESS)
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
@@ -137,6 +163,8 @@ def main():
             for how, ms in (("in a loop", in_a_loop), ("one call", milliseconds(functions, p, args.rounds))):
                 figures = [*(f"{time:.3f}" for time in ms), *(f"{ratio:.2f}" for ratio in ms[1:] / ms[:-1])]
                 print(f"| {problem} | {kind}, {how} | {' | '.join(figures)} |", flush=True)
+    if args.records:
+        print_records(args.records)
     if args.first_results:
         print_first_results(args.first_results)
 

@@ -114,7 +114,7 @@ def multiple_shooting(
 
     paths = jax.vmap(segment)(starts, times[points])
     paths = poison(paths, jnp.asarray(checked.valid))
-    prediction = jnp.concatenate([starts[:1], paths.reshape(-1, *data.shape[1:])[:last]])
+    prediction = jnp.concatenate([starts[:1], paths.reshape(-1, *starts.shape[1:])[:last]])
     if positions is not None:
         prediction = prediction.reshape(len(prediction), -1)[:, positions]
     is_measured = ~jnp.isnan(data)

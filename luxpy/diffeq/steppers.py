@@ -325,7 +325,7 @@ def _newton(field: Any, t0: Any, length: Any, y0: jax.Array, tableau: Any, atol:
             # much smaller than at the start, also changes little.
             size = abs(y0) + jnp.where(abs(excess) < abs(k) / 10, gamma * abs(k), 0)
             state_change = gamma * abs(change)
-            allowed = NEWTON * (atol + rtol * size) + rounding * size
+            allowed = NEWTON * (atol + rtol * size) + rounding * size + jnp.finfo(y0.dtype).tiny
             norm = (state_change / allowed).max()
 
             # The error that remains is about `norm` times the rate of convergence, `norm / last_norm`.

@@ -24,8 +24,9 @@ def mode_size(f, size=3):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-def test_only_a_discontinuous_activation_has_a_switch(name):
-    assert (mode_size(lambda y, t: BY_NAME[name](2 * y), 4) > 0) == (name == "trelu")
+def test_which_activations_have_a_switch(name):
+    # The two formulas of logcosh agree where they meet, but that cannot be proven from their operations.
+    assert (mode_size(lambda y, t: BY_NAME[name](2 * y), 4) > 0) == (name in ("trelu", "logcosh"))
 
 
 @pytest.mark.parametrize(
