@@ -127,7 +127,9 @@ def print_records(sizes):
                     return drive - rate * u
 
                 stops = None if kind == "interpolated" else times
-                return jnp.sum(solve(field, 0.0, (0, times[-1]), rate, saveat=times, tstops=stops, solver="tsit5").u ** 2)
+                return jnp.sum(
+                    solve(field, 0.0, (0, times[-1]), rate, saveat=times, tstops=stops, solver="tsit5").u ** 2
+                )
 
             compiled = [jax.jit(f).lower(0.1, signal).compile() for f in (total, jax.grad(total))]
             if not all(np.isfinite(f(0.1, signal)) for f in compiled):

@@ -26,6 +26,7 @@ QUICK = {
     "pinn": (0, 1e-2),
     "polynomial_fit": (0, 0.1),
     "realnvp": (-2, -0.7),
+    "system_identification": (0, 0.2),
     "ude": (0, 0.5),
 }
 

@@ -55,8 +55,8 @@ class NeuralODE(Layer):
         solver: `"tsit5"` (explicit), `"kvaerno5"` (implicit, for stiff problems), `"auto"`, or a Diffrax solver.
         rtol: The relative tolerance of a step. Every entry of every sample must meet it. The default is 1e-6.
         atol: The absolute tolerance of a step. By default each entry is measured against its own size, as in `solve`.
-        sensealg: The method of differentiation, as in `solve`: `"checkpoint"`, `"backsolve"`, `"forward"`, or a
-            Diffrax adjoint.
+        sensealg: The method of differentiation, as in `solve`: `"checkpoint"`, `"backsolve"`, `"forward"`, or the
+            matching Diffrax adjoint.
         max_steps: The solve fails after this many steps, which are counted as in `solve`.
         tstops: Times that no step crosses. The vector field may be discontinuous at these times.
         dtmax: The largest step size. The default is the same as in `solve`.

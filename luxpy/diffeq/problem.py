@@ -49,9 +49,9 @@ def solve(
 ) -> Solution:
     """Solve the ordinary differential equation `du/dt = f(u, p, t, **args)` from the initial state `u0`.
 
-    The solve works under `jax.jit`, `jax.vmap` and `jax.grad`. Like a jitted function, it is compiled once for each
-    `f`, so pass the values that change between calls in `p` or `args`. Inside `fit` and `minimize`, `f` is traced
-    again at each call of those functions.
+    The solve works under `jax.jit`, `jax.vmap` and `jax.grad`. Each call traces `f`, so it sees the present values of
+    the variables that `f` reads, and compiles only if the trace is new. No step passes over a change of a comparison,
+    a rounding or an index in `f`, so pulses, thresholds and tables need no `tstops`.
 
     A solve that fails does not raise an error. Instead `success` is false, `reason` gives the cause, the states that
     were not reached are NaN, and all gradients are NaN.
@@ -70,19 +70,21 @@ def solve(
         saveat: The times at which the state is saved, within the span and in its direction. A single number is the
             spacing of a regular grid, which also includes both ends. By default only the end is saved.
         rtol: The relative tolerance. A step may have an error of `atol + rtol * |u|`. The default is 1e-6.
-        atol: The absolute tolerance, which matters where the state is near zero. The default is 1e-6.
+        atol: The absolute tolerance, in the units of the state. By default each component is measured against its own
+            size instead, so that its unit does not matter.
         sensealg: The method of differentiation. `"checkpoint"`, the default, backpropagates through the solver's
             steps. `"backsolve"` needs the least memory. `"forward"` suits few parameters and allows `jax.jacfwd`.
-            All three also control the error of the derivatives. A Diffrax adjoint is accepted too.
+            All three also control the error of the derivatives. The matching Diffrax adjoints are accepted too.
         save_idxs: A NumPy index. Only `u[save_idxs]` is returned at each time. The state must be a single array.
         max_steps: The solve fails after this many steps, including rejected steps. Steps that are forced by `dt`,
-            `dtmax` or `tstops` are not counted.
+            `dtmax`, `tstops` or a switch in `f` are not counted.
         tstops: The stops: times that no step crosses, within the span and in its direction. `f` may be discontinuous
             at a stop.
         dtmax: The largest step size. There is a default limit only if `f` depends on `t` or there is an event: a step
             is then no longer than a tenth of the span, and no longer than the interval between saved times in which
             it starts. `math.inf` removes the limit.
-        dt: A fixed step size, which turns off error control. The grid of steps starts again at each stop.
+        dt: A fixed step size, which turns off error control and the search for switches. The grid of steps starts again
+            at each stop.
         jump: A function `jump(u, p, t)` that returns the new state at each stop. A state that is saved at a stop is
             the state after the jump.
         event: A function `event(u, p, t)` that returns one number. The solve ends where that number changes sign,
