@@ -134,7 +134,7 @@ def _at_the_end(
     if system.stops is not None:
         t += system.resolution(t)  # the end may be a stop, which has been passed
     is_event: Any = False
-    if event is not None:
+    if event is not None and report.near is not None:
         is_event = report.ending == Ending.EVENT
         # The field may be discontinuous at the event, so it is evaluated at the state just before the event.
         is_within_step = is_event & ~report.is_by_jump

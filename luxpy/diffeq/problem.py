@@ -24,6 +24,7 @@ from luxpy.diffeq.integration import Functions, integrate
 from luxpy.diffeq.method import Method
 from luxpy.diffeq.solution import Solution
 from luxpy.diffeq.times import SPAN_RESOLUTION, Times, check_step, check_times, from_origin, time_dtypes
+from luxpy.diffeq.traced import TracedField
 
 
 @naming("solve")
@@ -193,7 +194,9 @@ def solve_checked(field: Field, u0: Tree, times: Times, method: Method, dtype: n
     time_dtype = working_dtype(dtype)
     functions = field.traced(u0, dtype)
     if not all(map(is_concrete, jax.tree.leaves((functions, u0, times)))):  # a derivative may be taken
-        functions = Functions(*(function and function.with_rules_compared() for function in functions))
+        functions = jax.tree.map(
+            TracedField.with_rules_compared, functions, is_leaf=lambda node: isinstance(node, TracedField)
+        )
     reads_time = any(function.reads_time for function in (functions.field, functions.event) if function)
     jump_reads_time = functions.jump is not None and functions.jump.reads_time
     given = times

@@ -60,7 +60,7 @@ class _Walk(NamedTuple):
 
     found: Finding
     low: _Probe
-    count: jax.Array
+    probes: jax.Array
 
 
 def search(
@@ -96,20 +96,20 @@ def search(
         return (low < t1) & (high > low + resolution(low))
 
     def advance(walk: _Walk) -> _Walk:
-        found, low, count = walk
+        found, low, probes = walk
         # The signs turn the event function into a margin. While it has no sign, it cannot change one.
         signs = jnp.ones_like(low.values).at[size:].set(found.sign)
         held = jnp.append(mode, found.sign)[: len(signs)]
         least = low.t + resolution(low.t)
-        t = jnp.where(count == 0, t0, jnp.minimum(jnp.maximum(_next_time(walk, signs), least), t1))
+        t = jnp.where(probes == 0, t0, jnp.minimum(jnp.maximum(_next_time(walk, signs), least), t1))
         high = probe(t)
 
         # A margin that passes through zero has not changed until it is negative. Otherwise a field that tests both
         # `u < 1` and `u > 1` would be caught in between.
         is_passing = (high.values == 0) & (abs(high.slopes) > 0)
-        has_changed = (high.results != held) & (abs(signs) > 0) & ~is_passing & (count > 0)
+        has_changed = (high.results != held) & (abs(signs) > 0) & ~is_passing & (probes > 0)
         bend = _bend(low, high, signs)
-        is_unclear = (bend > 1) & (t > least) & (count > 0)
+        is_unclear = (bend > 1) & (t > least) & (probes > 0)
         is_change = has_changed.any()
         is_clear = ~is_change & ~is_unclear
 
@@ -124,10 +124,10 @@ def search(
             has_changed=jnp.where(is_change, has_changed[:size], found.has_changed),
             is_event=jnp.where(is_change, has_changed[size:].any(), found.is_event),
             sign=sign,
-            is_approaching=jnp.where(count == 0, high.slopes[:size] < 0, found.is_approaching),
+            is_approaching=jnp.where(probes == 0, high.slopes[:size] < 0, found.is_approaching),
             stride=jnp.minimum(stride, (t1 - t0) / LEAST_STRIDES),
         )
-        return _Walk(found, jax.tree.map(lambda new, old: jnp.where(is_clear, new, old), high, low), count + 1)
+        return _Walk(found, jax.tree.map(lambda new, old: jnp.where(is_clear, new, old), high, low), probes + 1)
 
     nothing = jnp.zeros(size, bool)
     zeros = jnp.zeros(size + (event is not None), t0.dtype)
@@ -137,13 +137,13 @@ def search(
 
 def _next_time(walk: _Walk, signs: jax.Array) -> jax.Array:
     """Return the time to probe next: one stride further, or nearer if a change has been seen."""
-    found, low, count = walk
+    found, low, probes = walk
     margins, slopes = signs * low.values, signs * low.slopes
     by_newton = jnp.where((slopes < 0) & (margins >= 0), margins / -slopes, jnp.inf).min()
     gap = found.first_changed - low.t
     # Newton's method tends to land on the root itself, which must then be approached from just before it.
     by_newton = jnp.where(by_newton < 1.5 * gap, jnp.minimum(by_newton, gap * 1023 / 1024), jnp.inf)
-    uses_newton = (count % 3 != 0) & (by_newton < jnp.inf) & (gap < jnp.inf)
+    uses_newton = (probes % 3 != 0) & (by_newton < jnp.inf) & (gap < jnp.inf)
     t = low.t + jnp.minimum(found.stride, jnp.where(uses_newton, by_newton, gap / 2))
     return jnp.minimum(t, jnp.nextafter(found.first_changed, -jnp.inf))
 

@@ -78,23 +78,32 @@ def needs_earlier_steps(method: Method) -> bool:
 
 
 def step_and_pullback(
-    solver: "Stepper", field_at: Callable[[jax.Array], Any], parameters: jax.Array, y0: jax.Array, *rest: Any
+    solver: "Stepper",
+    field_at: Callable[[jax.Array], Any],
+    parameters: jax.Array,
+    y0: jax.Array,
+    t0: Any,
+    t1: Any,
+    atol: Any,
 ) -> tuple[Step, Any]:
-    """Return `solver.alone(field_at(parameters), y0, *rest)`, and its pullback.
+    """Return `solver.alone(field_at(parameters), y0, t0, t1, atol)`, and its pullback.
 
     The pullback takes several cotangents of the step, stacked on a first axis. It returns the stacked cotangents of
     the parameters and of `y0`.
     """
-    t0 = rest[0]
     if not (isinstance(solver, _Stages) and y0.size <= SMALL_STATE and _can_batch(field_at, parameters, y0, t0)):
-        step, pull_back = jax.vjp(lambda parameters, y: solver.alone(field_at(parameters), y, *rest), parameters, y0)
+
+        def whole(parameters: jax.Array, y: jax.Array) -> Step:
+            return solver.alone(field_at(parameters), y, t0, t1, atol)
+
+        step, pull_back = jax.vjp(whole, parameters, y0)
         return step, lambda cotangents: jax.lax.map(pull_back, cotangents)
 
     # With a small state, the gradient with respect to the parameters would take most of each stage's time. So the
     # stages are differentiated with respect to `pushes`, which are zeros that are added to the slopes f_i. That gives
     # the cotangent of each slope. The gradient, sum_i (df_i/dp)^T cotangent_i, is then one batched VJP of the field.
     def pushed(y: jax.Array, pushes: jax.Array) -> Tree:
-        return _pushed_step(solver, field_at(parameters), y, *rest, pushes)
+        return _pushed_step(solver, field_at(parameters), y, t0, t1, atol, pushes)
 
     pushes = jnp.zeros((solver.solver.tableau.num_stages, y0.size), y0.dtype)
     step, through_stages, (states, times) = jax.vjp(pushed, y0, pushes, has_aux=True)

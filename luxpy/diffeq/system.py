@@ -1,6 +1,7 @@
 """The equation that the solver integrates, in a time that always increases, and its sensitivity equations."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -163,8 +164,8 @@ def with_moving_stops(system: Any, mask: tuple[bool, ...]) -> Any:
     """Note in a system whether its stops are among the leaves that `mask` marks as differentiated."""
     if not base_of(jax.tree.unflatten(jax.tree.structure(system), mask)).stops:
         return system
-    is_base = lambda node: isinstance(node, System)  # noqa: E731
-    return jax.tree.map(lambda base: dataclasses.replace(base, stops_move=True), system, is_leaf=is_base)
+    moving = functools.partial(dataclasses.replace, stops_move=True)
+    return jax.tree.map(moving, system, is_leaf=lambda node: isinstance(node, System))
 
 
 class Rate(NamedTuple):

@@ -56,7 +56,7 @@ class Crossing(NamedTuple):
 class Root(NamedTuple):
     """One switch that reaches its threshold in a crossing: its place in the mode, and the modes around it."""
 
-    index: jax.Array
+    place: jax.Array
     before: jax.Array
     after: jax.Array
 
@@ -93,7 +93,7 @@ def through_root(
     earlier, later = t - system.resolution(t), t + system.resolution(t)
 
     def margin(system: System, y: jax.Array, t: jax.Array) -> jax.Array:
-        return system.read_switches(y, t, old).margins[root.index]
+        return system.read_switches(y, t, old).margins[root.place]
 
     # The margin may be flat on one side of the threshold, as it is in `maximum(u, 0) > 0`. The other side is used.
     fixed = constant(system)

@@ -123,7 +123,7 @@ class _Terms:
             return self._named(operation, side)
         if all(isinstance(term, float) for term in inputs) and name in (*_ELEMENTWISE, "integer_pow"):
             with np.errstate(all="ignore"):
-                exponent = operation.eqn.params.get("y")
+                exponent = operation.eqn.params.get("y", 1)
                 number = np.power(first, exponent) if name == "integer_pow" else _ELEMENTWISE[name](*inputs)
             if not np.isnan(number):
                 return float(number)

@@ -120,7 +120,7 @@ class Interpreter:
                     outputs, reading = self._watched(operation, read(operation.inputs), mode[start : start + size])
                     readings.append(reading)
                 else:
-                    outputs = self._plain(operation, read(operation.inputs))
+                    outputs = list(self._plain(operation, read(operation.inputs)))
             arrays.update(zip(operation.outputs, outputs, strict=True))
             start += size
         return read(block.outputs), _joined(readings)
