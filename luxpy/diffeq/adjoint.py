@@ -19,9 +19,9 @@ from luxpy.diffeq.checkpoints import Log, Record
 from luxpy.diffeq.derivatives import Varied, constant, differentiated_as, if_any
 from luxpy.diffeq.method import Method
 from luxpy.diffeq.passes import solve_in_passes
+from luxpy.diffeq.run import Problem, Report, Run, States
 from luxpy.diffeq.sensitivities import with_sensitivities
 from luxpy.diffeq.solution import Ending
-from luxpy.diffeq.stepping import Problem, Report, Run, States
 from luxpy.diffeq.sweep import Sweep
 
 

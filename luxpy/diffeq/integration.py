@@ -14,11 +14,11 @@ from luxpy.diffeq.adjoint import with_adjoint
 from luxpy.diffeq.control import Limits
 from luxpy.diffeq.derivatives import constant, fixed_times, if_any, is_differentiated, spoil_derivatives
 from luxpy.diffeq.method import Method
+from luxpy.diffeq.run import Problem, Report, States
 from luxpy.diffeq.sensitivities import with_sensitivities
 from luxpy.diffeq.smoothness import has_many_kinks
 from luxpy.diffeq.solution import Ending, Solution
 from luxpy.diffeq.steppers import is_implicit, needs_earlier_steps
-from luxpy.diffeq.stepping import Problem, Report, States
 from luxpy.diffeq.system import System, shortest_step
 from luxpy.diffeq.time_shifts import moved, shift_of, shift_of_root
 from luxpy.diffeq.times import Times

@@ -8,8 +8,9 @@ from luxpy.diffeq.accuracy import Gauge, relative_tolerance, until_accurate
 from luxpy.diffeq.control import expected_sizes
 from luxpy.diffeq.derivatives import constant, if_any
 from luxpy.diffeq.method import Method
+from luxpy.diffeq.run import Problem, Run
 from luxpy.diffeq.solution import Ending
-from luxpy.diffeq.stepping import Problem, Run, march
+from luxpy.diffeq.stepping import march
 from luxpy.diffeq.system import order_of, state_of
 
 

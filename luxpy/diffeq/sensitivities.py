@@ -16,7 +16,7 @@ from luxpy.core.trees import Tree
 from luxpy.diffeq.derivatives import Varied, apply_jacobian, mask_of, no_tangents
 from luxpy.diffeq.method import Method
 from luxpy.diffeq.passes import solve_in_passes
-from luxpy.diffeq.stepping import Problem, Report, States
+from luxpy.diffeq.run import Problem, Report, States
 from luxpy.diffeq.system import WithSensitivities, with_moving_stops
 from luxpy.diffeq.traced import with_forward_mode
 

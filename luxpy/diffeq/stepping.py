@@ -16,14 +16,15 @@ from equinox.internal import unvmap_any
 from luxpy.core.trees import Tree
 from luxpy.diffeq.accuracy import Gauge
 from luxpy.diffeq.checkpoints import Log, Record
-from luxpy.diffeq.control import Control, Limits, Sizes, first_length
+from luxpy.diffeq.control import Control, Sizes, first_length
 from luxpy.diffeq.crossings import Watch
 from luxpy.diffeq.derivatives import constant, if_any, in_loop
 from luxpy.diffeq.method import Method
+from luxpy.diffeq.run import Problem, Report, Run, States
 from luxpy.diffeq.solution import Ending
 from luxpy.diffeq.steppers import NEWTON, Step, is_at_stability_limit, is_implicit, stepper
 from luxpy.diffeq.system import Rate, base_of, extended, order_of, shortest_step, state_of
-from luxpy.diffeq.traced import TracedField, with_forward_mode
+from luxpy.diffeq.traced import with_forward_mode
 from luxpy.diffeq.transitions import Crossing, through_crossing, through_stop
 
 # "auto" gives up the explicit solver after STIFF_STEPS steps that stability has limited, each with more than
@@ -34,74 +35,6 @@ FREE_STEPS = 32  # this many steps before each stop or switch do not count towar
 # The rounding noise of the field is estimated again after this many steps. A rejected step counts as four.
 STEPS_PER_ESTIMATE = 16
 STEPS_WITHOUT_NOISE = 256  # it is not estimated while the span takes fewer steps than this
-
-
-class Problem(NamedTuple):
-    """An initial value problem, in a time that increases. Only `system` and `y0` are differentiated.
-
-    Attributes:
-        system: A `System` or its sensitivity equations.
-        y0: The state at `start`.
-        start: The time at which the solve starts.
-        end: The time at which it ends, unless an event or a failure comes first.
-        ts: The saved times, or None.
-        limits: The limits on the step size.
-        event: The user's function that ends the solve where it changes sign, or None.
-    """
-
-    system: Any
-    y0: jax.Array
-    start: jax.Array
-    end: jax.Array
-    ts: jax.Array | None
-    limits: Limits
-    event: TracedField | None
-
-
-class States(NamedTuple):
-    """The last state, and the rows before its time. The later rows are zero."""
-
-    last: jax.Array
-    rows: jax.Array | None
-
-
-class Report(NamedTuple):
-    """The results of a solve that have no derivatives.
-
-    Attributes:
-        t: The time at which the solve ended.
-        ending: Why it ended.
-        steps: The number of steps that were tried.
-        passed: The number of stops that were passed.
-        near: The state just before an event that was found within a step. None without an event function.
-        is_by_jump: Whether the last jump changed the sign of the event function.
-    """
-
-    t: jax.Array
-    ending: jax.Array
-    steps: jax.Array
-    passed: jax.Array
-    near: jax.Array | None
-    is_by_jump: jax.Array
-
-
-class Run(NamedTuple):
-    """A solved problem, with what another pass or the backward pass needs.
-
-    Attributes:
-        mode: The last mode.
-        control: The last state of error control.
-        atol: An absolute tolerance with which an implicit solver can repeat any step.
-        is_stiff: Whether "auto" switched to the implicit solver.
-    """
-
-    states: States
-    report: Report
-    mode: jax.Array
-    control: Control
-    atol: jax.Array
-    log: Log | None
-    is_stiff: jax.Array
 
 
 class _Position(NamedTuple):

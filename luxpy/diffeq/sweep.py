@@ -30,9 +30,10 @@ from luxpy.diffeq.checkpoints import LEVELS, RECENT, Log, Record, latest_before
 from luxpy.diffeq.control import error_ratio, next_length
 from luxpy.diffeq.derivatives import Varied, as_real, if_any
 from luxpy.diffeq.method import Method
+from luxpy.diffeq.run import Problem, Run, States
 from luxpy.diffeq.solution import Ending
 from luxpy.diffeq.steppers import Step, is_implicit, step_and_pullback, stepper
-from luxpy.diffeq.stepping import Problem, Run, States, replay
+from luxpy.diffeq.stepping import replay
 from luxpy.diffeq.stiff_errors import carried_on
 from luxpy.diffeq.system import Rate, Reversed, shortest_step, with_moving_stops
 from luxpy.diffeq.traced import with_forward_mode
