@@ -183,7 +183,7 @@ def test_predict_reads_in_pieces_without_a_batch_size_unless_the_samples_mix(mon
     assert max(source.reads) == 1024
     centred = lux.Chain(lambda x: x - x.mean(0))
     monkeypatch.setattr(sys.modules["luxpy.tools.predict"], "PIECE_BYTES", 1000)
-    with pytest.warns(UserWarning, match="reads the whole input"):
+    with pytest.warns(UserWarning, match="computes the whole input at once"):
         assert_close(lux.predict(centred, source, *lux.setup(0, centred)), x - x.mean(0))
 
 
