@@ -69,9 +69,9 @@ class Sizes(NamedTuple):
         """Return the absolute tolerance of each entry, given its present size."""
         if method.atol is not None:
             return method.atol
-        size = jnp.where(self.changes_sign, self.largest, present / 2) + FLOOR * jnp.maximum(
-            self.expected, self.largest
-        )
+        # `rtol` also allows for the present size. With a quarter here, a state near 1 is as accurate as with atol=1e-6.
+        own_size = jnp.where(self.changes_sign, self.largest, present / 4)
+        size = own_size + FLOOR * jnp.maximum(self.expected, self.largest)
         return method.size_tolerance * size + jnp.finfo(size.dtype).tiny
 
     def verdict(self) -> tuple[jax.Array, jax.Array]:
