@@ -112,6 +112,7 @@ from luxpy.operators.fourier import FourierNeuralOperator, SpectralConv
 from luxpy.operators.pod import PODDeepONet
 from luxpy.optimize.least_squares import least_squares
 from luxpy.optimize.minimize import MinimizeResult, minimize
+from luxpy.optimize.uncertainty import uncertainty
 from luxpy.tools.debug import debug
 from luxpy.tools.devices import cpu_device, gpu_device
 from luxpy.tools.intermediates import intermediates
@@ -308,5 +309,6 @@ __all__ = [
     "train_step",
     "trainmode",
     "trelu",
+    "uncertainty",
     "unfreeze",
 ]

@@ -11,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import luxpy as lux
-from luxpy.optimize.least_squares import jacobian, system
+from luxpy.data.placement import Placement
+from luxpy.optimize.least_squares import differentiation, jacobian, system
+from luxpy.optimize.least_squares.bounds import Bounds
 from luxpy.optimize.least_squares.problem import Problem
 from luxpy.optimize.least_squares.terms import read_terms
 from tests.helpers import assert_close, assert_identical, normal
@@ -107,23 +109,31 @@ def with_a_while_loop(params, x):
     ],
     ids=["apart", "mixed", "by position", "forward only"],
 )
-def test_the_matrix_from_pieces_is_that_of_the_whole_jacobian(residual, samples, monkeypatch):
-    monkeypatch.setattr(jacobian, "PIECE_ENTRIES", 200)
-    monkeypatch.setattr(system, "_ENTRIES_KEPT", 100)
-    monkeypatch.setattr(system, "_BLOCK", 8)
+@pytest.mark.parametrize("way", ["kept", "in pieces", "on a device"])
+def test_the_step_is_that_of_the_whole_jacobian(residual, samples, way, monkeypatch):
+    monkeypatch.setattr(differentiation, "PIECE_ENTRIES", 200)
+    if way != "kept":
+        monkeypatch.setattr(jacobian, "ENTRIES_KEPT", 100)
+        monkeypatch.setattr(system, "ENTRIES_KEPT", 100)
+    if way == "on a device":
+        monkeypatch.setattr(Placement, "is_one_cpu", lambda _: False)
     x, params = normal(samples, 2).astype(float), lux.setup(0, MODEL, dtype=jnp.float64)[0]
     problem = Problem(read_terms([(residual, x), (outputs, x[:3])]), params)
-    vector = problem.packing.start
-    problem.draw(jax.random.key(0), vector)
+    vector, weights = problem.packing.start, np.array([2.0, 0.5])
+    scales = np.linspace(1, 2, len(vector))
 
     def stacked(vector):
         parts = residual(problem.packing.unpack(vector), x), outputs(problem.packing.unpack(vector), x[:3])
-        return jnp.concatenate([part.ravel() / np.sqrt(part.size) for part in parts])
+        return jnp.concatenate([part.ravel() * np.sqrt(w / part.size) for part, w in zip(parts, weights, strict=True)])
 
-    whole = jax.jit(jax.jacfwd(stacked))(vector)
-    found = system.System(problem, problem.at(vector), vector).matrix
-    assert len(problem.pieces()) > 2
-    assert_close(np.tril(found), np.tril(whole @ whole.T if samples == 7 else whole.T @ whole), 1e-12)
+    whole = np.asarray(jax.jit(jax.jacfwd(stacked))(vector)) * scales
+    step = np.linalg.solve(whole.T @ whole + 0.01 * np.eye(len(vector)), -whole.T @ jax.jit(stacked)(vector))
+    drawn = problem.draw(jax.random.key(0), vector)
+    linearised = jacobian.Jacobian(drawn, drawn.at(vector))
+    trial = next(system.System(linearised, weights, scales, 3.0, Bounds(None, problem.packing)).trials(0.01))
+    assert len(linearised.pieces) > 2
+    assert_close(trial.point.vector, vector + scales * step, 1e-10)
+    assert_close(weights @ linearised.column_squares * scales**2, np.square(whole).sum(axis=0), 1e-12)
 
 
 def test_a_pinn_finds_a_constant_and_the_solution():
@@ -199,11 +209,6 @@ def test_a_trial_step_may_give_nan():
     assert float(result.params) == pytest.approx(np.exp(-8))
 
 
-def test_params_without_effect_stall_at_once():
-    result = lux.least_squares([(lambda p, x: 0 * p + x, T)], 1.0, maxiters=5)
-    assert (result.stop_reason, result.iterations) == ("stalled", 0)
-
-
 def test_an_interruption_keeps_the_params():
     def interrupt(params, loss):
         raise KeyboardInterrupt
@@ -240,20 +245,10 @@ def test_a_problem_that_is_too_large_is_refused_with_its_size():
         ([(lambda p, x: (p - x, {}), T)], "Drop the state"),
         ([(lambda p, x: p * x[:, None] - x, T)], "pairs each sample with all others"),
         ([(lambda p, x: p - x[0], (T, T[:3]))], "lux.Shared"),
+        ([lambda p, x: p - x], "a function of the params alone"),
         ([(lambda p, x: p - x, lux.DataLoader(T, 5))], "arrays as the data"),
     ],
 )
 def test_bad_terms(terms, message):
     with pytest.raises(lux.LuxError, match=f"^least_squares expects .*{message}"):
         lux.least_squares(terms, 1.0, maxiters=1)
-
-
-def test_a_broadcast_against_a_closed_over_target_warns():
-    with pytest.warns(UserWarning, match="may pair each sample with all others"):
-        lux.least_squares([(lambda p, x: p * x - 3 * T, T[:, None])], 1.0, maxiters=0)
-
-
-def test_residuals_whose_squares_underflow_warn():
-    start = {"start": np.float32(1e-19), "rate": np.float32(1)}
-    with pytest.warns(UserWarning, match="squares underflow"):
-        lux.least_squares([(decay, (T, 1e-19 * np.exp(-2 * T)))], start, maxiters=50)

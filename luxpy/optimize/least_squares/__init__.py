@@ -1,36 +1,33 @@
 """Nonlinear least squares by the Levenberg-Marquardt method.
 
 Throughout this package, r is the vector of all residuals, J is its Jacobian with respect to the params, and λ is the
-damping. The residuals are scaled so that the loss is `r @ r`.
-
-- `terms` checks the user's residual functions and data, and `packing` turns the params into one real vector.
-- `jacobian` differentiates one term, and `problem` joins all terms into r and J.
-- `system` solves for a step at a given λ, and `damping` chooses λ.
+damping. docs/architecture.md says how the files work together.
 """
 
-import math
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from luxpy.backend import keys
-from luxpy.backend.platforms import tracing_for
-from luxpy.core.checks.settings import as_key, check_number, check_size
+from luxpy.core.checks.settings import as_key, check_flag, check_number, check_size
 from luxpy.core.constancy import can_change
-from luxpy.core.errors import DivergenceError, attach, naming, warn
+from luxpy.core.errors import DivergenceError, attach, naming
 from luxpy.core.trees import Tree
-from luxpy.optimize.least_squares.damping import next_point
-from luxpy.optimize.least_squares.problem import Point, Problem, norm
-from luxpy.optimize.least_squares.system import System
-from luxpy.optimize.least_squares.terms import read_terms
+from luxpy.optimize.least_squares.bounds import Bounds
+from luxpy.optimize.least_squares.problem import Problem
+from luxpy.optimize.least_squares.search import Search
+from luxpy.optimize.least_squares.terms import like_terms, read_terms, read_weights
 from luxpy.optimize.minimize import MinimizeResult, check_callback, refuse_changes
 from luxpy.training import optimizers
 from luxpy.training.callbacks import asks_to_stop
-from luxpy.training.objective import FAILED_SOLVE
+from luxpy.training.progress import Bar
 
-_DRAW_EVERY = 5  # The number of iterations after which a data function draws new samples.
+
+@dataclasses.dataclass(frozen=True)
+class LeastSquaresResult(MinimizeResult):
+    """A `MinimizeResult` that also has the loss and the weight of each term, in a list or dict like the terms."""
+
+    losses: Any
+    weights: Any = dataclasses.field(repr=False)
 
 
 @naming("least_squares")
@@ -39,42 +36,60 @@ def least_squares(
     params: Tree,
     *,
     maxiters: int,
+    weights: Any = None,
+    bounds: tuple[Tree, Tree] | None = None,
     tolerance: float | None = None,
     callback: Callable[[Tree, float], Any] | None = None,
+    progress: bool | None = None,
     seed: Any = 0,
-) -> MinimizeResult:
-    """Minimise `sum(mean(abs(residual(params, data)) ** 2) for residual, data in terms)` by Levenberg-Marquardt.
+) -> LeastSquaresResult:
+    """Minimise a weighted sum of the mean squares of residuals, by the Levenberg-Marquardt method.
 
     Each iteration solves a linear system whose size is the number of parameters or the number of residuals, whichever
     is smaller. That size may be at most 16,000. An iteration costs far more than a step of Adam, but a small network
-    can reach errors that are several orders of magnitude lower. Use float64 for such accuracy.
+    can reach errors that are several orders of magnitude lower. Use float64 for such accuracy. The params and the
+    residuals may have any units.
 
     Args:
-        terms: A list or dict of pairs `(residual, data)`, one for each term of the loss.
+        terms: A list or dict with one entry for each term of the loss: a pair `(residual, data)`, or a plain function
+            `residual(params)` that needs no data, such as a prior.
             `data` is a pytree of arrays with the samples on the first axis. Wrap an array in `lux.Shared` if all
             samples need the whole of it. `data` can also be a function `data(key, params)` that returns such a pytree.
             That function is not compiled, and it is called for new samples at least every five iterations.
             `residual(params, batch)` gets the term's data as `batch`, and returns one real or complex array of shape
-            `(samples, ...)`. The method is fastest if each row of that array depends only on its own sample.
+            `(samples, ...)`, or a `Padded` whose masked entries are left out. The method is fastest if each row of
+            that array depends only on its own sample.
         params: The initial params: a pytree of real or complex arrays, or a `ParamVector`.
         maxiters: The maximum number of updates.
-        tolerance: The search stops when the Euclidean norm of the loss's gradient is below this number. `None` turns
-            the test off.
+        weights: The factor of each term's mean square, in a list or dict like `terms`. A term that has none gets 1.
+            With `"auto"`, each term is weighted so that the rows of its Jacobian have the same mean square as those of
+            the others. These weights are renewed every five iterations.
+        bounds: A pair `(lower, upper)`. Each is a tree like the params, in which a number may stand for a whole array
+            or subtree, and `None` means no bound. The residuals are never evaluated outside the bounds.
+        tolerance: The search stops at a minimum where the Euclidean norm of the loss's gradient is below this number.
+            `None` turns the test off.
         callback: A function `callback(params, loss)` that is called after each update. It can return `True` to stop
             the search. It must not change a value that a residual function reads. Each of those is traced after each
             call to check that. To skip that cost, pass `jax.jit(residual)`.
+        progress: Whether to show a progress bar with each term's loss. By default the bar is shown in a terminal and
+            in a notebook.
         seed: An integer or a random key, from which the keys for the data functions are derived.
 
     Returns:
-        A `MinimizeResult`. With a data function, its `loss` and `grad_norm` are measured on samples that no update
-            has used. The `stop_reason` `"stalled"` means that no step was found that lowers the loss. Without a
-            `tolerance`, that is the usual way to end at a minimum.
+        A `MinimizeResult` with two more attributes, each a list or dict like `terms`. `losses` has each term's mean
+            square, without its weight, and `weights` has the weights at the end. With a data function, every loss is
+            measured on samples that no update has used, also in the callback and the progress bar.
+            The `stop_reason` `"stalled"` means that the search has reached a minimum, where no step lowers the loss.
+            `"stuck"` means that no step lowers the loss, but the Jacobian does not confirm a minimum. Try another
+            start, or float64.
 
     Raises:
         DivergenceError: The residuals or their derivatives are not finite. A trial step with such residuals is
             rejected without an error. Any exception during the search, including the `KeyboardInterrupt` from Ctrl-C,
             holds the latest params in its attribute `params`.
-        ShapeError: There are more than 16,000 parameters and also more than 16,000 residuals.
+        ShapeError: There are more than 16,000 parameters and also more than 16,000 residuals. Or a residual function
+            adds or subtracts arrays of the shapes `(samples, 1)` and `(samples,)`.
+        DTypeError: A residual function computes integers from its data that may overflow.
 
     Examples:
         Fit an exponential decay to 20 measurements.
@@ -89,109 +104,44 @@ def least_squares(
     """
     maxiters = check_size("maxiters", maxiters, least=0)
     tolerance = 0.0 if tolerance is None else check_number("tolerance", tolerance, "[0, inf)")
+    progress = None if progress is None else check_flag("progress", progress)
     check_callback(callback)
     problem = Problem(read_terms(terms), optimizers.checked_params(params))
-    search = _Search(problem, as_key(seed))
+    search = Search(problem, read_weights(weights, terms), Bounds(bounds, problem.packing), as_key(seed))
     try:
-        search.draw()
-        reason = search.run(maxiters, tolerance, callback)
-        search.draw()  # The reported loss is measured on samples that the params were not fitted to.
+        with Bar(progress if problem.placement.leads() else False, lambda: maxiters, unit="iteration") as bar:
+            for _ in search.updates(maxiters, tolerance):
+                if (bar.is_shown or callback is not None) and _reports_and_stops(search, bar, callback):
+                    break
+        search.draw()  # The reported losses are measured on samples that the params were not fitted to.
+        grad_norm = search.grad_norm()
     except BaseException as error:
-        attach(error, params=search.params())
+        attach(error, params=problem.params(search.vector))
+        if isinstance(error, DivergenceError):
+            error.step = search.iterations
         raise
-    underflow_limit = 10 * math.sqrt(jnp.finfo(search.point.vector.dtype).tiny)
-    if reason == "stalled" and 0 < search.point.norm < underflow_limit:
-        warn(
-            f"The residuals are about {search.point.norm:.0e}, which is so small that their squares underflow. "
-            "least_squares may therefore have stalled before the minimum. Choose units in which the data is near 1."
-        )
-    return MinimizeResult(search.params(), search.point.norm**2, search.iterations, search.grad_norm, reason)
+    return LeastSquaresResult(
+        params=problem.params(search.vector),
+        loss=search.point.loss(search.weights),
+        iterations=search.iterations,
+        grad_norm=grad_norm,
+        stop_reason=search.reason,
+        losses=like_terms(search.point.losses, terms),
+        weights=like_terms(search.weights, terms),
+    )
 
 
-class _Search:
-    """The mutable state of one call of `least_squares`.
-
-    Attributes:
-        problem: The terms, with their current samples.
-        iterations: The number of updates so far.
-        point: The current params and their residuals.
-        grad_norm: The norm of the loss's gradient at `point`. The first `draw` sets it.
-    """
-
-    def __init__(self, problem: Problem, key: jax.Array) -> None:
-        self.problem = problem
-        self._key = key
-        self.iterations = 0
-        self._drawn_at = -1  # The iteration of the latest draw, or -1 before the first draw.
-        start = problem.packing.start
-        self.point = Point(vector=start, residuals=start[:0], norm=math.nan)
-
-    def params(self) -> Tree:
-        """Return the current params as a pytree."""
-        return self.problem.packing.unpack(self.point.vector)
-
-    def run(self, maxiters: int, tolerance: float, callback: Callable[[Tree, float], Any] | None) -> str:
-        """Iterate until the search ends, and return the `stop_reason`."""
-        damping = None
-        while True:
-            # A network may fit a few samples exactly, so convergence and stalling must be confirmed on new samples.
-            if self.grad_norm < tolerance or self.iterations >= self._drawn_at + _DRAW_EVERY:
-                self.draw()
-            if self.grad_norm < tolerance:
-                return "tolerance"
-            if self.iterations == maxiters:
-                return "maxiters"
-            with tracing_for(gpu=self.problem.placement.is_gpu()):
-                system = System(self.problem, self.point, self._gradient)
-            if not system.is_finite():
-                fix = "Choose units in which the params and the residuals are near 1."
-                raise self._diverged("squares of the residuals' derivatives", fix)
-            found = next_point(system, damping)
-            if found is None:
-                if not self.draw():
-                    return "stalled"
-                continue
-            point, damping = found
-            self.iterations += 1
-            self._move_to(point)
-            if callback is not None:
-                pairs = zip(self.problem.terms, self.problem.functions, strict=True)
-                watches = [functions.watch for term, functions in pairs if can_change(term.residual)]
-                if asks_to_stop(callback(self.params(), point.norm**2)):
-                    return "callback"
-                refuse_changes(watches, self.params())
-
-    def draw(self) -> bool:
-        """Draw new samples, evaluate the current params on them, and return True.
-
-        Return False instead if this iteration has already drawn, or if all data is fixed and has already been read.
-        """
-        if self._drawn_at == self.iterations:
-            return False
-        has_data_function = any(term.is_drawn for term in self.problem.terms)
-        if self._drawn_at >= 0 and not has_data_function:
-            return False
-        with tracing_for(gpu=self.problem.placement.is_gpu()):
-            self.problem.draw(keys.fold_in(self._key, self.iterations), self.point.vector)
-            self._drawn_at = self.iterations
-            self._move_to(self.problem.at(self.point.vector))
+def _reports_and_stops(search: Search, bar: Bar, callback: Callable[[Tree, float], Any] | None) -> bool:
+    """Show the losses after an update in the bar and to the callback. Return whether the callback asks to stop."""
+    problem, shown = search.samples.problem, search.shown_point()
+    names = [term.key if isinstance(term.key, str) else f"term {term.key}" for term in problem.terms]
+    bar.show(search.iterations, dict(zip(names, shown.losses, strict=True)))
+    if callback is None:
+        return False
+    pairs = zip(problem.terms, search.samples.programs.traced, strict=True)
+    watches = [traced.watch for term, traced in pairs if can_change(term.function)]
+    params = problem.params(search.vector)
+    if asks_to_stop(callback(params, shown.loss(search.weights))):
         return True
-
-    def _move_to(self, point: Point) -> None:
-        """Make `point` the current point, and compute the gradient there. Raise if either is not finite."""
-        self.point = point
-        if not math.isfinite(point.norm):
-            name = self.problem.first_term_not_finite(point.residuals)
-            fix = f"Check that term's data and the params for NaN. {FAILED_SOLVE}"
-            raise self._diverged(f"residuals from {name}", fix)
-        # This is Jᵀ r. The gradient of the loss `r @ r` is twice as large.
-        self._gradient = self.problem.transposed_product(point.vector, point.residuals)
-        self.grad_norm = 2 * norm(self._gradient)
-        if not math.isfinite(self.grad_norm):
-            fix = "Check whether a residual function takes a square root, a norm or a logarithm of 0."
-            raise self._diverged("derivatives of the residuals", fix)
-
-    def _diverged(self, what: str, fix: str) -> DivergenceError:
-        error = DivergenceError(f"expects finite {what}, but got NaN or infinity at iteration {self.iterations}. {fix}")
-        error.step = self.iterations
-        return error
+    refuse_changes(watches, params)
+    return False

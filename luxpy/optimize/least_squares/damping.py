@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from luxpy.optimize.least_squares.problem import Point
-from luxpy.optimize.least_squares.system import System
+from luxpy.optimize.least_squares.system import System, Trial
 
 _FIRST = 0.1  # The first λ of a search, relative to the largest diagonal entry of the matrix.
 _FACTOR = 3.0  # λ is divided by this after an accepted step, and multiplied by it after the first rejected step.
@@ -22,24 +22,24 @@ def next_point(system: System, damping: float | None) -> tuple[Point, float] | N
 
     Return the new point and the damping to start the next iteration with, or None if no damping lowers the loss.
     """
-    diagonal = np.asarray(system.matrix.diagonal(), np.float64)
+    diagonal = system.diagonal
     first = _FIRST * diagonal.max() if damping is None else damping
     for candidate in _dampings(first, diagonal):
         plain, best = _plain_and_best(system, candidate)
-        gain = system.point.norm - best.norm
+        gain = system.norm - best.norm
         if gain > 0:
             # If the corrections gained almost nothing, the residuals are nearly linear, and λ can fall faster.
             is_linear = plain.norm - best.norm < 1e-3 * gain
             factor = _FACTOR_IF_LINEAR if is_linear else _FACTOR
-            return best, candidate / factor
+            return best.point, candidate / factor
     return None
 
 
 def _dampings(first: float, diagonal: np.ndarray) -> Iterator[float]:
     """Yield the dampings to try: increasing values from `first` upwards, and then decreasing values below `first`.
 
-    The smaller values are for parameters that have a very weak effect on the residuals, as happens in badly scaled
-    units. With a large λ, these parameters move so little that the decrease of the loss is lost in rounding.
+    The smaller values are for parameters that have a very weak effect on the residuals, as happens if they start
+    far too small. With a large λ, they move so little that the decrease of the loss is lost in rounding.
     """
     if not diagonal.any():  # The Jacobian is zero, so no step changes the residuals.
         return
@@ -61,9 +61,9 @@ def _dampings(first: float, diagonal: np.ndarray) -> Iterator[float]:
         damping /= 100
 
 
-def _plain_and_best(system: System, damping: float) -> tuple[Point, Point]:
+def _plain_and_best(system: System, damping: float) -> tuple[Trial, Trial]:
     """Return the point after the uncorrected step, and the point after the corrections that lower the loss further."""
-    trials = system.trials(float(damping))  # A NumPy scalar would promote a float32 system to float64.
+    trials = system.trials(damping)
     plain = best = next(trials)
     if np.isfinite(plain.norm):
         for trial in itertools.islice(trials, _MOST_CORRECTIONS):

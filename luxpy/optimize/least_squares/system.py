@@ -1,53 +1,57 @@
 """The linear system of a Levenberg-Marquardt step.
 
-The step z minimises |r + J z|² + λ |z|². The solution can be written in two equivalent forms:
+Here r and J include the terms' weights, and the params are in units of their scales. The step z minimises
+|r + J z|² + λ |z|². The solution can be written in two equivalent forms:
 
     z = -(JᵀJ + λI)⁻¹ Jᵀ r      in the space of the params
     z = -Jᵀ (J Jᵀ + λI)⁻¹ r     in the space of the residuals
 
-The form with the smaller matrix is used. That matrix is accumulated from pieces of J. Only its lower triangle is valid,
-because the Cholesky factorisation reads nothing else.
+The form with the smaller matrix is used. That matrix is accumulated from pieces of J.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from luxpy.optimize.least_squares.problem import Piece, Point, Problem
+from luxpy.optimize.least_squares.bounds import Bounds
+from luxpy.optimize.least_squares.jacobian import ENTRIES_KEPT, Jacobian, Piece
+from luxpy.optimize.least_squares.problem import Point
 
-_ENTRIES_KEPT = 2**27  # About this many entries of J are kept in memory while J Jᵀ is built.
-# JᵀJ is built in square blocks with a side of up to `_BLOCK`. The blocks grow if more than `_MOST_BLOCKS` of them would
-# be needed along a side of the matrix.
-_BLOCK = 400
-_MOST_BLOCKS = 6
+
+class Trial(NamedTuple):
+    """A point that a step leads to, and the norm of r there."""
+
+    point: Point
+    norm: float
 
 
 class System:
-    """The linear system at one point. The argument `gradient` is Jᵀ r at that point.
+    """The linear system at the point of `jacobian`. A parameter whose scale is 0 does not move.
+
+    The matrix is built in units of `level`, the expected size of an effect, so that it stays within float32's range.
 
     Attributes:
-        point: The point at which J is evaluated, for the step and for all its corrections.
-        matrix: JᵀJ or J Jᵀ, without the damping.
+        norm: The norm of r.
+        diagonal: The diagonal of JᵀJ or J Jᵀ, without the damping.
     """
 
-    def __init__(self, problem: Problem, point: Point, gradient: jax.Array) -> None:
-        self._problem = problem
-        self.point = point
-        self._vector = point.vector
-        self._gradient = gradient
-        self._is_in_params = len(point.vector) <= problem.size
-        build_matrix = self._in_params if self._is_in_params else self._in_residuals
-        self.matrix = build_matrix((piece, problem.rows(point.vector, piece)) for piece in problem.pieces())
+    def __init__(
+        self, jacobian: Jacobian, weights: np.ndarray, scales: np.ndarray, level: float, bounds: Bounds
+    ) -> None:
+        self._jacobian, self._algebra = jacobian, jacobian.algebra
+        self._weights, self._scales, self._bounds = weights, scales, bounds
+        self._level = level or 1.0
+        self._point = jacobian.point
+        self.norm = math.sqrt(self._point.loss(weights))
+        self._offsets = np.cumsum([0, *map(len, self._point.residuals)]).tolist()
+        self._is_in_params = len(scales) <= self._offsets[-1]
+        self._matrix = self._in_params() if self._is_in_params else self._in_residuals()
+        self.diagonal = self._level**2 * np.asarray(self._matrix.diagonal(), np.float64)
 
-    def is_finite(self) -> bool:
-        """Return whether the matrix is finite. The largest entry of a Gram matrix is on its diagonal."""
-        return bool(jnp.isfinite(self.matrix.diagonal()).all())
-
-    def trials(self, damping: float) -> Iterator[Point]:
+    def trials(self, damping: float) -> Iterator[Trial]:
         """Yield the point after the Levenberg-Marquardt step, and then the point after each further correction.
 
         The residuals are not linear in the params, so after a step z they differ from the prediction `r + J z`. Each
@@ -55,96 +59,62 @@ class System:
         of the loss. The first correction has the role of geodesic acceleration (Transtrum and Sethna, 2012), but needs
         no second derivative.
         """
-        transposed_product = functools.partial(self._problem.transposed_product, self._vector)
-        right_side = self._gradient if self._is_in_params else self.point.residuals
-        factor = _factor(self.matrix, damping)
-        solution = jnp.zeros_like(right_side)
+        # Each diagonal entry also grows by a few times its own rounding error. Otherwise λ would have to exceed the
+        # rounding error of the largest entry, and such a λ would stop the params with much smaller entries from moving.
+        added = damping + 4 * np.finfo(self._matrix.dtype).eps * self.diagonal
+        factor = self._algebra.cholesky(self._matrix, added / self._level**2)
+        solution = np.zeros(len(self.diagonal))
+        latest = self._point
         while True:
-            solution = _refine(factor, damping, solution, right_side)
-            negative_step = solution if self._is_in_params else transposed_product(solution)
-            trial = self._problem.at(self._vector - negative_step)
-            yield trial
-            right_side = transposed_product(trial.residuals) if self._is_in_params else trial.residuals
+            # If the residuals are linear, the target of a correction equals λ times the solution, so it changes nothing.
+            solution += self._algebra.solve(factor, (self._target(latest) - damping * solution) / self._level**2)
+            step = -solution if self._is_in_params else -self._transposed_product(solution)
+            vector = self._bounds.clip(self._point.vector + self._scales * step)
+            if not np.isfinite(vector).all():
+                yield Trial(self._point, math.inf)
+                return
+            latest = self._jacobian.samples.at(vector)
+            yield Trial(latest, math.sqrt(latest.loss(self._weights)))
 
-    def _in_params(self, pieces: Iterator[tuple[Piece, jax.Array]]) -> jax.Array:
+    def _target(self, point: Point) -> np.ndarray:
+        """Return the right side of the system, Jᵀ r or r, for the residuals of a point."""
+        if not self._is_in_params:
+            factors = np.sqrt(self._weights / self._point.counts)
+            return np.concatenate([factor * part for factor, part in zip(factors, point.residuals, strict=True)])
+        jacobian = self._jacobian
+        products = jacobian.gradients if point is self._point else jacobian.products(point.residuals)
+        return self._scales * (self._weights @ products)
+
+    def _transposed_product(self, vector: np.ndarray) -> np.ndarray:
+        products = self._jacobian.products(np.split(vector, self._offsets[1:-1]))
+        return self._scales * (np.sqrt(self._weights * self._point.counts) @ products)
+
+    def _rows(self, piece: Piece) -> Any:
+        return self._jacobian.rows(piece, math.sqrt(self._weights[piece.term]) * self._scales / self._level)
+
+    def _in_params(self) -> Any:
         """Return JᵀJ, which is the sum of `rows.T @ rows` over the pieces."""
-        matrix = jnp.zeros_like(self._vector, shape=(len(self._vector),) * 2)
-        for _, rows in pieces:
-            # Without the wait, asynchronous dispatch could keep many pieces in memory at once.
-            matrix = jax.block_until_ready(_add_gram(matrix, rows))
+        matrix = self._algebra.zeros(len(self._scales))
+        for piece in self._jacobian.pieces:
+            matrix = self._algebra.add_gram(matrix, self._rows(piece))
         return matrix
 
-    def _in_residuals(self, pieces: Iterator[tuple[Piece, jax.Array]]) -> jax.Array:
+    def _in_residuals(self) -> Any:
         """Return J Jᵀ, which has one block for each pair of pieces.
 
         To bound the memory, only one group of pieces is kept at a time. The pieces below that group are recomputed one
         by one, and each is multiplied with every piece of the group.
         """
-        problem = self._problem
-        matrix = jnp.zeros_like(self._vector, shape=(problem.size,) * 2)
-        below = problem.pieces()
-        for group in _groups(pieces):
-            below = below[len(group) :]
-            recomputed = ((piece, problem.rows(self._vector, piece)) for piece in below)
-            for lower, lower_rows in itertools.chain(group, recomputed):
+        matrix = self._algebra.zeros(self._offsets[-1])
+        below = self._jacobian.pieces
+        while below:
+            entries = np.cumsum([(piece.stop - piece.start) * len(self._scales) for piece in below])
+            length = 1 + int(np.searchsorted(entries, ENTRIES_KEPT))
+            group, below = [(piece, self._rows(piece)) for piece in below[:length]], below[length:]
+            for lower, lower_rows in itertools.chain(group, ((piece, self._rows(piece)) for piece in below)):
                 for upper, upper_rows in group:
                     if upper <= lower:
-                        corner = problem.first_row(lower), problem.first_row(upper)
-                        matrix = jax.block_until_ready(_set_block(matrix, lower_rows, upper_rows, corner))
+                        corner = self._offsets[lower.term] + lower.start, self._offsets[upper.term] + upper.start
+                        matrix = self._algebra.set_block(matrix, lower_rows, upper_rows, corner)
             group.clear()  # Free this group's rows before the next group is computed.
         return matrix
-
-
-def _groups(pieces: Iterator[tuple[Piece, jax.Array]]) -> Iterator[list[tuple[Piece, jax.Array]]]:
-    """Collect consecutive pieces into groups. A group is complete when it has `_ENTRIES_KEPT` entries or more."""
-    group = []
-    for piece in pieces:
-        group.append(piece)
-        if sum(rows.size for _, rows in group) >= _ENTRIES_KEPT:
-            yield group
-            group = []
-    if group:
-        yield group
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _add_gram(matrix: jax.Array, rows: jax.Array) -> jax.Array:
-    """Add `rows.T @ rows` to the blocks of `matrix` on and below the diagonal, which saves up to half the work."""
-    block_count = min(math.ceil(len(matrix) / _BLOCK), _MOST_BLOCKS)
-    side = math.ceil(len(matrix) / block_count)
-    blocks = [rows[:, start : start + side] for start in range(0, len(matrix), side)]
-    # XLA's CPU product is faster on a transposed copy. The barrier stops XLA from optimising that copy away.
-    blocks, transposed = jax.lax.optimization_barrier((blocks, [block.T for block in blocks]))
-    for column, row in itertools.combinations_with_replacement(range(len(blocks)), 2):
-        product = jnp.matmul(transposed[row], blocks[column], precision="highest")
-        corner = row * side, column * side
-        old_block = jax.lax.dynamic_slice(matrix, corner, product.shape)
-        matrix = jax.lax.dynamic_update_slice(matrix, old_block + product, corner)
-    return matrix
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _set_block(matrix: jax.Array, lower: jax.Array, upper: jax.Array, corner: tuple[int, int]) -> jax.Array:
-    """Write `lower @ upper.T` into `matrix`, with its top left entry at `corner`."""
-    return jax.lax.dynamic_update_slice(matrix, jnp.matmul(lower, upper.T, precision="highest"), corner)
-
-
-@jax.jit
-def _factor(matrix: jax.Array, damping: float) -> jax.Array:
-    """Return the Cholesky factor of `matrix + λI`. The factor is NaN if rounding has made that matrix indefinite.
-
-    Each diagonal entry is also increased by a few times its own rounding error. Otherwise λ would have to exceed the
-    rounding error of the largest entry, and such a λ would stop the parameters with much smaller entries from moving.
-    """
-    added = damping + 4 * jnp.finfo(matrix.dtype).eps * matrix.diagonal()
-    return jax.lax.linalg.cholesky(matrix + jnp.diag(added), symmetrize_input=False)
-
-
-@jax.jit
-def _refine(factor: jax.Array, damping: float, solution: jax.Array, target: jax.Array) -> jax.Array:
-    """Return `solution + (matrix + λI)⁻¹ (target - λ solution)`, given the Cholesky factor.
-
-    From a zero `solution`, this is the plain step. Later calls get the `target` from the residuals at the latest trial
-    point. If the residuals are linear, that `target` equals `λ solution`, so the correction is zero.
-    """
-    return solution + jax.scipy.linalg.cho_solve((factor, True), target - damping * solution)

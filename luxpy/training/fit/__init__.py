@@ -28,11 +28,11 @@ from luxpy.training.fit.evaluation import Evaluate, Evaluation
 from luxpy.training.fit.host_loop import HostLoop, has_users_callback
 from luxpy.training.fit.identity import Identity
 from luxpy.training.fit.metrics import Metrics
-from luxpy.training.fit.progress import Progress
 from luxpy.training.fit.schedule import NEVER, Schedule
 from luxpy.training.fit.validation import Validation
 from luxpy.training.history import History
 from luxpy.training.objective import as_objective
+from luxpy.training.progress import Progress
 from luxpy.training.step import TrainState, check_run
 
 

@@ -17,10 +17,10 @@ from luxpy.training.fit import divergence
 from luxpy.training.fit.checkpointing import Checkpoint, Standing, ready_to_train
 from luxpy.training.fit.dispatch import Dispatcher, Results
 from luxpy.training.fit.evaluation import Evaluation
-from luxpy.training.fit.progress import Progress
 from luxpy.training.fit.schedule import NEVER, Schedule
 from luxpy.training.fit.step_thread import StepThread
 from luxpy.training.history import History
+from luxpy.training.progress import Progress
 from luxpy.training.step import TrainState
 
 
