@@ -4,7 +4,7 @@ A step's *ratio* is its estimated error divided by the tolerance. A step is acce
 below 1.
 
 Without an `atol`, each entry is measured against its own size. An entry that keeps its sign, such as a concentration,
-has its present size, down to `FLOOR` times its largest size. An entry that changes its sign has its largest size.
+has its present size, down to `DEEPEST` times its largest size. An entry that changes its sign has its largest size.
 """
 
 from typing import Any, NamedTuple
@@ -17,17 +17,18 @@ from luxpy.diffeq.method import Method
 from luxpy.diffeq.solution import Ending
 from luxpy.diffeq.system import shortest_step
 
-FLOOR = 1e-6
+DEEPEST = 1e-15
+FLOOR = 1e-6  # Until an entry has grown to this fraction of its expected size, it is measured against that fraction.
 # An entry that starts at zero is resolved down to this fraction of the largest entry. Without such a limit, the far
 # cells of a discretised PDE would be followed down to the smallest floating-point number.
 NEGLIGIBLE = 1e-24
 # Rounding noise excuses an error of at most this fraction of a real entry. Near a pole it would excuse anything.
 MOST_NOISE = 1e-4
 
-# At a kink, or at a discontinuity that is no switch, even the shortest step that floating point allows may miss the
+# At a kink, or where an entry starts to grow from zero, even the shortest step that floating point allows may miss the
 # tolerance. Such a step is called unresolved. This many in a row are kept, and more while each one halves the error.
 # The solve fails if their errors add up to more than MOST_LOST times the tolerance for an entry's largest size.
-UNRESOLVED_STEPS = 2
+UNRESOLVED_STEPS = 256
 MOST_LOST = 100
 
 
@@ -71,7 +72,8 @@ class Sizes(NamedTuple):
             return method.atol
         # `rtol` also allows for the present size. With a quarter here, a state near 1 is as accurate as with atol=1e-6.
         own_size = jnp.where(self.changes_sign, self.largest, present / 4)
-        size = own_size + FLOOR * jnp.maximum(self.expected, self.largest)
+        floor = FLOOR * self.expected
+        size = own_size + jnp.where(self.largest < floor, floor, DEEPEST * self.largest)
         return method.size_tolerance * size + jnp.finfo(size.dtype).tiny
 
     def verdict(self) -> tuple[jax.Array, jax.Array]:
@@ -121,6 +123,17 @@ def next_length(ratio: jax.Array, length: jax.Array, order: Any) -> jax.Array:
     return length * jnp.where(ratio < 1, jnp.clip(factor, 1, 10), jnp.clip(factor, 0.2, 0.9))
 
 
+class Trial(NamedTuple):
+    """A step from `z0` at `t0` to `z1` at `t1`, its estimated error, and whether it has crossed a pole of the field."""
+
+    t0: jax.Array
+    t1: jax.Array
+    z0: jax.Array
+    z1: jax.Array
+    error: jax.Array
+    crosses_pole: jax.Array
+
+
 class Control(NamedTuple):
     """The state of error control, which it carries from step to step.
 
@@ -148,14 +161,14 @@ class Control(NamedTuple):
         return cls(wanted, zero, zero, jnp.full_like(wanted, jnp.inf), jnp.zeros_like(sizes.largest), sizes, gauge)
 
     def judge(
-        self, method: Method, span: tuple[Any, Any], z0: Any, z1: Any, error: Any, order: Any, whole: jax.Array
+        self, method: Method, trial: Trial, order: Any, whole: jax.Array
     ) -> tuple[jax.Array, jax.Array, "Control"]:
-        """Judge the step from `z0` to `z1` over `span`, in a solve that lasts for the time `whole`.
+        """Judge a step in a solve that lasts for the time `whole`.
 
         Returns:
             Whether the step may be kept, why the solve fails or else `Ending.END`, and the control after the step.
         """
-        t0, t1 = span
+        t0, t1, z0, z1, error, crosses_pole = trial
         length = t1 - t0
         size = self.lost.size
         y0, y1 = z0[:size], z1[:size]
@@ -172,6 +185,7 @@ class Control(NamedTuple):
 
         # A step that cannot be shortened is either kept as unresolved or ends the solve.
         is_shortest = length <= 1.5 * shortest_step(t0)
+        ratio = jnp.where(crosses_pole & ~is_shortest, jnp.maximum(ratio, 2.0**order), ratio)
         may_be_unresolved = (ratio < jnp.inf) & ((self.unresolved < UNRESOLVED_STEPS) | (ratio < self.ratio / 2))
         is_kept = (ratio < 1) | (is_shortest & may_be_unresolved)
         ending = jnp.where(is_shortest & ~is_kept, Ending.STEP_TOO_SHORT, Ending.END)

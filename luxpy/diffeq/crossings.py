@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from luxpy.diffeq.search import search
 from luxpy.diffeq.solution import Ending
-from luxpy.diffeq.system import System, shortest_step
+from luxpy.diffeq.system import System, just_after, shortest_step
 from luxpy.diffeq.traced import TracedField
 
 NEAR_THE_END = 0.01  # a step is cut at a change that lies within this fraction of its length from its end
@@ -73,8 +73,9 @@ class Watch(NamedTuple):
         """
         t0, t1 = span
         found = search(system, event, state_at, span, self.mode, self.sign, self.stride)
-        at = found.first_changed
-        is_found = at < jnp.inf
+        is_found = found.first_changed < jnp.inf
+        # The switches are read just after each time. The new mode starts only there, as its formula may be 0/0 before.
+        at = jnp.where(is_found & ~found.is_event, just_after(found.first_changed), found.first_changed)
         is_cut = is_found & (t1 - at <= jnp.maximum(NEAR_THE_END * (t1 - t0), 2 * shortest_step(t1)))
         is_kept = (t1 > t0) & (is_cut | ~is_found)
 

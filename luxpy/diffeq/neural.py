@@ -21,7 +21,7 @@ from luxpy.diffeq.batches import fill_padding, solve_batch
 from luxpy.diffeq.field import Field, check_like_state, check_order_of_parameters, widest_dtype, working_dtype
 from luxpy.diffeq.method import TOLERANCE, Method
 from luxpy.diffeq.problem import as_state, solve_checked
-from luxpy.diffeq.times import check_span, check_times, time_dtypes
+from luxpy.diffeq.times import INSTANT_RESOLUTION, check_resolution, check_span, check_times, time_dtypes
 from luxpy.layers.basic import Child, as_layer
 
 
@@ -124,6 +124,8 @@ class NeuralODE(Layer):
 
         dtype = widest_dtype(field_of(args), u0, time_dtypes(self.tspan, saveat))
         times = check_times(self.tspan, saveat, working_dtype(dtype), self.tstops)
+        if saveat is not self.saveat:  # A layer's input has been rounded to JAX's dtype already.
+            check_resolution(times, working_dtype(dtype), INSTANT_RESOLUTION)
         is_batched = u0.ndim > 1
         if np.ndim(times.ts) > 1 and (not is_batched or times.ts.shape[:-1] != u0.shape[:1]):
             raise ShapeError(

@@ -200,7 +200,10 @@ def solve_checked(field: Field, u0: Tree, times: Times, method: Method, dtype: n
     reads_time = any(function.reads_time for function in (functions.field, functions.event) if function)
     jump_reads_time = functions.jump is not None and functions.jump.reads_time
     given = times
-    times = from_origin(times, time_dtype, reads_time=reads_time, jump_reads_time=jump_reads_time)
+    has_switches = functions.field.reads_time and functions.field.mode_size > 0
+    times = from_origin(
+        times, time_dtype, reads_time=reads_time, has_switches=has_switches, jump_reads_time=jump_reads_time
+    )
     check_step("dt", method.dt, times, time_dtype)
     check_step("dtmax", method.dtmax, times, time_dtype)
     has_traced_times = not all(map(is_concrete, jax.tree.leaves(times)))

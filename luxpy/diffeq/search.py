@@ -1,8 +1,9 @@
 """The search for the first time in a step at which a switch or the event function changes.
 
 The search goes along the step's interpolant, and reads the margins and their slopes. It takes shorter strides where a
-margin bends so much that it might dip below zero and return unseen. Once it has seen a change, it narrows the change
-down to neighbouring floating-point times, by Newton's method and by bisection in turn.
+margin bends so much that it might dip below zero and return unseen, and around each turn (`program/landmarks.py`). Once
+it has seen a change, it narrows the change down to neighbouring floating-point times, by Newton's method and by
+bisection in turn.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from luxpy.diffeq.system import System, just_after
 from luxpy.diffeq.traced import TracedField
 
 LEAST_STRIDES = 2  # in each step
+AROUND_A_TURN = 2**-12  # a stride across a turn is at most this fraction of the step
 
 
 class _Probe(NamedTuple):
@@ -25,12 +27,14 @@ class _Probe(NamedTuple):
         results: The result of each switch, and the sign of the event function.
         values: The margin of each switch, and the value of the event function.
         slopes: The derivatives of `values` along the solution.
+        turns: For each turn, whether it is positive.
     """
 
     t: jax.Array
     results: jax.Array
     values: jax.Array
     slopes: jax.Array
+    turns: jax.Array
 
 
 class Finding(NamedTuple):
@@ -86,7 +90,10 @@ def search(
             return jnp.append(values, value), jnp.append(results, jnp.sign(value))
 
         values, slopes, results = jax.jvp(read, (t,), (jnp.ones_like(t),), has_aux=True)
-        return _Probe(t, results, values, slopes)
+        y, time = state_at(t), system.users_time(just_after(t))
+        turns = [system.f.signs_of_turns(y, time) if size else jnp.zeros(0, bool)]
+        turns += [] if event is None else [event.signs_of_turns(y, time, is_event=True)]
+        return _Probe(t, results, values, slopes, jnp.concatenate(turns))
 
     def resolution(t: jax.Array) -> jax.Array:
         return jnp.maximum(just_after(t) - t, jnp.finfo(t.dtype).eps / 4 * (t1 - t0))
@@ -109,7 +116,8 @@ def search(
         is_passing = (high.values == 0) & (abs(high.slopes) > 0)
         has_changed = (high.results != held) & (abs(signs) > 0) & ~is_passing & (probes > 0)
         bend = _bend(low, high, signs)
-        is_unclear = (bend > 1) & (t > least) & (probes > 0)
+        passes_turn = (high.turns != low.turns).any() & (t - low.t > AROUND_A_TURN * (t1 - t0))
+        is_unclear = ((bend > 1) | passes_turn) & (t > least) & (probes > 0)
         is_change = has_changed.any()
         is_clear = ~is_change & ~is_unclear
 
@@ -130,9 +138,9 @@ def search(
         return _Walk(found, jax.tree.map(lambda new, old: jnp.where(is_clear, new, old), high, low), probes + 1)
 
     nothing = jnp.zeros(size, bool)
-    zeros = jnp.zeros(size + (event is not None), t0.dtype)
+    no_probe = jax.tree.map(jnp.zeros_like, jax.eval_shape(probe, t0))._replace(t=t0)
     start = Finding(t0, jnp.full_like(t0, jnp.inf), nothing, jnp.bool_(False), sign, nothing, stride)
-    return jax.lax.while_loop(goes_on, advance, _Walk(start, _Probe(t0, zeros, zeros, zeros), jnp.int32(0))).found
+    return jax.lax.while_loop(goes_on, advance, _Walk(start, no_probe, jnp.int32(0))).found
 
 
 def _next_time(walk: _Walk, signs: jax.Array) -> jax.Array:

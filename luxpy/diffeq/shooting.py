@@ -14,8 +14,9 @@ from luxpy.core.checks.values import poison
 from luxpy.core.errors import ArgumentError, ShapeError, naming
 from luxpy.core.inputs import as_host_array
 from luxpy.core.trees import Tree
+from luxpy.diffeq.field import Field, widest_dtype
 from luxpy.diffeq.problem import check_index, solve
-from luxpy.diffeq.times import check_times, from_origin
+from luxpy.diffeq.times import INSTANT_RESOLUTION, check_resolution, check_times, is_far
 from luxpy.kernels.ranges import abs_squared
 
 
@@ -88,9 +89,6 @@ def multiple_shooting(
     if is_concrete(continuity):
         continuity = check_number("continuity", continuity, "[0, inf)")
     checked = check_times((times[0], times[-1]), times, jnp.result_type(float), stops)
-    from_origin(
-        checked, jnp.result_type(float), reads_time=True, jump_reads_time=False
-    )  # the segments' times are traced
 
     last = len(times) - 1
     first_points = np.arange(0, last, length)
@@ -103,6 +101,12 @@ def multiple_shooting(
             f"expects `starts` of shape {(len(starts), *data.shape[1:])}, or `save_idxs` that select shape "
             f"{data.shape[1:]} from each of them, but got {starts.shape}. Pass an array like data[:-1:{length}]."
         )
+    # The segments' times are traced, so `solve` cannot count them from the start itself.
+    if is_far(checked) and is_concrete(times) and not _reads_time(f, starts[0], p, options):
+        times, stops = times - checked.t0, None if checked.stops is None else checked.stops - checked.t0
+    else:
+        check_resolution(checked, jnp.result_type(float), INSTANT_RESOLUTION)
+
     # Row k holds the indices of the times of segment k. A short last segment is padded by repeating its last index.
     offsets = np.arange(min(length, last) + 1)
     points = np.minimum(first_points[:, None] + offsets, last)
@@ -122,6 +126,13 @@ def multiple_shooting(
     data_loss = abs_squared(errors).sum() / is_measured.sum().astype(errors.real.dtype)
     gaps = paths[:-1, -1] - starts[1:]
     return data_loss + continuity * _mean_square(gaps), prediction
+
+
+def _reads_time(f: Callable[..., Any], u0: jax.Array, p: Tree, options: dict[str, Any]) -> bool:
+    """Tell whether the field or the event function reads the time."""
+    field = Field.of(f, p, options.get("args") or {}, event=options.get("event"))
+    functions = field.traced(u0, widest_dtype(field, u0, []))
+    return any(function.reads_time for function in functions if function)
 
 
 def _checked_starts(starts: Any, data: jax.Array, first_points: np.ndarray, measured: Any) -> jax.Array:

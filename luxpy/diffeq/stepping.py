@@ -16,7 +16,7 @@ from equinox.internal import unvmap_any
 from luxpy.core.trees import Tree
 from luxpy.diffeq.accuracy import Gauge
 from luxpy.diffeq.checkpoints import Log, Record
-from luxpy.diffeq.control import Control, Sizes, first_length
+from luxpy.diffeq.control import Control, Sizes, Trial, first_length
 from luxpy.diffeq.crossings import Watch
 from luxpy.diffeq.derivatives import constant, if_any, in_loop
 from luxpy.diffeq.method import Method
@@ -31,6 +31,7 @@ from luxpy.diffeq.transitions import Crossing, through_crossing, through_stop
 # AFFORDABLE_STEPS steps of its size still to come.
 STIFF_STEPS = 25
 AFFORDABLE_STEPS = 1000
+FIRST_AFTER_SWITCH = 1e-3  # the fraction of `dtmax` to start with after a switch, if `dtmax` was limiting the steps
 FREE_STEPS = 32  # this many steps before each stop or switch do not count towards `max_steps`
 # The rounding noise of the field is estimated again after this many steps. A rejected step counts as four.
 STEPS_PER_ESTIMATE = 16
@@ -221,7 +222,11 @@ class _Loop:
             z = extended(
                 functools.partial(through_crossing, crossing=crossing, is_linear=self.is_linear), self.system, z
             )
-        return at._replace(y=z, watch=watch, ending=jnp.where(watch.chatters, Ending.CHATTERING, at.ending))
+        wanted, longest = at.control.wanted, self.problem.limits.longest
+        if longest is not None:  # Error control has seen nothing so far, but the switch may start a short pulse.
+            wanted = jnp.where(wanted >= longest, FIRST_AFTER_SWITCH * longest, wanted)
+        ending = jnp.where(watch.chatters, Ending.CHATTERING, at.ending)
+        return at._replace(y=z, watch=watch, ending=ending, control=at.control._replace(wanted=wanted))
 
     def _stop(self, at: _Position) -> _Position:
         before = self._state(at.y)
@@ -337,7 +342,10 @@ class _Loop:
         z0, z1, error = constant((at.y, at.y + step.change, step.error))
         if self.method.dt is None:
             whole = self.problem.end - self.problem.start
-            return at.control.judge(self.method, (at.t, t1), z0, z1, error, self.solver.order, whole)
+            time = self.base.users_time(t1)
+            before, after = (self.base.f.signs_of_divisors(self._state(z), time) for z in (z0, z1))
+            trial = Trial(at.t, t1, z0, z1, error, crosses_pole=(before != after).any())
+            return at.control.judge(self.method, trial, self.solver.order, whole)
         is_finite = jnp.isfinite(z1).all()
         failure = Ending.SOLVER if is_implicit(self.method) else Ending.NOT_FINITE
         sizes = at.control.sizes.after(self._state(z0), self._state(z1))

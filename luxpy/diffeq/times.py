@@ -16,10 +16,12 @@ from luxpy.core.inputs import as_host_array
 from luxpy.core.padded import Padded
 from luxpy.core.trees import describe
 
-# A dtype resolves a span that is this many times as long as the rounding error of its times, and the interval between
-# two stops that is this many times as long.
+# A dtype resolves a span that is this many times as long as the rounding error of its times. It takes more if single
+# times within the span matter, as those of a pulse do, and less for the interval between two stops.
 SPAN_RESOLUTION = 4000
+INSTANT_RESOLUTION = 30_000
 STOP_RESOLUTION = 100
+_SHIFT_TIMES = f"Shift the times so that the span starts at 0, or pass float64 values and {ENABLE_X64}."
 
 
 class Times(NamedTuple):
@@ -110,35 +112,54 @@ def _rounding_error(t0: Any, t1: Any, dtype: Any, given_dtypes: list[Any]) -> An
         return 2 * xp.maximum(as_given, float(jnp.finfo(dtype).eps) * xp.minimum(largest, 2 * span))
 
 
-def from_origin(times: Times, dtype: Any, *, reads_time: bool, jump_reads_time: bool) -> Times:
+def is_far(times: Times) -> bool:
+    """Tell whether the span is known, and further from zero than it is long."""
+    if not (is_concrete(times.t0) and is_concrete(times.t1)):
+        return False
+    return abs(float(times.t0)) > abs(float(times.t1) - float(times.t0))
+
+
+def check_resolution(times: Times, dtype: Any, least: int) -> None:
+    """Raise if a span that is far from zero is shorter than `least` times the rounding error of its times."""
+    if is_far(times):
+        t0, t1 = float(times.t0), float(times.t1)
+        if 0 < abs(t1 - t0) < least * float(jnp.finfo(dtype).eps) * max(abs(t0), abs(t1)):
+            raise ArgumentError(
+                f"expects a span whose times {jnp.dtype(dtype)} can tell apart, but got ({t0}, {t1}). {_SHIFT_TIMES}"
+            )
+
+
+def from_origin(times: Times, dtype: Any, *, reads_time: bool, has_switches: bool, jump_reads_time: bool) -> Times:
     """Count known times that are far from zero from the start of the span, so that `dtype` keeps their resolution.
 
     Raise if `dtype` cannot resolve times that are traced, or that the user's functions receive.
     """
-    if not (is_concrete(times.t0) and is_concrete(times.t1)):
-        return times
-    t0, t1 = float(times.t0), float(times.t1)
-    if abs(t0) <= abs(t1 - t0):
-        return times
-
     are_known = all(map(is_concrete, jax.tree.leaves(times)))
-    rounding = float(jnp.finfo(dtype).eps) * max(abs(t0), abs(t1))
-    fix = f"Shift the times so that the span starts at 0, or pass float64 values and {ENABLE_X64}."
-    if (reads_time or not are_known) and 0 < abs(t1 - t0) < SPAN_RESOLUTION * rounding:
-        raise ArgumentError(
-            f"expects a span whose times {jnp.dtype(dtype)} can tell apart, but got ({t0}, {t1}). {fix}"
-        )
+    if reads_time or not are_known:
+        check_resolution(times, dtype, INSTANT_RESOLUTION if has_switches or not are_known else SPAN_RESOLUTION)
     if not are_known:
         return times
     if times.stops is not None and (reads_time or jump_reads_time):
-        gaps = np.diff(np.unique(times.stops))
-        if (gaps < STOP_RESOLUTION * rounding).any() and abs(t0) > STOP_RESOLUTION * abs(t1 - t0):
-            raise ArgumentError(
-                f"expects `tstops` that {jnp.dtype(dtype)} can tell apart, because `f` or `jump` reads the time, but "
-                f"two stops near {t0} are only {gaps.min():g} apart. {fix}"
-            )
+        _check_stops(times, dtype, jump_reads_time=jump_reads_time)
+    if not is_far(times):
+        return times
+    t0 = float(times.t0)
     start, end, ts, stops = jax.tree.map(lambda t: t - t0, (times.t0, times.t1, times.ts, times.stops))
     return times._replace(t0=start, t1=end, ts=ts, stops=stops, origin=times.t0)
+
+
+def _check_stops(times: Times, dtype: Any, *, jump_reads_time: bool) -> None:
+    """Raise if the user's functions could not tell two stops apart."""
+    t0, t1, stops = float(times.t0), float(times.t1), np.unique(times.stops)
+    gaps = np.diff(stops)
+    rounding = float(jnp.finfo(dtype).eps) * max(abs(t0), abs(t1))
+    are_blurred = abs(t0) > STOP_RESOLUTION * abs(t1 - t0) and (gaps < STOP_RESOLUTION * rounding).any()
+    are_merged = jump_reads_time and len(np.unique(stops.astype(jnp.result_type(float)))) < len(stops)
+    if are_blurred or are_merged:
+        raise ArgumentError(
+            f"expects `tstops` that {jnp.dtype(dtype)} can tell apart, because `f` or `jump` reads the time, but "
+            f"two stops near {stops[gaps.argmin()]} are only {gaps.min():g} apart. {_SHIFT_TIMES}"
+        )
 
 
 def _is_finite(t: Any) -> Any:

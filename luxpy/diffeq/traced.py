@@ -21,6 +21,7 @@ from luxpy.backend.programs import Code, Program, trace
 from luxpy.core.trees import Tree
 from luxpy.diffeq.derivatives import by_jacobian
 from luxpy.diffeq.program.block import Block
+from luxpy.diffeq.program.landmarks import divisors, signs_of, turns
 from luxpy.diffeq.program.noise import magnitudes
 from luxpy.diffeq.program.switches import Interpreter, Reading, has_root, mark_switches, mode_size, switches_alone
 
@@ -80,6 +81,15 @@ class TracedField:
         free = jnp.full(self.mode_size, jnp.nan, y.dtype)
         return _PARTLY_HELD.run(_block_of(self.code), [*self.arrays, y, t], free)[0][0]
 
+    def signs_of_turns(self, y: jax.Array, t: jax.Array, *, is_event: bool = False) -> jax.Array:
+        """Return the signs of the turns that lead to an event function's value, or else to a field's switches."""
+        block = _block_of(self.code) if is_event else switches_alone(_block_of(self.code))
+        return signs_of(turns(block, [*self.arrays, y, t], has_comparisons=is_event))
+
+    def signs_of_divisors(self, y: jax.Array, t: jax.Array) -> jax.Array:
+        """Return the signs of the divisors whose poles no step may cross."""
+        return signs_of(divisors(_block_of(self.code), [*self.arrays, y, t]))
+
     def rounding_errors(self, y: jax.Array, t: jax.Array) -> jax.Array:
         """Return the typical rounding error of each entry of the result."""
         (magnitude,) = magnitudes(_block_of(self.code), [*self.arrays, y, t])
@@ -109,6 +119,7 @@ def _call(inputs: Tree) -> tuple[jax.Array, None]:
 @functools.lru_cache(maxsize=32)
 def _block_of(code: Code) -> Block:
     block = Block.of(code.jaxpr)
+    block.inputs[-2].reads_state = True
     mark_switches(block, [False] * (len(block.inputs) - 2) + [True, True])
     return block
 

@@ -149,3 +149,65 @@ def test_the_gradient_of_a_long_record_of_doses(x64):
         return (np.arange(days, 0, -1) * jnp.exp(-rate * (np.arange(days) + 0.5))).sum()
 
     assert_close(jax.value_and_grad(total)(0.3), jax.value_and_grad(exact)(0.3), 1e-5)
+
+
+def test_a_state_grows_back_after_a_deep_decline():
+    solution = solve(lambda u, p, t: jnp.where(t < 40, -u, u), 1e9, (0, 80), solver="tsit5")
+    assert solution.u[0] == pytest.approx(1e9, rel=1e-3)
+
+
+def test_no_step_crosses_the_pole_of_a_saturating_rate():
+    def monod(u, half, t):
+        uptake = u[1] * u[0] / (half + u[0])
+        return [-uptake, uptake / 2]
+
+    assert_close(solve(monod, [20.0, 0.1], (0, 24), 1e-4).u[0], np.array([0, 10.1], "f"), 1e-4)
+
+
+def test_a_state_at_rest_is_switched_on_late():
+    def chain(u, start, t):
+        return [jnp.maximum(t - start, 0) - u[0], u[0] - u[1], u[1] - u[2]]
+
+    early, late = (solve(chain, np.zeros(3), (0, start + 10), start, solver="tsit5").u for start in (1.0, 500.0))
+    assert_close(late, early, 1e-4)
+
+
+def test_a_hill_term_with_the_state_as_divisor_has_the_usual_gradient():
+    def gradient(hill):
+        def effect(p):
+            return solve(lambda u, p, t: [1 - u[0], hill(u[0], *p)], [0.0, 0.0], (0, 2), p, solver="tsit5").u[0, 1]
+
+        return jax.grad(effect)(jnp.array([0.5, 0.7]))
+
+    usual = gradient(lambda u, half, n: u**n / (u**n + half**n))
+    assert_close(gradient(lambda u, half, n: 1 / (1 + (half / u) ** n)), usual, 1e-3)
+
+
+JULIAN = 2460000.0
+
+
+def with_times_as_input():
+    model = NeuralODE(lux.Dense(1, 1), (JULIAN, JULIAN + 1500))
+    return model((np.ones(1), JULIAN + np.array([0.1, 0.6])), *lux.setup(0, model))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        with_times_as_input,
+        lambda: solve(lambda u, p, t: 1.0 * ((t > 2020.5) & (t < 2020.5001)), 0.0, (2020, 2022)),
+        lambda: solve(lambda u, p, t: u, 0.0, (0, 4e7), tstops=[3e7, 3e7 + 0.1], jump=lambda u, p, t: u + (t == 3e7)),
+    ],
+)
+def test_instants_that_float32_would_merge_are_refused(call):
+    with pytest.raises(lux.ArgumentError, match="float32 can tell apart"):
+        call()
+
+
+def test_multiple_shooting_keeps_the_resolution_of_julian_dates():
+    offsets = np.linspace(0, 2, 21)
+    options = {"segment_length": 4, "solver": "tsit5"}
+    _, prediction = lux.diffeq.multiple_shooting(
+        lambda u, p, t: -u, np.exp(-offsets), JULIAN + offsets, None, **options
+    )
+    assert_close(prediction, np.exp(-offsets).astype("f"), 1e-5)

@@ -54,6 +54,9 @@ def test_a_field_that_is_proven_continuous_has_no_switch(f):
         lambda y, t: (y > 0).sum() * y,
         lambda y, t: jnp.sign(y) * jnp.cos(y),
         lambda y, t: jnp.where(y > 1, y**2, y + 1),
+        lambda y, t: jnp.where(y > 0, y / abs(y), 0),
+        lambda y, t: jnp.where(y > 0, y * (1 / jnp.sinh(y)), 0),
+        lambda y, t: jnp.where(t > 1, t - 1, 0) + y,
     ],
 )
 def test_a_field_that_may_jump_has_a_switch(f):
@@ -211,3 +214,42 @@ def test_a_neural_ode_finds_a_pulse_of_each_sample():
     model, starts = lux.diffeq.NeuralODE(lambda u: -u, (0, 3), known=known), np.array([0.5, 1.0, 2.2])
     want = 100 * (np.exp(0.01) - 1) * np.exp(starts - 3)
     assert_close(lux.predict(model, (np.zeros((3, 1)), None, starts), {}, {})[:, 0], want, 1e-4)
+
+
+DOSES = np.array([3, 7.3, 8, 8.6, 20])
+HIDDEN_PULSES = {
+    "continuous at its start": (lambda t: jnp.where(t > 7, (t - 7) * jnp.exp((7 - t) / 0.002) / 0.002**2, 0), 1),
+    "triangle": (lambda t: jnp.where(abs(t - 7.3) < 0.05, 400 * (0.05 - abs(t - 7.3)), 0), 1),
+    "threshold on a bell": (lambda t: 1.0 * (jnp.exp(-(((t - 7.3) / 0.1) ** 2)) > 0.5), 0.2 * np.log(2) ** 0.5),
+    "nearest dose": (lambda t: 10.0 * (abs(t - DOSES).min() < 0.05), 5),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_PULSES)
+def test_a_pulse_that_the_ends_of_a_step_do_not_show(name):
+    rate, area = HIDDEN_PULSES[name]
+    assert_close(solve(lambda u, p, t: rate(t), 1.0, (0, 24), solver="tsit5").u[0], np.float32(1 + area), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [lambda u, p, t: jnp.minimum(1, abs(u - 37) - 1), lambda u, p, t: jnp.where((t > 36) & (t < 37), -1.0, 1.0)],
+    ids=["minimum", "comparisons"],
+)
+def test_an_event_whose_function_is_flat_around_it(event):
+    solution = solve(lambda u, p, t: 1.0, 0.0, (0, 100), event=event, solver="tsit5")
+    assert (solution.reason, float(solution.t[0])) == ("event", pytest.approx(36))
+
+
+@pytest.mark.parametrize(
+    ("rate", "slope"),
+    [
+        (lambda s: jnp.copysign(1.0, s), -2),
+        (lambda s: jnp.where(jnp.maximum(s, 0) == 0, 0.0, 1.0), -1),
+        (lambda s: jnp.where(s > 0, -jnp.expm1(-s) / s, 0), np.expm1(-2) / 2),
+    ],
+    ids=["copysign", "equality", "zero over zero"],
+)
+def test_the_gradient_by_a_lag_in_other_spellings(rate, slope):
+    gradient = jax.grad(lambda lag: solve(lambda u, p, t: rate(t - p), 1.0, (0, 3), lag, solver="tsit5").u[0])(1.0)
+    assert gradient == pytest.approx(slope, rel=1e-3)

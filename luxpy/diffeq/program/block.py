@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
@@ -22,11 +23,13 @@ class Value:
         aval: Its shape and dtype.
         constant: The array itself, if it is part of the program, and otherwise None.
         varies: Whether it is floating, and changes continuously with the state or the time.
+        reads_state: Whether it may depend on the state.
     """
 
     aval: Any
     constant: Any = None
     varies: bool = False
+    reads_state: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,6 +42,7 @@ class Operation:
         outputs: The values that it computes.
         bodies: The body of a `scan`, or the branches of a `cond`. Any other nested program is left as it is.
         is_switch: Whether the solver watches its result, which jumps where its input passes a threshold.
+        may_be_singular: Whether it is a root, a power or the quotient under one, whose slope can be infinite at zero.
     """
 
     eqn: JaxprEqn
@@ -46,6 +50,7 @@ class Operation:
     outputs: list[Value]
     bodies: list["Block"]
     is_switch: bool = False
+    may_be_singular: bool = False
 
     @property
     def name(self) -> str:
@@ -100,7 +105,15 @@ def _called_by(eqn: JaxprEqn) -> Any:
     name = eqn.primitive.name
     if name == "call_hi_primitive" and not any(is_inexact(var.aval) for var in eqn.outvars):
         return trace_body(eqn)  # newer versions of JAX write `searchsorted` so
+    if name == "jit" and eqn.params["name"] == "signbit" and is_inexact(eqn.invars[0].aval):
+        return jax.make_jaxpr(_sign_bit)(eqn.invars[0].aval)
     return eqn.params[_CALLS[name]] if name in _CALLS else None
+
+
+def _sign_bit(x: jax.Array) -> jax.Array:
+    """Return `jnp.signbit(x)`, which `copysign` calls, as a comparison that the solver can watch."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+    return (x < 0) | ((x == 0) & (bits < 0))
 
 
 def _bodies_of(eqn: JaxprEqn) -> Sequence[Any]:

@@ -80,6 +80,7 @@ class _Terms:
 
     def __init__(self) -> None:
         self._names: dict[Hashable, str] = {}
+        self._steady: set[Hashable] = set()  # the terms that depend on no varying input
 
     def _named(self, *parts: Hashable) -> str:
         return self._names.setdefault(parts, f"term {len(self._names)}")
@@ -96,6 +97,7 @@ class _Terms:
                 terms[value] = float(np.asarray(constant).item()) if is_number else self._named(value)
             return terms[value]
 
+        steady = {value for value in block.inputs if not value.varies}
         for operation in block.operations:
             inputs = list(map(term, operation.inputs))
             for position, output in enumerate(operation.outputs):
@@ -105,8 +107,11 @@ class _Terms:
                     terms[output] = self._named(operation.name, repr(operation.eqn.params), position, *inputs)
                 else:
                     term(output)
+            if steady.issuperset(value for value in operation.inputs if value.constant is None):
+                steady.update(operation.outputs)
         for output in block.outputs:
             term(output)
+        self._steady = {terms[value] for value in terms if value in steady or value.constant is not None}
         return terms
 
     def of(self, operation: Operation, inputs: list[Any], side: int) -> Hashable:
@@ -127,7 +132,11 @@ class _Terms:
                 number = np.power(first, exponent) if name == "integer_pow" else _ELEMENTWISE[name](*inputs)
             if not np.isnan(number):
                 return float(number)
-        if (name == "mul" and 0 in inputs) or (name == "div" and first == 0) or (name == "sub" and first == inputs[1]):
+        # A factor that varies may be infinite at the threshold, and a divisor that varies may be zero there.
+        is_regular = all(term in self._steady or (isinstance(term, float) and math.isfinite(term)) for term in inputs)
+        if is_regular and ((name == "mul" and 0 in inputs) or (name == "div" and first == 0 and inputs[1] != 0)):
+            return 0.0
+        if name == "sub" and first == inputs[1]:
             return 0.0
         if name in ("add", "mul") and (name == "mul") in inputs:  # adding 0, or multiplying by 1
             return inputs[1] if first == (name == "mul") else first

@@ -4,8 +4,9 @@ A *switch* is a comparison, `sign`, rounding, remainder or `argmax` whose input 
 results of all switches form one vector, the *mode*. The field is smooth as long as the mode is held fixed. A switch's
 *margin* is its distance from the threshold at which its result would change, and is negative beyond that threshold.
 
-A switch is left alone if the field is proven continuous across it. So is everything inside a `while_loop`, a callback
-or a function with its own derivative rule.
+A switch of the state is left alone if the field is proven continuous across it. One of the time alone never is, since
+it may start a pulse. Everything inside a `while_loop`, a callback or a function with its own derivative rule is left
+alone too.
 """
 
 import dataclasses
@@ -27,13 +28,18 @@ def mark_switches(block: Block, varies: Sequence[bool]) -> None:
     """Mark the varying values and the switches of a block, given which of its inputs vary."""
     for value, does_vary in zip(block.inputs, varies, strict=True):
         value.varies = does_vary
+    makers = {value: operation for operation in block.operations for value in operation.outputs}
     for operation in block.operations:
+        reads_state = any(value.reads_state for value in operation.inputs)
+        for value in [*operation.outputs, *(value for body in operation.bodies for value in body.inputs)]:
+            value.reads_state = reads_state
         given = [value.varies for value in operation.inputs]
         if not any(given):
             continue
-        operation.is_switch = _can_jump(operation) and not (
-            operation.name in (*COMPARISONS, "sign") and is_continuous(block, operation)
-        )
+        sources = [makers[value] for value in operation.inputs if value in makers and value.varies]
+        may_be_exempt = reads_state and operation.name in (*COMPARISONS, "sign")
+        operation.is_switch = _can_jump(operation, sources) and not (may_be_exempt and is_continuous(block, operation))
+        _mark_singular(operation, sources)
         if operation.name == "scan":
             results = _mark_scan(operation, given)
         elif operation.bodies:
@@ -60,7 +66,20 @@ def _mark_scan(scan: Operation, varies: list[bool]) -> list[bool]:
         varies[start:end] = carry
 
 
-def _can_jump(operation: Operation) -> bool:
+def _mark_singular(operation: Operation, sources: list[Operation]) -> None:
+    """Mark a root or a power of a number that varies, and the quotient in `(K / u)**n`."""
+    if operation.name in (*_ROOTS, "integer_pow") and operation.inputs[0].varies and operation.is_real_and_varies:
+        operation.may_be_singular = operation.name in _ROOTS
+        source = sources[0] if sources and operation.inputs[0] in sources[0].outputs else None
+        if source and source.name == "div" and source.inputs[1].varies:
+            operation.may_be_singular = source.may_be_singular = True
+
+
+def _can_jump(operation: Operation, sources: list[Operation]) -> bool:
+    """Tell whether an operation's result can jump. `sources` are the operations that make its varying inputs."""
+    if operation.name in ("eq", "ne"):  # Two numbers are equal for longer than an instant only if one is clipped.
+        is_clipped = any(source.name in ("max", "min", "clamp") for source in sources)
+        return is_clipped and len(set(operation.inputs)) == 2 and operation.is_real_and_varies
     if operation.name == "convert_element_type":
         return operation.is_real_and_varies and jnp.issubdtype(operation.outputs[0].aval.dtype, jnp.integer)
     names = (*COMPARISONS, "sign", "floor", "ceil", "round", "rem", "argmax", "argmin")
@@ -80,8 +99,7 @@ def has_root(part: Block | Operation) -> bool:
     """Tell whether a block or an operation takes a root or a power of a number that varies."""
     if isinstance(part, Block):
         return any(map(has_root, part.operations))
-    is_root = part.name in _ROOTS and part.inputs[0].varies and part.is_real_and_varies
-    return is_root or any(map(has_root, part.bodies))
+    return part.may_be_singular or any(map(has_root, part.bodies))
 
 
 class Reading(NamedTuple):
@@ -127,7 +145,7 @@ class Interpreter:
 
     def _plain(self, operation: Operation, inputs: list[Any]) -> Sequence[Any]:
         if has_root(operation):
-            return [_root(operation, *inputs)]
+            return [_root(operation, inputs)]
         if not self.is_probe or has_forward_mode(operation):
             return bind(operation.eqn, inputs)
         if operation.name == "custom_vjp_call":
@@ -198,6 +216,8 @@ def _margin(switch: Operation, inputs: list[Any], held: jax.Array) -> jax.Array:
     name, x = switch.name, inputs[0]
     if name in COMPARISONS:
         return jnp.where(held == 1, 1, -1) * COMPARISONS[name] * (x - inputs[1])
+    if name in ("eq", "ne"):
+        return jnp.where(held == (name == "eq"), -1, 1) * abs(x - inputs[1])
     if name == "sign":
         return jnp.where(held == 0, -abs(x), held * x)
     if name in ("argmax", "argmin"):
@@ -213,14 +233,15 @@ def _margin(switch: Operation, inputs: list[Any], held: jax.Array) -> jax.Array:
     return jnp.minimum(x - (held - below), (held + above) - x)
 
 
-def _root(operation: Operation, base: Any, *exponent: Any) -> jax.Array:
-    """Compute a root or a power, with the derivative 0 where it would be infinite or NaN.
+def _root(operation: Operation, inputs: list[Any]) -> jax.Array:
+    """Compute a root, a power or a quotient, with the derivative 0 where it would be infinite or NaN.
 
     Such a derivative is multiplied by zero if the base is 0 whatever the parameters are, or if a `jnp.where` discards
     the result. JAX would make that product NaN.
     """
-    (value,) = bind(operation.eqn, [base, *exponent])
-    is_singular = jnp.isnan(value) | ((base == 0) & (exponent[0] < 1 if exponent else True))
-    base = jnp.broadcast_to(base, value.shape)
-    (regular,) = bind(operation.eqn, [jnp.where(is_singular, jnp.ones_like(base), base), *exponent])
+    (value,) = bind(operation.eqn, inputs)
+    is_singular = ~jnp.isfinite(value)
+    if operation.name in _ROOTS:
+        is_singular |= (inputs[0] == 0) & (inputs[1] < 1 if operation.name == "pow" else True)
+    (regular,) = bind(operation.eqn, [jnp.where(is_singular, jnp.ones_like(x), x) for x in inputs])
     return jnp.where(is_singular, jax.lax.stop_gradient(value), regular)
