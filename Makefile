@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 # The exact versions to install. Users get the wide ranges of pyproject.toml.
 PINS ?= --constraint constraints.txt
 
+# Every core runs a test of its own, and BLAS's threads are very slow when they have to wait for a core.
+quick test test-examples: export OPENBLAS_NUM_THREADS = 1
+
 NATIVE := luxpy/kernels/native
 NATIVE_SOURCES := $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h)
 

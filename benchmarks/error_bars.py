@@ -90,7 +90,10 @@ def main():
         found, errors = np.array([estimate(np.random.default_rng(seed)) for seed in range(args.draws)]).swapaxes(0, 1)
         coverage = np.atleast_1d(100 * np.mean(abs(found - truth) < 1.96 * errors, axis=0))
         ratios = np.atleast_1d(np.median(errors, axis=0) / np.sqrt(np.mean((found - truth) ** 2, axis=0)))
-        print(f"| {name} | {', '.join(f'{x:.1f}' for x in coverage)} | {', '.join(f'{x:.2f}' for x in ratios)} |", flush=True)
+        print(
+            f"| {name} | {', '.join(f'{x:.1f}' for x in coverage)} | {', '.join(f'{x:.2f}' for x in ratios)} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 The drug moves between a central and a peripheral compartment. It is given as three injections and one infusion. The
 rate of elimination is an unknown function of the concentration, which a network learns. The true function is a
-Michaelis-Menten law. The two rates of exchange between the compartments are learned too.
+Michaelis-Menten law. The two rates of exchange between the compartments are learned too, and all get error bars.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
-import optax
+from jax.flatten_util import ravel_pytree
 
 import luxpy as lux
 from luxpy.diffeq import solve
@@ -20,6 +20,7 @@ HOURS = 48.0
 VOLUME = 10.0  # of the central compartment, in litres
 EXCHANGE = np.array([0.4, 0.25])  # per hour, out of the central compartment and back into it
 NOISE = 0.03  # relative
+WEIGHT_SIZE = 1.0  # the standard deviation of the network's weights before any data is seen
 
 
 def true_elimination(concentration):
@@ -65,7 +66,7 @@ def draw_subjects(rng, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="train for 200 steps, not 800")
+    parser.add_argument("--quick", action="store_true", help="make 25 iterations, not 60")
     parser.add_argument("--plot", default="dosing.png", metavar="FILE")
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
@@ -89,21 +90,28 @@ def main():
 
         return elimination, jnp.exp(params["log_exchange"])
 
-    def loss(params):
+    def misfit(params, batch):
+        subjects, times, measured = batch
         prediction = for_all_subjects(*learned(params), subjects, times)
-        return jnp.mean(jnp.log(prediction / data) ** 2)  # the noise is relative, so compare logarithms
+        return jnp.log(prediction / measured)  # the noise is relative, so compare logarithms
 
-    steps = 200 if args.quick else 800
+    def prior(params):
+        return ravel_pytree(params["weights"])[0]
+
+    # Each term is weighted by its size over its variance, so that every residual counts as much as its noise allows.
     params = {"weights": weights, "log_exchange": np.log([0.2, 0.2])}
-    result = lux.minimize(loss, params, optax.adam(optax.cosine_decay_schedule(0.05, steps), b2=0.95), maxiters=steps)
+    terms = {"samples": (misfit, (subjects, times, data)), "prior": prior}
+    term_weights = {"samples": data.size / NOISE**2, "prior": prior(params).size / WEIGHT_SIZE**2}
+    result = lux.least_squares(terms, params, weights=term_weights, maxiters=25 if args.quick else 60)
+    errors = lux.uncertainty(terms, result.params, weights=term_weights, noise={"prior": WEIGHT_SIZE})
     elimination, exchange = learned(result.params)
 
     levels = np.linspace(0, data.max(), 100)
     true_law, law = true_elimination(levels), elimination(levels)
-    print(f"loss {result.loss:.1e} (the noise alone gives {NOISE**2:.1e})")
-    print(
-        f"rates of exchange: {exchange[0]:.3f} and {exchange[1]:.3f} per hour (true: {EXCHANGE[0]} and {EXCHANGE[1]})"
-    )
+    law_error, exchange_error = errors.of(lambda params: (learned(params)[0](levels), learned(params)[1]))
+    print(f"mean square of the misfit: {result.losses['samples']:.1e} (the noise alone gives {NOISE**2:.1e})")
+    for rate, error, true_rate in zip(exchange, exchange_error, EXCHANGE, strict=True):
+        print(f"rate of exchange: {rate:.3f} ± {error:.3f} per hour (true: {true_rate})")
     print(f"relative error of the elimination law: {np.linalg.norm(law - true_law) / np.linalg.norm(true_law):.3f}")
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(12, 4.5), width_ratios=(3, 2), layout="constrained")
@@ -114,6 +122,7 @@ def main():
         left.plot(times[i], data[i], "o", color=f"C{i}", markersize=4)
     left.set(xlabel="time, h", ylabel="concentration, mg/L", yscale="log", title="The samples and the fitted model")
     right.plot(levels, law, label="learned")
+    right.fill_between(levels, law - 1.96 * law_error, law + 1.96 * law_error, alpha=0.3, label="95% band")
     right.plot(levels, true_law, "k:", label="true")
     right.plot(np.ravel(data), np.zeros(data.size), "|", color="0.5", label="sampled concentrations")
     right.set(xlabel="concentration, mg/L", ylabel="elimination, mg/h", title="The elimination law")

@@ -72,12 +72,12 @@ def solve(model, count, iterations):
 
 
 def find_viscosity(model, count, iterations):
-    """Return the estimate of the viscosity after each iteration. The first guess is ten times too large."""
+    """Return the estimate of the viscosity after each iteration, and the standard error of the last one."""
     rng = np.random.default_rng(0)
     places = rng.uniform([-1, 0], [1, 1], (count, 2))
     measured = exact(places) + rng.normal(0, NOISE, count)
 
-    # The params hold the viscosity's logarithm. That keeps it positive, and of about the size of the weights.
+    # The params hold the viscosity's logarithm, which keeps it positive. The first guess is ten times too large.
     net, state = lux.setup(1, model, dtype=jnp.float64)
     params = {"net": net, "log_viscosity": np.log(10 * VISCOSITY)}
     estimates = [10 * VISCOSITY]
@@ -93,8 +93,9 @@ def find_viscosity(model, count, iterations):
         estimates.append(np.exp(params["log_viscosity"]))
 
     terms = {"equation": (equation, adaptive(equation, count)), "data": (misfit, (places, measured))}
-    lux.least_squares(terms, params, maxiters=iterations, callback=record)
-    return np.array(estimates)
+    result = lux.least_squares(terms, params, maxiters=iterations, callback=record)
+    errors = lux.uncertainty(terms, result.params)
+    return np.array(estimates), errors.of(lambda params: jnp.exp(params["log_viscosity"]))
 
 
 def draw_figure(path, prediction, truth, losses, estimates):
@@ -129,8 +130,8 @@ def main():
     began = time.perf_counter()
     prediction, losses = solve(model, count, args.steps)
     print(f"solved the equation in {time.perf_counter() - began:.0f} s")
-    estimates = find_viscosity(model, count, args.steps)
-    print(f"viscosity from {count} noisy points: {estimates[-1]:.3e}, where the true one is {VISCOSITY:.3e}")
+    estimates, error = find_viscosity(model, count, args.steps)
+    print(f"viscosity from {count} noisy points: {estimates[-1]:.3e} ± {error:.1e} (true: {VISCOSITY:.3e})")
 
     truth = exact(GRID.reshape(-1, 2))
     draw_figure(args.plot, prediction, truth, losses, estimates)

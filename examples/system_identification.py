@@ -89,12 +89,12 @@ def main():
     def misfit(params, level):
         return simulate(params, train[0]) - level
 
-    def size_of_network(params, _):
-        return PRIOR * ravel_pytree(params["weights"]["model"])[0][None]
+    def size_of_network(params):
+        return PRIOR * ravel_pytree(params["weights"]["model"])[0]
 
     # Both records start from the same levels, which are fitted too.
     params = {"weights": weights, "start": np.full(2, train[1][0])}
-    terms = [(misfit, train[1]), (size_of_network, np.zeros(1))]
+    terms = [(misfit, train[1]), size_of_network]
     params = lux.least_squares(terms, params, maxiters=10 if args.quick else 40).params
 
     figure, axes = plt.subplots(2, figsize=(10, 6), layout="constrained")

@@ -8,6 +8,9 @@ H = Σ wₖ JₖᵀJₖ, the covariance of the params is
 Each σₖ² is estimated from the term's own residuals. Their degrees of freedom are their number minus their *leverage*,
 the trace of wₖ Jₖ H⁻¹ Jₖᵀ. H is never formed, since that would square the condition number. The formula is evaluated
 from QR and singular value decompositions in float64.
+
+A network is seldom trained all the way to its minimum. The remaining Gauss-Newton step estimates the error that this
+leaves, so its square is added to the covariance. At a minimum it is zero.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -95,7 +98,7 @@ class Uncertainty:
         leaves, structure = jax.tree.flatten(results[0])
         parts = np.split(errors, np.cumsum([leaf.size for leaf in leaves])[:-1])
         arrays = [part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in zip(parts, leaves, strict=True)]
-        return jax.device_put(structure.unflatten(arrays))
+        return jax.device_put(jax.tree.unflatten(structure, arrays))
 
     def __repr__(self) -> str:
         return f"Uncertainty(stderr={self.stderr!r})"
@@ -195,16 +198,16 @@ def _directions(jacobian: Jacobian, weights: np.ndarray, noise: np.ndarray) -> _
     inverse = right[is_seen].T / values[is_seen] / norms[:, None]
     spread = inverse @ _triangle(deviation * block for deviation, block in zip(deviations, blocks, strict=True)).T
     directions = _Directions(spread, right[~is_seen].T, norms, rounding)
-    _check_minimum(jacobian, directions, step=inverse @ (inverse.T @ (weights @ jacobian.gradients)))
-    return directions
+    step = inverse @ (inverse.T @ (weights @ jacobian.gradients))
+    _check_minimum(jacobian, directions, step)
+    return directions._replace(spread=np.c_[spread, step])
 
 
 def _triangle(pieces: Iterable[np.ndarray]) -> np.ndarray:
     """Return the triangle R of the QR decomposition of the stacked pieces, with one piece in memory at a time."""
-    triangle = None
+    triangle: Any = None
     for rows in pieces:
         triangle = np.linalg.qr(rows if triangle is None else np.vstack([triangle, rows]), mode="r")
-    assert triangle is not None
     return triangle
 
 
@@ -228,9 +231,10 @@ def _variance(jacobian: Jacobian, term: int, leverage: float, declared: float) -
             if is_prior
             else f"it has {abs(freedom):.1f} degrees of freedom"
         )
+        name = jacobian.samples.problem.terms[term].name
         raise ArgumentError(
-            f"expects enough residuals to estimate the noise of {jacobian.samples.problem.terms[term].name}, but {why}. "
-            "Pass the standard deviation of its residuals in `noise`. That is 0 for a condition that holds exactly."
+            f"expects enough residuals to estimate the noise of {name}, but {why}. Give it more samples, or pass the "
+            "standard deviation of its residuals in `noise`. That is 0 for a condition that holds exactly."
         )
     return point.losses[term] * point.counts[term] / freedom
 
@@ -246,6 +250,6 @@ def _check_minimum(jacobian: Jacobian, directions: _Directions, step: np.ndarray
         raise ArgumentError(
             f"expects params at a minimum of the loss, but the residuals ask to change "
             f"{jacobian.samples.problem.packing.name_of(index)} by {-step[index]:.2g}, and its standard error is "
-            f"{errors[index]:.2g}. Pass the result of a fit that has converged, with the `weights` of that fit. If a "
-            "bound holds that parameter, make it a constant."
+            f"{errors[index]:.2g}. Pass the result of a fit that has converged, with the `weights` of that fit. A "
+            "network may also be too small for the solution. If a bound holds that parameter, make it a constant."
         )

@@ -170,7 +170,7 @@ def test_no_evaluation_leaves_the_bounds(dtype):
         return jnp.exp(params[0] * t) + params[1] - 5 * t
 
     result = lux.least_squares([(residual, T)], np.array([0.1, 0.3], dtype), maxiters=30, bounds=(0.1, 0.7))
-    assert np.min(seen) >= 0.1 and np.max(seen) <= 0.7
+    assert 0.1 <= np.min(seen) <= np.max(seen) <= 0.7
     np.testing.assert_allclose(result.params, 0.7, rtol=1e-3)
 
 

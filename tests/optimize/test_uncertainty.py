@@ -69,7 +69,7 @@ def test_intervals_hold_the_truth_for_terms_of_unequal_size_and_noise():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_what_the_data_cannot_tell_has_an_infinite_error(dtype):
     start = {name: dtype(1.5) for name in ("a", "b", "offset", "unused")}
-    params, errors = fit_with_errors([(lambda p, x: p["a"] * p["b"] * x[0] + p["offset"] - x[1], (T, NOISY))], start)
+    _, errors = fit_with_errors([(lambda p, x: p["a"] * p["b"] * x[0] + p["offset"] - x[1], (T, NOISY))], start)
     _, line = fit_with_errors([(linear, (np.c_[T, np.ones(20)], NOISY))], np.ones(2))
     assert [name for name, error in errors.stderr.items() if np.isinf(error)] == ["a", "b", "unused"]
     found = errors.of(lambda p: jnp.stack([p["a"] * p["b"], p["offset"], p["a"] / p["b"]]))
@@ -82,7 +82,7 @@ def test_a_prior_needs_its_noise():
     with pytest.raises(lux.ArgumentError, match=r"noise of `terms\['prior'\]`.*in `noise`"):
         fit_with_errors(terms, np.ones(9))
     assert_close(fit_with_errors(terms, np.ones(9), noise={"prior": 0.5})[1].stderr[1:], np.full(8, 0.5), 1e-9)
-    with pytest.raises(lux.ArgumentError, match="it has 1.0 degrees of freedom"):
+    with pytest.raises(lux.ArgumentError, match=r"it has 1\.0 degrees of freedom"):
         fit_with_errors([(linear, (np.c_[T, np.ones(20)][:3], NOISY[:3]))], np.ones(2))
 
 
@@ -99,6 +99,11 @@ def test_params_that_are_not_at_the_minimum_are_refused():
     params = lux.least_squares(terms, 0.5, maxiters=30, weights=[1, 100]).params
     with pytest.raises(lux.ArgumentError, match="with the `weights` of that fit"):
         lux.uncertainty(terms, params)
+
+
+def test_the_error_of_an_unfinished_fit_includes_the_step_that_remains():
+    terms, error = [(lambda p, x: p - x, NOISY)], 0.5 / np.sqrt(20)
+    assert lux.uncertainty(terms, NOISY.mean() + 2 * error, noise=[0.5]).stderr == pytest.approx(np.sqrt(5) * error)
 
 
 def test_bad_calls():

@@ -44,7 +44,8 @@ def _is_even(operation: Operation) -> bool:
 def divisors(block: Block, inputs: Sequence[Any]) -> list[jax.Array]:
     """Return the divisors of a block that are sums of products of the state's entries, and of the parameters."""
     is_polynomial = dict.fromkeys(block.inputs, True)
-    sums, found = set(), []
+    sums: set[Value] = set()
+    found = []
     for operation in block.operations:
         passes_on = operation.name in _POLYNOMIAL and all(
             is_polynomial.get(x) or not x.varies for x in operation.inputs

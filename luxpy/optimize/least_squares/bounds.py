@@ -9,6 +9,7 @@ import numpy as np
 from luxpy.core.errors import ArgumentError, ShapeError, StructureError
 from luxpy.core.inputs import as_host_array
 from luxpy.core.trees import describe
+from luxpy.data.batch import is_pytree
 from luxpy.optimize.least_squares.packing import Packing, real_size, without_vectors
 
 
@@ -84,11 +85,10 @@ def _for_each_array(side: str, bound: Any, packing: Packing) -> list[Any]:
     found: list[Any] = []
 
     def descend(bound: Any, params: Any) -> None:
-        if bound is None or isinstance(params, jax.ShapeDtypeStruct) or jax.tree.structure(bound).num_nodes == 1:
+        if bound is None or isinstance(params, jax.ShapeDtypeStruct) or not is_pytree(bound):
             found.extend([bound] * len(jax.tree.leaves(params)))
             return
-        children, structure = jax.tree.flatten(bound, is_leaf=lambda node: node is not bound)
-        subtrees, wanted = jax.tree.flatten(params, is_leaf=lambda node: node is not params)
+        (children, structure), (subtrees, wanted) = _top_level(bound), _top_level(params)
         if structure != wanted:
             raise StructureError(
                 f"expects the {side} bounds as a tree like the params, {wanted}, but got {structure}. Give every key. "
@@ -99,3 +99,7 @@ def _for_each_array(side: str, bound: Any, packing: Packing) -> list[Any]:
 
     descend(without_vectors(bound), packing.layout)
     return found
+
+
+def _top_level(tree: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree, is_leaf=lambda node: node is not tree)

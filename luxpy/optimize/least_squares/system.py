@@ -66,7 +66,7 @@ class System:
         solution = np.zeros(len(self.diagonal))
         latest = self._point
         while True:
-            # If the residuals are linear, the target of a correction equals λ times the solution, so it changes nothing.
+            # With linear residuals, the target of a correction is λ times the solution, so it changes nothing.
             solution += self._algebra.solve(factor, (self._target(latest) - damping * solution) / self._level**2)
             step = -solution if self._is_in_params else -self._transposed_product(solution)
             vector = self._bounds.clip(self._point.vector + self._scales * step)
