@@ -44,18 +44,21 @@ class _Directions(NamedTuple):
         spread: A matrix L for which `L @ L.T` is the covariance in the directions that the data can tell.
         blind: An orthonormal basis of the other directions, in params that are multiplied by `norms`.
         norms: The norm of each column of the Jacobian, or 1 if it is zero.
+        is_unused: Whether that column is zero.
         rounding: The relative rounding error of the Jacobian.
     """
 
     spread: np.ndarray
     blind: np.ndarray
     norms: np.ndarray
+    is_unused: np.ndarray
     rounding: float
 
     def stderr(self, gradients: np.ndarray) -> np.ndarray:
         """Return the standard error of each quantity whose gradient is a row of `gradients`."""
         scaled = gradients / self.norms
         is_blind = _lengths(scaled @ self.blind) > np.sqrt(self.rounding) * _lengths(scaled)
+        is_blind |= gradients[:, self.is_unused].any(axis=1)
         return np.where(is_blind, np.inf, _lengths(gradients @ self.spread))
 
 
@@ -181,7 +184,8 @@ def _directions(jacobian: Jacobian, weights: np.ndarray, noise: np.ndarray) -> _
     """Evaluate the formula of the module's docstring. `noise` is NaN for each term whose noise is not declared."""
     point = jacobian.point
     norms = np.sqrt(weights @ jacobian.column_squares)
-    norms[norms == 0] = 1
+    is_unused = norms == 0
+    norms[is_unused] = 1
     triangles = [np.sqrt(weight) * _triangle(jacobian.host_rows(term)) / norms for term, weight in enumerate(weights)]
     missing_rows = np.zeros((max(0, len(norms) - sum(map(len, triangles))), len(norms)))
     left, values, right = np.linalg.svd(np.vstack([*triangles, missing_rows]), full_matrices=False)
@@ -197,7 +201,7 @@ def _directions(jacobian: Jacobian, weights: np.ndarray, noise: np.ndarray) -> _
     deviations = np.sqrt(weights / point.counts * variances)
     inverse = right[is_seen].T / values[is_seen] / norms[:, None]
     spread = inverse @ _triangle(deviation * block for deviation, block in zip(deviations, blocks, strict=True)).T
-    directions = _Directions(spread, right[~is_seen].T, norms, rounding)
+    directions = _Directions(spread, right[~is_seen].T, norms, is_unused, rounding)
     step = inverse @ (inverse.T @ (weights @ jacobian.gradients))
     _check_minimum(jacobian, directions, step)
     return directions._replace(spread=np.c_[spread, step])

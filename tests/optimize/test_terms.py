@@ -187,6 +187,8 @@ def test_a_root_may_end_at_its_bound_of_zero():
     terms = [(lambda p, t: jnp.sqrt(p[0]) * t + p[1] + t, T)]
     result = lux.least_squares(terms, np.ones(2), maxiters=60, bounds=([0, -np.inf], None))
     assert_close(result.params, np.array([0, -0.5]), 1e-6)
+    from_the_bound = lux.least_squares([(lambda p, t: (jnp.sqrt(p) - 2) * t, T)], 0.0, maxiters=60, bounds=(0, None))
+    assert from_the_bound.params == pytest.approx(4)
 
 
 @pytest.mark.parametrize(

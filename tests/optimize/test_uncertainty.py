@@ -74,6 +74,7 @@ def test_what_the_data_cannot_tell_has_an_infinite_error(dtype):
     assert [name for name, error in errors.stderr.items() if np.isinf(error)] == ["a", "b", "unused"]
     found = errors.of(lambda p: jnp.stack([p["a"] * p["b"], p["offset"], p["a"] / p["b"]]))
     np.testing.assert_allclose(found, [*line.stderr, np.inf], rtol=1e-4)
+    assert np.isinf(errors.of(lambda p: p["offset"] + 1e-9 * p["unused"]))
     assert np.isfinite(errors.covariance).sum() == 1
 
 

@@ -113,6 +113,9 @@ def test_an_unused_parameter_stays_and_does_not_hide_the_minimum():
     [
         (lambda p, x: p * x**3, np.arange(0, 2000, 20)),
         (lambda p, x: p * (x * x), np.arange(0, 250, 5, dtype=np.uint8)),
+        (lambda p, x: p * 2**x, np.arange(40)),
+        (lambda p, x: p * (x // 10) ** 3, np.arange(0, 20_000, 500)),
+        (lambda p, x: p * x * jnp.arange(2000, 2004) ** 3, np.ones(4)),
         (lambda p, x: p * (x - 10), np.arange(50, dtype=np.uint8)),
         (lambda p, x: p * jnp.square(x[:, 0] + x[:, 1]), np.full((9, 2), 30_000)),
         (lambda p, x: p * jax.jit(lambda x: x.sum(axis=1))(x), np.full((9, 3), 2**30)),
@@ -157,6 +160,55 @@ def test_a_column_against_a_vector_is_refused(residual):
 )
 def test_square_residuals_that_are_meant_are_fitted(residual):
     assert lux.least_squares([(residual, T[:, None])], 1.0, maxiters=20).params == pytest.approx(2)
+
+
+def test_integers_that_stay_in_range_only_together_are_accepted():
+    start, groups = np.arange(0, 200, 2, dtype=np.uint16), np.arange(100, dtype=np.int8)
+
+    def model(p, x):
+        return p[x[2]] * (x[1] - x[0]) * 2 ** (x[2] % 3) + 0 * jax.random.randint(jax.random.key(0), (), 0, 9)
+
+    assert_close(
+        fitted(model, (start, start + 5, groups), 10.0 * 2 ** (groups % 3), np.ones(100)).params,
+        np.full(100, 2, "f"),
+        1e-4,
+    )
+
+
+def test_a_term_without_data_may_not_pair_its_samples_either():
+    with pytest.raises(lux.ShapeError, match="pairs each sample"):
+        lux.least_squares([lambda p: p * T[:, None] - 2 * T], 1.0, maxiters=0)
+
+
+@pytest.mark.parametrize("start", [1e-7, 1.0])
+def test_many_lifetimes_leave_their_plateaus(start):
+    def curves(p, t):
+        return p["height"] * jnp.exp(-t[:, None] / p["lifetime"])
+
+    want = {"height": np.linspace(1, 3, 9), "lifetime": np.linspace(2e-9, 8e-9, 9)}
+    result = fitted(curves, 1e-8 * T, curves(want, 1e-8 * T), {"height": np.ones(9), "lifetime": np.full(9, start)})
+    np.testing.assert_allclose(result.params["lifetime"], want["lifetime"], rtol=1e-3)
+
+
+def test_equal_starts_of_two_equal_parts_come_apart():
+    def two_decays(p, t):
+        return p[0] * jnp.exp(-p[1] * t) + p[2] * jnp.exp(-p[3] * t)
+
+    result = fitted(two_decays, 5 * T, two_decays(np.array([2, 0.3, 4, 3]), 5 * T), np.ones(4))
+    np.testing.assert_allclose(np.sort(result.params), [0.3, 2, 3, 4], rtol=1e-3)
+
+
+def test_a_square_at_zero_is_a_minimum():
+    result = fitted(lambda p, t: p[0] * t + p[1] ** 2, T, 2 * T - 0.1, np.ones(2))
+    assert (result.stop_reason, abs(result.params[1]) < 1e-2) == ("stalled", True)
+
+
+def test_a_power_of_a_sample_at_zero_is_fitted():
+    def stretched(p, t):
+        return p[0] * jnp.exp(-((t / p[1]) ** p[2]))
+
+    want = np.array([3, 0.4, 0.6])
+    np.testing.assert_allclose(fitted(stretched, T, stretched(want, T), np.ones(3)).params, want, rtol=1e-3)
 
 
 def distance_slope(p, x):

@@ -9,7 +9,6 @@ from luxpy.backend.programs import Program
 from luxpy.core.errors import ShapeError
 from luxpy.core.samples import map_samples
 from luxpy.core.trees import Tree
-from luxpy.optimize.least_squares.terms import sample_count
 
 
 def refuse_broadcast(name: str, program: Program, batch: Tree, shape_for: Callable[[Tree], tuple[int, ...]]) -> None:
@@ -19,7 +18,8 @@ def refuse_broadcast(name: str, program: Program, batch: Tree, shape_for: Callab
     functions as there are samples, is refused only if the residuals grow with the square of the number of samples.
     `shape_for(batch)` returns the shape of the residuals.
     """
-    count = sample_count(batch)
+    shape = program.code.outputs[0].shape
+    count = shape[0] if shape else 0  # A term without data may have closed over its samples.
     operations = _implicit_pairings(program, count) if count > 1 else set()
     if operations & {"add", "sub"} or (operations and _rows_grow(shape_for, batch)):
         raise ShapeError(

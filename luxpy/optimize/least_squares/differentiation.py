@@ -12,8 +12,9 @@ from luxpy.backend.jaxprs import all_equations, shape_of
 from luxpy.backend.programs import Program, snapshot, trace
 from luxpy.core.samples import map_samples
 from luxpy.core.trees import Tree
+from luxpy.optimize.least_squares.overflow import OverflowCheck
 from luxpy.optimize.least_squares.packing import Packing, real_parts, real_size
-from luxpy.optimize.least_squares.quotients import with_safe_quotients
+from luxpy.optimize.least_squares.safe_rules import with_safe_rules
 from luxpy.optimize.least_squares.terms import Term, sample_count
 from luxpy.training.compiling import Compiled
 from luxpy.training.user_code import Watch
@@ -52,6 +53,7 @@ class TracedTerm:
         self._residuals = lambda vector, batch: term.residuals(packing.unpack(vector), batch)
         self._vector, self._batch = packing.start, batch
         self.program = snapshot(self._residuals, self._vector, batch)
+        self.refuse_overflow = OverflowCheck(term.name, self.program)
         self.count = sample_count(batch)
         term.check_shape(self.program.code.outputs[0].shape, self.count)
         self.size = real_size(self.program.code.outputs[0])
@@ -157,7 +159,7 @@ def _entries_held(program: Program) -> int:
 
 
 def _flat_residuals(program: Program, batch: Tree, vector: jax.Array) -> jax.Array:
-    residuals, _ = with_safe_quotients(program, vector, batch)
+    residuals, _ = with_safe_rules(program, vector, batch)
     return real_parts(jnp.asarray(residuals)).astype(vector.dtype).ravel()
 
 

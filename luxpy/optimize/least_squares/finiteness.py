@@ -47,9 +47,11 @@ def check_derivatives(jacobian: Jacobian, when: str) -> None:
         problem, cause = jacobian.samples.problem, _AT_ZERO
         if _has_bad_entry(jacobian.samples.batches[term]):
             cause = "That term's data has NaN or infinity, which a mask does not keep out of derivatives. Fill it in."
+        # One infinite slope can spoil the derivatives by other params too, and then none is to blame.
+        by = f" with respect to {problem.packing.name_of(index)}" if (~is_finite[term]).sum() == 1 else ""
         raise DivergenceError(
             f"expects finite derivatives of the residuals, but got NaN or infinity{when}, for "
-            f"{problem.terms[term].name} with respect to {problem.packing.name_of(index)}. {cause}"
+            f"{problem.terms[term].name}{by}. {cause}"
         )
 
 

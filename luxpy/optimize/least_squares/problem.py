@@ -19,7 +19,6 @@ from luxpy.core.trees import Tree
 from luxpy.data.placement import Placement
 from luxpy.optimize.least_squares.broadcasts import refuse_broadcast
 from luxpy.optimize.least_squares.differentiation import TracedTerm
-from luxpy.optimize.least_squares.overflow import refuse_overflow
 from luxpy.optimize.least_squares.packing import Packing, real_parts
 from luxpy.optimize.least_squares.terms import Term, sample_count
 from luxpy.training.compiling import Compiled
@@ -158,7 +157,7 @@ class Problem:
                     f"The data function of {term.name} returns new shapes at each draw, and least_squares compiles "
                     "again for each, which is slow. Return the same number of samples each time."
                 )
-        refuse_overflow(term.name, known[form].program, batch)
+        known[form].refuse_overflow(on_device)
         return known[form], on_device, count
 
 

@@ -12,6 +12,9 @@ from luxpy.optimize.least_squares.packing import Packing, real_size
 
 FEW_PARAMS = 16  # Up to this many params in all, each has a scale of its own. Otherwise each array shares one.
 _MOST_SPREAD = 1e3  # An entry whose column is further than this from the median of its array has other units.
+# A scale that followed its parameter without limit would let it run away ever faster, or saturate a network's units.
+_MOST_GROWTH, _MOST_GROWTH_IF_SHARED = 100, 3
+_FADED = 1e-2
 
 
 class Scales:
@@ -20,9 +23,11 @@ class Scales:
     def __init__(self, packing: Packing) -> None:
         count = len(packing.start)
         lengths = [1] * count if count <= FEW_PARAMS else [real_size(array) for array in packing.arrays.values()]
+        self._growth = _MOST_GROWTH if count <= FEW_PARAMS else _MOST_GROWTH_IF_SHARED
         self._ends = np.cumsum(lengths)
         self._groups = np.repeat(np.arange(len(lengths)), lengths)
         self._largest = np.zeros(count)
+        self._limits = np.full(count, np.inf)
         self._norms = np.zeros(count)  # the largest norm of each column so far
         self._units = np.ones(count)  # the unit of each entry, relative to the others of its array
 
@@ -43,7 +48,7 @@ class Scales:
 
     def grow_to(self, vector: np.ndarray) -> None:
         """Take the sizes of these params into account."""
-        self._largest = np.maximum(self._largest, abs(vector))
+        self._largest = np.maximum(self._largest, np.minimum(abs(vector), self._limits))
 
     def measure(self, jacobian: Jacobian, weights: np.ndarray) -> None:
         """Take the columns of J into account. They show the units of params whose own values do not."""
@@ -60,6 +65,11 @@ class Scales:
         norms = self.typical(self._norms * self._units)
         is_unknown = (self.values == 0) & (norms > 0)
         self._largest[is_unknown] = wanted * self._units[is_unknown] / norms[is_unknown]
+        self._limits = np.where(np.isinf(self._limits) & (self.values > 0), self._growth * self.values, self._limits)
+
+    def has_faded(self, vector: np.ndarray, norms: np.ndarray) -> np.ndarray:
+        """Tell for each parameter whether it has gone to zero together with its column, as b does in `a + b**2`."""
+        return (abs(vector) < _FADED * self.values) & (norms < _FADED * self._norms)
 
     def balanced_weights(self, jacobian: Jacobian, previous: np.ndarray | None) -> np.ndarray:
         """Return the weights with which the rows of each term's Jacobian, in scaled params, have a mean square of 1."""

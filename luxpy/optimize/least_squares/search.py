@@ -10,7 +10,7 @@ from luxpy.core.errors import ShapeError
 from luxpy.optimize.least_squares.bounds import Bounds
 from luxpy.optimize.least_squares.damping import next_point
 from luxpy.optimize.least_squares.finiteness import check_derivatives, check_residuals
-from luxpy.optimize.least_squares.flats import best_jump, unsettled
+from luxpy.optimize.least_squares.flats import Surroundings
 from luxpy.optimize.least_squares.jacobian import Jacobian
 from luxpy.optimize.least_squares.problem import Point, Problem
 from luxpy.optimize.least_squares.scales import Scales
@@ -18,7 +18,7 @@ from luxpy.optimize.least_squares.system import System
 
 MAX_SIDE = 16_000  # The maximum side of the matrix that is factored. At this size it takes 2 GB in float64.
 _RENEW_EVERY = 5  # The number of iterations after which the samples, the automatic weights and the scales are renewed.
-# A point counts as a minimum if no parameter is `unsettled` by the loose limit. A `tolerance` asks for a tighter one.
+# A minimum is confirmed to within the loose limit. A `tolerance` asks for a tighter one.
 _LOOSE, _TIGHT = 1e-2, 1e-6
 _HELD_OUT = 2**32 - 1  # folded into the key of a draw, for the samples on which the losses are shown
 
@@ -101,9 +101,8 @@ class Search:
             jacobian = Jacobian(self.samples, self.point)
             # A root has no derivative at a bound of 0, so the search stays just inside such a bound.
             is_singular = ~np.isfinite(jacobian.gradients).all(axis=0)
-            self._bounds.move_inwards(
-                self.vector, is_singular * self._scales.values * np.finfo(self.vector.dtype).eps * 4
-            )
+            sizes = np.where(self._scales.values > 0, self._scales.values, 1)
+            self._bounds.move_inwards(self.vector, is_singular * sizes * np.finfo(self.vector.dtype).eps * 4)
             inside = self._bounds.clip(self.vector)
             if (inside != self.vector).any():
                 self._move_to(self.samples.at(inside))
@@ -135,17 +134,14 @@ class Search:
         gradient = self.weights @ self._linearised().gradients
         return self._bounds.holds(self.vector, gradient)
 
-    def _unsettled(self, limit: float) -> np.ndarray:
-        return unsettled(self._linearised(), self.weights, self._scales, ~self._is_held(), limit)
-
-    def _has_no_effect(self) -> np.ndarray:
-        return self.weights @ self._linearised().column_squares == 0
+    def _surroundings(self) -> Surroundings:
+        return Surroundings(self._linearised(), self.weights, self._scales, ~self._is_held())
 
     def _is_converged(self, tolerance: float) -> bool:
         """Tell whether the gradient is below the tolerance, and not just because of small units or a plateau."""
         if tolerance == 0 or self.grad_norm() >= tolerance:
             return False
-        return not self._unsettled(min(max(tolerance, _TIGHT), _LOOSE)).any()
+        return self._surroundings().is_minimum(min(max(tolerance, _TIGHT), _LOOSE))
 
     def _step(self) -> Point | None:
         """Return the point after a Levenberg-Marquardt step, or None if no step lowers the loss."""
@@ -159,19 +155,15 @@ class Search:
 
     def _jump(self) -> Point | None:
         """Return a better point for the params on which the loss is flat, or None if none is found."""
-        if self.point.loss(self.weights) == 0:
-            return None
-        point = best_jump(
-            self._linearised(), self.weights, self._bounds, self._unsettled(_LOOSE) | self._has_no_effect()
-        )
+        point = self._surroundings().best_jump(self._bounds, _LOOSE)
         if point is not None:  # The old scales and the old damping belong to another order of magnitude.
             self._scales, self._damping = Scales(self._problem.packing), None
             self._renewed_at = self.iterations + 1 - _RENEW_EVERY
         return point
 
     def _reason_to_end(self, tolerance: float) -> str:
-        is_flat = self._has_no_effect().all() and self.point.loss(self.weights) > 0
-        if is_flat or self._unsettled(_LOOSE).any():
+        surroundings = self._surroundings()
+        if surroundings.is_level() or not surroundings.is_minimum(_LOOSE):
             return "stuck"
         return "tolerance" if self.grad_norm() < tolerance else "stalled"
 

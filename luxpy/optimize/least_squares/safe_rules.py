@@ -1,7 +1,10 @@
-"""Derivatives of quotients that stay within the range of float32.
+"""Derivatives of quotients and powers that stay finite where JAX's own do not.
 
 JAX differentiates `x / y` as `-x dy / y²`. In float32 that square overflows or underflows if `y` is beyond 1e±19, as
 a density or an energy in SI units is. The derivative is then zero or infinite, although the quotient is near 1.
+
+A power `(x / K)**n` with n < 1 has an infinite slope at a sample with x = 0. The base is 0 there whatever K is, so the
+derivative is 0, but JAX makes it NaN.
 """
 
 import functools
@@ -17,9 +20,9 @@ from luxpy.backend.programs import Program
 from luxpy.core.trees import Tree
 
 
-def with_safe_quotients(program: Program, *arguments: Tree) -> Sequence[Any]:
-    """Run a program, and return the leaves of its result. Divisions inside loops keep JAX's own derivative."""
-    if program.code.eager or not _has_quotient(program.code.jaxpr):
+def with_safe_rules(program: Program, *arguments: Tree) -> Sequence[Any]:
+    """Run a program, and return the leaves of its result. Operations inside loops keep JAX's own derivative."""
+    if program.code.eager or not _needs_rules(program.code.jaxpr):
         return jax.tree.leaves(program(*arguments))
     return _run(program.code.jaxpr, [*program.constants, *jax.tree.leaves(arguments)])
 
@@ -30,8 +33,8 @@ def _is_quotient(eqn: Any) -> bool:
     return jnp.finfo(eqn.invars[1].aval.dtype).bits < 64
 
 
-def _has_quotient(program: Any) -> bool:
-    return any(map(_is_quotient, all_equations(program)))
+def _needs_rules(program: Any) -> bool:
+    return any(_is_quotient(eqn) or eqn.primitive.name == "pow" for eqn in all_equations(program))
 
 
 def _run(program: Any, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -42,7 +45,9 @@ def _run(program: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         operands = list(map(read, eqn.invars))
         if _is_quotient(eqn):
             results: Sequence[Any] = [_divide(*operands)]
-        elif eqn.primitive.name == "jit" and _has_quotient(eqn.params["jaxpr"]):
+        elif eqn.primitive.name == "pow":
+            results = [_power(*operands)]
+        elif eqn.primitive.name == "jit" and _needs_rules(eqn.params["jaxpr"]):
             results = _run(eqn.params["jaxpr"], operands)
         else:
             results = bind(eqn, operands)
@@ -60,3 +65,10 @@ def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
     # XLA would rewrite `(x / unit) / (y / unit)` with the product `y * unit`, which has the same trouble as the square.
     numerator, denominator = jax.lax.optimization_barrier((x / unit, y / unit))
     return numerator / denominator
+
+
+def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
+    """Return `base**exponent`, which counts as constant where the base is 0 and the slope is infinite."""
+    is_singular = (base == 0) & (jnp.real(exponent) < 1)
+    regular = jax.lax.pow(jnp.where(is_singular, jnp.ones_like(base), base), exponent)
+    return jnp.where(is_singular, jax.lax.stop_gradient(jax.lax.pow(base, exponent)), regular)
