@@ -1,6 +1,5 @@
 """What many tests need."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -90,19 +89,3 @@ def run_as_a_user(script, *arguments, folder=ROOT):
         {"PYTHONPATH": str(ROOT), "XLA_FLAGS": ""},
     )
     return subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
-
-
-@contextlib.contextmanager
-def compilations():
-    """Give a list that gains an entry each time XLA compiles."""
-    events = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            events.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)

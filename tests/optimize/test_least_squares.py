@@ -18,11 +18,7 @@ from luxpy.optimize.least_squares.problem import Problem
 from luxpy.optimize.least_squares.terms import read_terms
 from tests.helpers import assert_close, assert_identical, normal
 
-
-@pytest.fixture(autouse=True)
-def in_float64():
-    with jax.enable_x64():
-        yield
+pytestmark = pytest.mark.usefixtures("x64")
 
 
 def linear(params, batch):

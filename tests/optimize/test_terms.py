@@ -9,13 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import luxpy as lux
-from tests.helpers import assert_close, assert_identical, compilations, normal
+from tests.helpers import assert_close, assert_identical, normal
 
-
-@pytest.fixture(autouse=True)
-def in_float64():
-    with jax.enable_x64():
-        yield
+pytestmark = pytest.mark.usefixtures("x64")
 
 
 def linear(params, batch):
@@ -122,12 +118,12 @@ def varying(random, seen):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_varying_number_of_samples_compiles_little_and_changes_no_loss():
+def test_a_varying_number_of_samples_compiles_little_and_changes_no_loss(compilations):
     seen = []
-    with compilations() as compiled:
-        result = lux.least_squares([(linear, varying(np.random.default_rng(0), seen))], np.zeros(3), maxiters=60)
+    compilations.clear()
+    result = lux.least_squares([(linear, varying(np.random.default_rng(0), seen))], np.zeros(3), maxiters=60)
     assert len({len(x) for x, _ in seen}) > 6
-    assert len(compiled) <= 4
+    assert len(compilations) <= 4
     x, y = seen[-1] if result.stop_reason == "maxiters" else seen[-2]
     residuals = x @ np.asarray(result.params) - y
     assert (result.loss, result.grad_norm) == pytest.approx(
@@ -141,13 +137,13 @@ def test_a_varying_number_of_samples_that_interact_warns_that_it_is_slow():
         lux.least_squares(terms, np.zeros(3), maxiters=16)
 
 
-def test_many_terms_take_two_compilations():
+def test_many_terms_take_two_compilations(compilations):
     model = lux.MLP((2, 7, 1), lux.tanh)
     params, state = lux.setup(0, model)
     terms = [(lambda p, x, k=k: model(x, p, state)[0] - k, normal(10 + k, 2)) for k in range(4)]
-    with compilations() as compiled:
-        lux.least_squares(terms, params, maxiters=2, weights="auto", callback=lambda *_: None)
-    assert len(compiled) == 2
+    compilations.clear()
+    lux.least_squares(terms, params, maxiters=2, weights="auto", callback=lambda *_: None)
+    assert len(compilations) == 2
 
 
 @settings(max_examples=30)

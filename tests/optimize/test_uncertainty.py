@@ -1,6 +1,5 @@
 """`uncertainty` against closed forms and against the spread of many fits. NIST's problems are in test_units.py."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,11 +9,7 @@ from hypothesis import strategies as st
 import luxpy as lux
 from tests.helpers import assert_close, normal
 
-
-@pytest.fixture(autouse=True)
-def in_float64():
-    with jax.enable_x64():
-        yield
+pytestmark = pytest.mark.usefixtures("x64")
 
 
 def linear(params, batch):

@@ -90,7 +90,7 @@ class TracedTerm:
         """Return the index of the first row of each piece of J. The step of the range is the length of a piece."""
         entries_a_row = len(self._vector)
         if not self.is_forward:
-            entries_a_row += 2 * _entries_held(self._single or self.program)
+            entries_a_row += 2 * self._entries_held
         piece_count = math.ceil(self.size / max(1, PIECE_ENTRIES // entries_a_row))
         return range(0, self.size, math.ceil(self.size / piece_count))
 
@@ -140,6 +140,12 @@ class TracedTerm:
         return _pulled_back(self.program, vector, batch, seeds[0] * weights)
 
     @functools.cached_property
+    def _entries_held(self) -> int:
+        """The total size of the arrays that one row is pulled back through, as an estimate of the most in memory."""
+        equations = all_equations((self._single or self.program).code.jaxpr)
+        return sum(math.prod(shape_of(var)) for eqn in equations for var in eqn.outvars)
+
+    @functools.cached_property
     def _single(self) -> Program | None:
         """The residuals for a batch of one sample, or None if a sample may give other residuals alone."""
         is_small = len(self._vector) <= _FEW_PARAMS and self.size <= _FEW_RESIDUALS
@@ -151,11 +157,6 @@ class TracedTerm:
         except Exception:  # A function that is written for a fixed number of samples may raise any error.
             return None
         return single if real_size(single.code.outputs[0]) * self.count == self.size else None
-
-
-def _entries_held(program: Program) -> int:
-    """Return the total size of all intermediate arrays of a program, as an estimate of the most that it holds."""
-    return sum(math.prod(shape_of(var)) for eqn in all_equations(program.code.jaxpr) for var in eqn.outvars)
 
 
 def _flat_residuals(program: Program, batch: Tree, vector: jax.Array) -> jax.Array:

@@ -7,7 +7,6 @@ A power `(x / K)**n` with n < 1 has an infinite slope at a sample with x = 0. Th
 derivative is 0, but JAX makes it NaN.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +39,10 @@ def _needs_rules(program: Any) -> bool:
 def _run(program: Any, inputs: Sequence[Any]) -> Sequence[Any]:
     jaxpr = body_of(program)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *inputs], strict=True))
-    read = functools.partial(_read, values)
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
     for eqn in jaxpr.eqns:
         operands = list(map(read, eqn.invars))
         if _is_quotient(eqn):
@@ -53,10 +55,6 @@ def _run(program: Any, inputs: Sequence[Any]) -> Sequence[Any]:
             results = bind(eqn, operands)
         values.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
-
-
-def _read(values: dict[Any, Any], atom: Any) -> Any:
-    return atom.val if isinstance(atom, Literal) else values[atom]
 
 
 def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
